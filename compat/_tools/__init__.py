@@ -1,0 +1,1 @@
+"""The command line. Importing any of its modules must not import JAX or Flax."""

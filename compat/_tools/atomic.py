@@ -1,0 +1,38 @@
+"""Replace a file's content in one step."""
+
+import contextlib
+import errno
+import os
+import shutil
+import uuid
+from pathlib import Path
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Leave `path` with its old content or all of the new. Its mode and any symlink stay."""
+    target = path.resolve()
+    exists = target.exists()
+    if exists and not target.is_file():
+        raise OSError(errno.EINVAL, "Not a regular file", str(path))
+    if exists and not os.access(target, os.W_OK):
+        # A rename would get past the file's own permissions.
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+    temporary = target.with_name(f".compat-{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("xb") as stream:
+            if exists:
+                _copy_owner_and_mode(target, temporary)
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _copy_owner_and_mode(source: Path, destination: Path) -> None:
+    if hasattr(os, "chown"):
+        status = source.stat()
+        with contextlib.suppress(PermissionError):  # Only root may give a file away.
+            os.chown(destination, status.st_uid, status.st_gid)
+    shutil.copymode(source, destination)
