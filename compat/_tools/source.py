@@ -114,13 +114,12 @@ class Source:
             access.node: access for scope in self.scopes() for access in scope.accesses
         }
         self._nodes_by_type: dict[type, list[cst.CSTNode]] = {}
-        for node in self._parents:
+        for node in sorted(self._parents.keys() & self._ranges.keys(), key=self.span):
             self._nodes_by_type.setdefault(type(node), []).append(node)
 
-    def nodes(self, *types: type[NodeT]) -> list[NodeT]:
-        """The nodes of exactly these types, in source order."""
-        found = [n for t in types for n in self._nodes_by_type.get(t, ()) if isinstance(n, t)]
-        return sorted(found, key=self.span)
+    def nodes(self, cls: type[NodeT]) -> list[NodeT]:
+        """The nodes of exactly this class, in source order."""
+        return [node for node in self._nodes_by_type.get(cls, ()) if isinstance(node, cls)]
 
     def parent(self, node: cst.CSTNode) -> cst.CSTNode:
         return self._parents[node]
@@ -153,8 +152,12 @@ class Source:
         """Whether positions on this line hold. LibCST drops a few odd kinds of whitespace."""
         return self._printed_lines[line - 1 : line] == self.lines[line - 1 : line]
 
-    def code(self, node: cst.CSTNode) -> str:
-        return self.module.code_for_node(node)
+    def text(self, node: cst.BaseExpression) -> str:
+        """The expression as it is written."""
+        start, end = self.outer_span(node)
+        lines = self.lines[start.line - 1 : end.line]
+        lines[-1] = lines[-1][: end.offset]
+        return "\n".join(lines)[start.offset :]
 
     def scope(self, node: cst.CSTNode) -> metadata.Scope:
         return next(s for n in (node, *self.ancestors(node)) if (s := self._scopes.get(n)))

@@ -1,0 +1,1 @@
+"""`compat migrate`. LibCST finds what to change, and text edits change only that."""

@@ -1,0 +1,44 @@
+"""What an audit says about one file."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from compat._tools.report import GraphCall, Location, Report, Site
+from compat._tools.sites import SourceSite
+
+LocationT = TypeVar("LocationT", bound=Location)
+
+
+def place(record: Location) -> Location:
+    """Just the location of a record, as a key."""
+    return Location(file=record.file, line=record.line, column=record.column)
+
+
+def audited_names(report: Report) -> dict[Path, str]:
+    """Each audited file's name in the report, by its path.
+
+    The working directory serves as a second root, for an audit that was copied out of its
+    project. The hashes guard against a wrong match.
+    """
+    roots = (Path.cwd(), Path(report.root))
+    return {(root / name).resolve(): name for root in roots for name in report.files}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    report: Report
+    file: str | None
+    """The file's name in the report, or None if the audited run never loaded it."""
+
+    def at(self, records: Iterable[LocationT], line: int, column: int) -> list[LocationT]:
+        return [record for record in records if record.covers(self.file, line, column)]
+
+    def transform_runs(self, site: SourceSite) -> list[Site]:
+        records = self.at(self.report.sites, site.line, site.column)
+        return [record for record in records if record.transform == site.name]
+
+    def graph_calls(self, site: SourceSite) -> list[GraphCall]:
+        records = self.at(self.report.graph_calls, site.line, site.column)
+        return [record for record in records if record.name == site.name]

@@ -1,0 +1,100 @@
+"""Work out what becomes of one file, without writing it."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from compat._tools.codes import Code
+from compat._tools.migrate.document import Document, PythonFile
+from compat._tools.migrate.edits import Edit
+from compat._tools.migrate.evidence import Evidence, audited_names
+from compat._tools.migrate.notebook import Notebook
+from compat._tools.migrate.rewrite import Note, Rewrite
+from compat._tools.migrate.rules import RULES
+from compat._tools.report import Location, Report, content_hash
+from compat._tools.source import Source, SourceError, check_syntax
+
+MAX_FILE_BYTES = 200_000_000
+"""A notebook's outputs can be large."""
+MAX_CODE_CHARACTERS = 1_000_000
+
+_MENTION = re.compile(rb"\bflax\b|(?<![\w.])(?:import|from)[ \t]+compat\b")
+
+
+@dataclass(frozen=True)
+class Plan:
+    path: Path
+    document: Document
+    edits: list[Edit]
+    notes: list[Note]
+    old: bytes
+    new: bytes
+
+
+class Planner:
+    """Its methods raise SourceError or OSError for a file that must be left alone."""
+
+    def __init__(self, report: Report | None, codes: frozenset[Code]) -> None:
+        self._report = report
+        self._codes = codes
+        self._names = audited_names(report) if report else {}
+        self._recorded = {record.file for record in report.locations()} if report else set()
+
+    def audited_name(self, path: Path) -> str | None:
+        return self._names.get(path.resolve())
+
+    def is_relevant(self, path: Path) -> bool:
+        """Whether the file is worth parsing."""
+        # So that a file saved as UTF-16, and a line inside JSON, match too.
+        text = _read(path).replace(b"\0", b"").replace(b"\\n", b"\n")
+        return self.audited_name(path) in self._recorded or _MENTION.search(text) is not None
+
+    def inspect(self, path: Path) -> Rewrite:
+        """The file, before any rule has run."""
+        content = _read(path)
+        return self._start(path, content, _open(path, content), {})
+
+    def plan(self, path: Path, held_optimizers: Mapping[Location, str]) -> Plan:
+        old = _read(path)
+        document = _open(path, old)
+        rewrite = self._start(path, old, document, held_optimizers)
+        for code, rule in RULES.items():
+            if code in self._codes:
+                rule(rewrite)
+        # What an __init__.py imports, other modules may import from it.
+        edits = rewrite.finish(may_prune=path.name != "__init__.py")
+        new = document.edited(edits) if edits else old
+        if edits:
+            try:
+                check_syntax(_open(path, new).code)
+            except SourceError as error:
+                raise SourceError(f"was not rewritten, because the result {error}") from error
+        return Plan(path, document, edits, sorted(rewrite.notes), old, new)
+
+    def _start(
+        self, path: Path, content: bytes, document: Document, held: Mapping[Location, str]
+    ) -> Rewrite:
+        name = self.audited_name(path)
+        if self._report and name and self._report.files[name].sha256 != content_hash(content):
+            raise SourceError("has changed since the audit; run `compat audit` again")
+        if len(document.code) > MAX_CODE_CHARACTERS:
+            raise SourceError(f"has more code than the limit of {MAX_CODE_CHARACTERS:,} characters")
+        return Rewrite(
+            Source(document.code),
+            codes=self._codes,
+            evidence=Evidence(self._report, name) if self._report else None,
+            held_optimizers=held,
+            hidden_code=document.hidden_code,
+        )
+
+
+def _read(path: Path) -> bytes:
+    if os.path.getsize(path) > MAX_FILE_BYTES:
+        raise SourceError(f"is larger than the limit of {MAX_FILE_BYTES:,} bytes")
+    return path.read_bytes()
+
+
+def _open(path: Path, content: bytes) -> Document:
+    return Notebook(content) if path.suffix == ".ipynb" else PythonFile(content)

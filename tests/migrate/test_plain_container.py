@@ -1,0 +1,89 @@
+import pytest
+
+from compat._tools.report import ContainerRecord
+
+HEAD = """\
+from flax import nnx
+class Block(nnx.Module): ...
+class Net(Block):
+  def __init__(self, given, rngs):
+"""
+
+
+def program(body):
+    return HEAD + "".join(f"    {line}\n" for line in body.split("\n"))
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "body"),
+    [
+        ("List", "self.xs = <[nnx.Linear(1, 1, rngs=rngs), nnx.relu]>"),
+        ("List", "self.xs: list = <[\n  Block()  # why\n  for _ in given\n]>"),
+        ("List", "self.xs = <[]>\nfor _ in given: self.xs.append(nnx.Param(0))"),
+        ("List", "xs = []\nfor _ in given: xs.append(Block())\nself.xs = <xs>"),
+        ("Dict", "self.xs = <{'a': Block()}>"),
+        ("Dict", "self.xs = <{}>\nfor i in given: self.xs[f'x{i}'] = Block()"),
+        ("data", "self.xs = <{i: Block() for i in given}>"),
+        ("data", "self.xs = <(Block(), Block())>"),
+        ("data", "self.xs = <[[Block()], [Block()]]>"),
+        ("data", "xs = []\nself.xs = <xs>\nxs.append(Block())"),
+        ("data", "self.xs = <[Block()]>\nprint(self.xs + given)"),
+    ],
+)
+def test_a_proved_container_is_wrapped(project, wrapper, body):
+    result = project.rewrite(program(body.replace("<", "").replace(">", "")))
+    wrapped = body.replace("<", f"compat.{wrapper}(").replace(">", ")")
+    assert result.text == "import compat\n" + program(wrapped)
+
+
+def test_a_bare_tuple_gets_parentheses(project):
+    assert "= compat.data((Block(), 1))\n" in project.rewrite(program("self.xs = Block(), 1")).text
+
+
+@pytest.mark.parametrize(
+    ("text", "notes"),
+    [
+        (program("self.sizes = [1, 2]\nself.log = []\nself.log.append(given)"), []),
+        (program("xs = [Block()]\nself.net = nnx.Sequential(*xs)"), []),
+        (program("self.xs = nnx.List([Block()])"), []),
+        (program("self.xs = [Block()]  # compat: ignore"), []),
+        (program("self.xs = [Block()]").replace("Net(Block)", "Net"), []),
+        (program("self.xs = [Imported(rngs=rngs)]"), ["a.py:5: NC202"]),
+    ],
+)
+def test_left_alone(project, text, notes):
+    result = project.rewrite(text)
+    assert (result.text, result.notes) == (text, notes)
+
+
+def migrate_audited(project, text, line, kind):
+    project.write(text)
+    record = ContainerRecord(file="a.py", line=line, class_name="Net", attribute="xs", kind=kind)
+    return project.migrate(project.audit(containers=[record]))
+
+
+@pytest.mark.parametrize(
+    ("value", "kind", "wrapper"),
+    [
+        ("[make(i) for i in given]", "list", "List"),
+        ("dict(a=make())", "dict", "Dict"),
+        ("given", "list", "data"),
+        ("None", "other", "data"),
+    ],
+)
+def test_an_audited_container_is_wrapped(project, value, kind, wrapper):
+    result = migrate_audited(project, program(f"self.xs = {value}"), 5, kind)
+    assert result.text == "import compat\n" + program(f"self.xs = compat.{wrapper}({value})")
+
+
+def test_the_audit_leads_to_a_file_that_never_mentions_flax(project):
+    text = '"""Doc."""\n@final\nclass Net(Base):\n  def __init__(self): self.xs = [make()]\n'
+    assert migrate_audited(project, text, 4, "list").text == (
+        text.replace("@final", "import compat\n@final").replace("[make()]", "compat.List([make()])")
+    )
+
+
+@pytest.mark.parametrize("body", ["setattr(self, 'xs', given)", "self.xs = xs = []"])
+def test_an_indirect_assignment_is_reported(project, body):
+    result = migrate_audited(project, program(body), 5, "list")
+    assert (result.text, result.notes) == (program(body), ["a.py:5: NC202"])
