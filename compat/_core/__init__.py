@@ -1,0 +1,1 @@
+"""The machinery that all transforms share."""

@@ -1,0 +1,104 @@
+"""Keeping sharding annotations in step with the axis that a transform removes and adds."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from tree_mode import flax_adapter, kinds, statics
+from tree_mode.errors import PrefixError
+from tree_mode.layout import Flat
+from tree_mode.prefixes import Assignment
+
+PARTITION_NAME: str = flax_adapter.nnx.PARTITION_NAME
+_Spec = jax.sharding.PartitionSpec
+_Stripped = tuple[Any, int, dict[str, Any], dict[str, Any]]
+
+
+def is_axis(prefix: Any) -> bool:
+    return isinstance(prefix, (int, np.integer)) and not isinstance(prefix, bool)
+
+
+def _like(annotation: Any, entries: list[Any]) -> Any:
+    return _Spec(*entries) if isinstance(annotation, _Spec) else type(annotation)(entries)
+
+
+class AxisAnnotations:
+    """Works on the Variables inside the trace, which do not have the mapped axis."""
+
+    def __init__(self, transform_metadata: Mapping[str, Any] | None) -> None:
+        others = dict(transform_metadata or {})
+        self.is_named = PARTITION_NAME in others
+        self.name = others.pop(PARTITION_NAME, None)
+        self.entries = dict.fromkeys(flax_adapter.SHARDING_KEYS, self.name) | others
+        """For each metadata key that has one entry per axis, the entry of this axis."""
+
+    def _mapped(
+        self, flat: Flat, prefixes: Assignment, indices: Iterable[int]
+    ) -> Iterator[tuple[int, Any, int]]:
+        for index in indices:
+            entry, axis = flat.layout.entries[index], prefixes.specs[index]
+            if entry.kind in kinds.VARIABLES and is_axis(axis):
+                if self.is_named or not self.entries.keys().isdisjoint(entry.aux):
+                    yield index, flat.objects[index], axis
+
+    def _annotations(self, variable: Any, axis: int) -> Iterator[tuple[str, list[Any], int, int]]:
+        """Each annotation with the Variable's rank, and the axis counted from the front."""
+        leaves = jax.tree.leaves(flax_adapter.raw_value(variable))
+        rank = max(map(np.ndim, leaves), default=0)
+        for key, annotation in list(flax_adapter.metadata(variable).items()):
+            if key in self.entries and isinstance(annotation, (tuple, list, _Spec)):
+                yield key, list(annotation), rank, axis % (rank + 1)
+
+    @staticmethod
+    def _set(variable: Any, key: str, entries: list[Any]) -> None:
+        items = flax_adapter.metadata(variable)
+        flax_adapter.set_metadata(variable, items | {key: _like(items[key], entries)})
+
+    def strip(self, inner: Flat, prefixes: Assignment) -> list[_Stripped]:
+        stripped = []
+        for index, variable, axis in self._mapped(inner, prefixes, range(len(inner.objects))):
+            for key, entries, rank, at in self._annotations(variable, axis):
+                expected, counts_axis = self.entries[key], len(entries) > rank
+                if expected is not None and counts_axis and entries[at] not in (expected, None):
+                    raise PrefixError(
+                        f"`transform_metadata` names axis {axis} {expected!r}, but "
+                        f"`{inner.layout.name(index)}` has {key}={tuple(entries)}. Use the name "
+                        "that the axis was given when the Variable was stacked."
+                    )
+                if counts_axis or (expected is not None and entries[at : at + 1] == [expected]):
+                    self._set(variable, key, entries[:at] + entries[at + 1 :])
+            if self.is_named:
+                variable.remove_axis(axis, self.name)
+            inside = statics.copy_containers(flax_adapter.metadata(variable))
+            stripped.append((variable, axis, inner.layout.entries[index].aux, inside))
+        return stripped
+
+    def restore(self, stripped: list[_Stripped]) -> None:
+        for variable, axis, outside, inside in stripped:
+            now = dict(flax_adapter.metadata(variable))
+            self._add(variable, axis)
+            items = dict(flax_adapter.metadata(variable))
+            for key in now.keys() & inside.keys() & outside.keys():
+                if statics.same(now[key], inside[key]):
+                    items[key] = outside[key]
+            flax_adapter.set_metadata(variable, items)
+
+    def add(self, after: Flat, prefixes: Assignment, first_new: int) -> bool:
+        """Annotate the new Variables. Returns whether there were any to annotate."""
+        mapped = list(self._mapped(after, prefixes, range(first_new, len(after.objects))))
+        for _, variable, axis in mapped:
+            self._add(variable, axis)
+        return bool(mapped)
+
+    def _add(self, variable: Any, axis: int) -> None:
+        for key, entries, rank, at in self._annotations(variable, axis):
+            added = self.entries[key]
+            if len(entries) > rank and (added is None or added in entries):
+                continue  # the annotation already counts the axis
+            if entries or added is not None:
+                entries += [None] * (rank - len(entries))
+                self._set(variable, key, [*entries[:at], added, *entries[at:]])
+        if self.is_named:
+            variable.add_axis(axis, self.name)

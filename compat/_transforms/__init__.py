@@ -1,0 +1,1 @@
+"""Each transform, written once for all modes."""

@@ -1,0 +1,58 @@
+"""What the transforms that map over an axis share: checks and explanations of the axes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from compat._core.annotations import is_axis
+from compat._core.boundary import Outcome
+from tree_mode import jax_adapter
+from tree_mode.errors import PrefixError
+from tree_mode.layout import Flat, listing
+from tree_mode.prefixes import Prefix
+
+
+def require_axes(prefix: Prefix, *also: Any) -> None:
+    for value in prefix.values:
+        if not is_axis(value) and not any(value is other for other in also):
+            allowed = "".join(f", {getattr(other, '__name__', other)}" for other in also)
+            raise PrefixError(f"`{prefix.option}` holds {value!r}, but takes only ints{allowed}.")
+
+
+def check_sizes(flat: Flat, axes: Sequence[Any], size: int | None = None) -> None:
+    """Called once JAX has refused the arguments, to name the cause if it is their shapes."""
+    sizes = {} if size is None else {size: f"the given length: {size}"}
+    for index, leaf, axis in zip(flat.layout.leaves, flat.leaves, axes, strict=True):
+        if not is_axis(axis):
+            continue
+        shape = np.shape(leaf) if jax_adapter.is_array_like(leaf) else ()
+        if not -len(shape) <= axis < len(shape):
+            raise PrefixError(
+                f"`{flat.layout.name(index)}` is {jax_adapter.describe(leaf)}, which has no axis "
+                f"{axis} to map. Broadcast it with None in `in_axes` (for part of a module, with "
+                "`compat.prefix`). RNG state can be given an axis with `compat.split_rngs`."
+            ) from None
+        if shape[axis] not in sizes:
+            sizes[shape[axis]] = f"{flat.layout.name(index)}: {shape[axis]} on axis {axis}"
+    if len(sizes) > 1:
+        raise PrefixError(
+            f"The mapped axes have inconsistent sizes:{listing(sizes.values())}"
+            "Broadcast what should not be mapped, with None in `in_axes`."
+        ) from None
+
+
+def unmapped_but_varying(transform: str, outcome: Outcome, indices: Sequence[int]) -> PrefixError:
+    layout = outcome.changes.after
+    lines = []
+    for index in indices:
+        name = layout.name(index)
+        lines.append(
+            f"at {transform} output {name.rpartition('.')[2]!r} (`{name}`), got axis spec None but "
+            "output was batched on axis 0"
+        )
+    return PrefixError(
+        f"A value that is not mapped differs along the mapped axis:{listing(lines)}"
+        "Give it an axis (for part of a module, with `compat.prefix`), or reduce it with "
+        "`jax.lax.pmean` and `axis_name=`. For BatchNorm in inference, call `eval()` first."
+    )

@@ -1,0 +1,130 @@
+"""What `cond`, `switch` and the loops share: several functions over the same operands.
+
+They are given their functions anew with each call, so their caches hang on the functions.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from compat._core import boundary, guards
+from compat._core.boundary import Body, Output, Step
+from compat._core.callee import Cache, Callee, cached_under
+from compat._core.lifting import lift
+from compat._core.modes import Mode
+from compat._core.parameters import Parameters
+from tree_mode.layout import ARGUMENT, ATTRIBUTE, Flat, Layout
+from tree_mode.plan import Planner
+from tree_mode.rebuild import roots_of
+from tree_mode.walk import walk
+
+Traced = Callable[..., Output]
+
+
+class _Binding(NamedTuple):
+    """The roots that one function is called with."""
+
+    args: tuple[int, ...]
+    kwargs: tuple[tuple[str, int], ...]
+    carry: int | None
+
+    def invoke(self, function: Callable[..., Any], roots: list[Any]) -> Any:
+        keywords = {name: roots[at] for name, at in self.kwargs}
+        result = function(*(roots[at] for at in self.args), **keywords)
+        return result if self.carry is None else Step(None, self.carry, result)
+
+
+class ControlFlow:
+    """One call. The roots are the operands, then the modules hidden in the functions."""
+
+    def __init__(
+        self,
+        functions: Sequence[Any],
+        operands: Sequence[Any],
+        mode: Mode,
+        carry: int | None = None,
+    ) -> None:
+        """With a `carry`, the last function is a loop body that returns that operand."""
+        self._mode, self._count = mode, len(operands)
+        roots, lifted = list(operands), list(map(lift, functions))
+        hidden: dict[int, int] = {}
+
+        def root_of(value: Any) -> int:
+            if id(value) not in hidden:
+                hidden[id(value)] = len(roots)
+                roots.append(value)
+            return hidden[id(value)]
+
+        self._bindings = tuple(
+            _Binding(
+                (*map(root_of, args), *range(len(operands))),
+                tuple((name, root_of(value)) for name, value in kwargs.items()),
+                carry if at == len(lifted) - 1 else None,
+            )
+            for at, (_, args, kwargs) in enumerate(lifted)
+        )
+        self._functions = tuple(item.function for item in lifted)
+        self._callees = [
+            cached_under((f,), Callee, functools.partial(Callee, f)) for f in self._functions
+        ]
+        self._planner, self._programs = cached_under(
+            self._functions, self._bindings, lambda _: (self._new_planner(len(roots)), Cache())
+        )
+        self.flat: Flat = self._planner.flatten(roots)
+        self._captured = [callee.captured() for callee in self._callees]
+        for callee, captured in zip(self._callees, self._captured, strict=True):
+            callee.drop_stale_programs(captured)
+
+    def _new_planner(self, size: int) -> Planner:
+        names = [""] * size
+        for function, binding in zip(self._functions, self._bindings, strict=True):
+            labels = Parameters(function).labels(len(binding.args))
+            for name, root in (*zip(labels, binding.args, strict=True), *binding.kwargs):
+                names[root] = name
+        contexts = [ARGUMENT if root < self._count else ATTRIBUTE for root in range(size)]
+        return Planner(names, contexts, walks_first=1)
+
+    def _traced(self, callee: Callee, binding: _Binding) -> Traced:
+        layout = self.flat.layout
+        key = binding, layout, self._mode
+        traced: Traced | None = callee.programs.get(key)
+        if traced is None:
+            boundary.admit(self._seen_by(binding), self._mode)
+            guards.require_arrays(layout, layout.leaves, self.flat.leaves)
+            body = Body(callee, binding.invoke, layout, self._mode)
+            traced = callee.programs.put(key, body.traced_once())
+        return traced
+
+    def _seen_by(self, binding: _Binding) -> Flat:
+        """Two functions may hide the same module, which is no alias for either of them."""
+        own = [*binding.args, *(root for _, root in binding.kwargs)]
+        if not self.flat.layout.repeats and len(set(own)) == len(own):
+            return self.flat
+        columns = roots_of(self.flat), self._planner.names, self._planner.contexts
+        roots, names, contexts = ([column[root] for root in own] for column in columns)
+        return walk(roots, names, contexts)
+
+    def run(
+        self, combine: Callable[..., Output], static: Hashable, *dynamic: Any
+    ) -> tuple[Any, Sequence[Any]]:
+        """Call `combine(layout, functions, static, dynamic, leaves)` behind JAX's caches."""
+        layout = self.flat.layout
+        traced = list(map(self._traced, self._callees, self._bindings))
+        key = combine, layout, self._mode
+        built_from, program = self._programs.get(key, (None, None))
+        if built_from != traced:
+            self._programs.pop(key, None)
+            program = _jitted(combine, layout, traced)
+            self._programs.put(key, (traced, program))
+        output = program(static, dynamic, list(self.flat.leaves))
+        return boundary.finish(self.flat, self._captured, *output)
+
+
+def _jitted(combine: Callable[..., Output], layout: Layout, traced: list[Traced]) -> Any:
+    def flat(static: Any, dynamic: Any, leaves: Any) -> Output:
+        return combine(layout, traced, static, dynamic, leaves)
+
+    flat.__name__ = flat.__qualname__ = combine.__name__.strip("_")
+    return jax.jit(flat, static_argnums=0, inline=True)

@@ -1,0 +1,147 @@
+"""What the derivative transforms share: choosing leaves, and the call as a function of them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from compat._core.boundary import Body, Outcome
+from compat._core.transformed import Call
+from compat._transforms import tangents as forms
+from tree_mode import flax_adapter, jax_adapter
+from tree_mode.errors import ArgumentError, PrefixError, UnsupportedError
+from tree_mode.layout import Layout, Slot
+from tree_mode.prefixes import Assignment, Path, Rule, Spec
+from tree_mode.rebuild import rebuild_below
+from tree_mode.snapshot import holds_tracer
+from tree_mode.walk import walk
+
+nnx = flax_adapter.nnx
+
+
+class Differentiated(Rule):
+    """The state that a filter matches, and every plain array."""
+
+    def __init__(self, test: Any, restarts: bool) -> None:
+        self._test, self.restarts = nnx.filterlib.to_predicate(test), restarts
+
+    def choose(self, path: Path, state: Any) -> bool:
+        return bool(self._test(path, state))
+
+    def choose_plain(self, path: Path, leaf: Any) -> bool:
+        return True
+
+
+def _is_param_or_bare(path: Path, state: Any) -> bool:
+    return not path or isinstance(state, nnx.Param)
+
+
+_LEGACY_DEFAULT = Differentiated(_is_param_or_bare, restarts=True)
+
+
+def argument_numbers(option: str, argnums: Sequence[Any]) -> dict[int, Any]:
+    """For each argument number its `DiffState`, or None."""
+    found: dict[int, Any] = {}
+    for item in argnums:
+        state = item if isinstance(item, nnx.DiffState) else None
+        number = state.argnum if state else item
+        if not hasattr(type(number), "__index__"):
+            raise PrefixError(f"`{option}` takes argument numbers, not {number!r}.")
+        if number in found:
+            raise PrefixError(f"argnum {number} is repeated in {option}.")
+        found[number] = state
+    return found
+
+
+class Differentiable:
+    """The call as a function of the selected leaves. All else leaves it as auxiliary output."""
+
+    def __init__(
+        self, make_body: Callable[..., Body], call: Call, selected: list[int], has_aux: bool
+    ) -> None:
+        self._call, self._has_aux = call, has_aux
+        self._body = make_body(call, self._invoke, returns_only_arrays=False)
+        self.selected = selected
+        objects = call.flat.objects
+        # JAX differentiates values, so a ref is read before and written after.
+        self._refs = [index for index in selected if jax_adapter.is_ref(objects[index])]
+        self.primals = [objects[i][...] if i in self._refs else objects[i] for i in selected]
+
+    def _invoke(self, function: Callable[..., Any], roots: list[Any]) -> Any:
+        result = self._call.form.invoke(function, roots)
+        if self._has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
+            raise ArgumentError(
+                f"With `has_aux=True`, `{self._body.callee.name}` must return a pair "
+                f"(value, aux), not {jax_adapter.describe(result)}."
+            )
+        self._main = result[0] if self._has_aux else result
+        return result
+
+    def __call__(self, arrays: Sequence[Any]) -> tuple[Any, list[Any]]:
+        layout, leaves = self._call.flat.layout, list(self._call.flat.leaves)
+        for index, array in zip(self.selected, arrays, strict=True):
+            is_ref = index in self._refs
+            leaves[layout.leaf_numbers[index]] = jax_adapter.new_ref(array) if is_ref else array
+        outcome, values = self._body(*leaves)
+        for index, value in zip(outcome.changes.outputs, values, strict=True):
+            if not isinstance(value, jax_adapter.Tracer) and holds_tracer(value):
+                raise ArgumentError(
+                    f"`{outcome.changes.after.name(index)}` is a {type(value).__name__} that holds "
+                    "traced arrays. Register its class as a pytree."
+                )
+        values += [leaves[layout.leaf_numbers[index]][...] for index in self._refs]
+        traced = [isinstance(value, jax_adapter.Tracer) for value in values]
+        self._outcome: Outcome = outcome
+        self._constants = {at: value for at, value in enumerate(values) if not traced[at]}
+        main, self._main = self._main, None
+        return main, [value if traced[at] else None for at, value in enumerate(values)]
+
+    def flat_output(self, arrays: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """As `__call__`, for a value that may hold modules."""
+        main, aux = self(arrays)
+        flat = walk([main], ["result"])
+        self.output_layout: Layout = flat.layout
+        return list(flat.leaves), aux
+
+    def finish(self, aux: list[Any]) -> Any:
+        """Write back, and return the function's own result."""
+        values = [self._constants.get(at, value) for at, value in enumerate(aux)]
+        count = len(values) - len(self._refs)
+        result = self._call.finish(self._outcome, values[:count])
+        for index, value in zip(self._refs, values[count:], strict=True):
+            self._call.flat.objects[index][...] = value
+        return result
+
+
+def select(
+    call: Call, filters: Mapping[int, Any], wrt: Any
+) -> tuple[list[int], Callable[..., Any]]:
+    """The leaves to differentiate, and a function that gives their gradients the user's form.
+
+    `filters` has a `DiffState` or None for each differentiated root.
+    """
+    layout = call.flat.layout
+    as_states = wrt is not None or call.mode.backend.graph_updates
+    specs: list[Spec] = [False] * len(layout.roots)
+    for root, state in filters.items():
+        if state is not None:
+            specs[root] = Differentiated(state.filter, restarts=True)
+        elif wrt is not None:
+            specs[root] = Differentiated(wrt, restarts=False)
+        else:
+            specs[root] = _LEGACY_DEFAULT if as_states else True
+    chosen = Assignment.of(call.flat, specs, "argnums").specs
+    selected = [index for index in layout.leaves if chosen[index] is True]
+    slots: list[Slot] = [layout.roots[root] for root in filters]
+    filter_states = wrt is not None
+
+    def present(gradients: Sequence[Any]) -> tuple[Any, ...]:
+        leaves = dict(zip(selected, gradients, strict=True))
+        if as_states:
+            return tuple(forms.as_states(layout, slots, leaves, chosen.__getitem__, filter_states))
+        return tuple(rebuild_below(layout, slots, leaves))
+
+    return selected, present
+
+
+def refuse_reduce_axes(reduce_axes: Sequence[Any]) -> None:
+    if reduce_axes:
+        raise UnsupportedError("JAX no longer supports `reduce_axes`. Use `jax.lax.psum`.")

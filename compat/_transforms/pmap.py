@@ -1,0 +1,138 @@
+"""`pmap`: map over an axis, with one slice on each device."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.extend
+
+from compat._core import guards
+from compat._core.annotations import AxisAnnotations
+from compat._core.boundary import Outcome, Output
+from compat._core.parameters import Numbers
+from compat._core.transformed import Cached, Call, transform
+from compat._transforms import axes
+from compat._transforms.partitioned import Partition, Partitioned
+from tree_mode import jax_adapter
+from tree_mode.prefixes import Assignment
+
+
+class Pmap(Cached):
+    _walks_first = 0
+
+    def __init__(
+        self,
+        function: Any,
+        in_axes: Any,
+        out_axes: Any,
+        static: Numbers,
+        donate: Numbers,
+        metadata: Mapping[str, Any] | None,
+        options: dict[str, Any],
+        *flags: Any,
+    ) -> None:
+        super().__init__(function, *flags)
+        self._in_axes = self._argument_prefix("in_axes", in_axes)
+        self._out_axes = self._prefix("out_axes", out_axes)
+        axes.require_axes(self._in_axes, None)
+        axes.require_axes(self._out_axes, None)
+        self._static = self._parameters.select("static_broadcasted_argnums", static)
+        self._donate = self._parameters.select("donate_argnums", donate)
+        self._annotations = AxisAnnotations(metadata)
+        self._options = jax_adapter.supported(jax.pmap, options)
+
+    def _assign(self, call: Call) -> Assignment:
+        return Assignment.of(call.flat, self._specs(call, self._in_axes, keywords=0), "in_axes")
+
+    def _build(self, call: Call, prefixes: Assignment | None) -> Partitioned:
+        assert prefixes is not None
+        in_axes, options = tuple(prefixes.of_leaves()), self._options
+        guards.require_arrays(call.flat.layout, call.flat.layout.leaves, call.flat.leaves)
+        axes.check_sizes(call.flat, in_axes)
+        result_prefix = self._out_axes.spec, "out_axes"
+        body = self._body(
+            call, prefixes=prefixes, result_prefix=result_prefix, annotations=self._annotations
+        )
+
+        def wrap(function: Callable[..., Any], partition: Partition) -> Any:
+            out_axes = 0 if partition.outputs is None else (None, list(partition.outputs))
+            donated = partition.donated
+            return jax.pmap(
+                function, in_axes=in_axes, out_axes=out_axes, donate_argnums=donated, **options
+            )
+
+        def check(traced: Callable[..., Output], outcome: Outcome, leaves: Sequence[Any]) -> None:
+            _check_replicated_writes(traced, outcome, leaves, in_axes, options["axis_name"])
+
+        return Partitioned(body, wrap, call.form.roots(self._donate), check)
+
+    def _run(self, call: Call) -> Any:
+        program: Partitioned = self._program(call)
+        output = program.run(lambda v: v.function(*v.arguments(call.flat, call.captured)))
+        return call.finish(*output)
+
+
+def _check_replicated_writes(
+    traced: Callable[..., Output],
+    outcome: Outcome,
+    leaves: Sequence[Any],
+    in_axes: tuple[Any, ...],
+    axis_name: Hashable,
+) -> None:
+    """`pmap` would keep the first device's value unasked. Batching shows if they differ."""
+    changes, prefixes = outcome.changes, outcome.output_prefixes()
+    in_result = set(changes.after.leaves_below(changes.result)) - set(changes.writes)
+    broadcast = {
+        at: index
+        for at, index in enumerate(changes.outputs)
+        if prefixes[at] is None and index not in in_result
+    }
+    if not broadcast:
+        return
+    program = jax.extend.core.jaxpr_as_fun(jax.make_jaxpr(traced)(*leaves))
+    varying: list[int] = []
+
+    def probe(*arrays: Any) -> None:
+        values = program(*arrays)
+        varying.extend(i for at, i in broadcast.items() if jax_adapter.is_batched(values[at]))
+
+    size = 2 if axis_name is None else jax.lax.psum(1, axis_name)
+    shapes = [
+        jax.ShapeDtypeStruct(leaf.shape if axis is None else (size, *leaf.shape), leaf.dtype)
+        for leaf, axis in zip(leaves, in_axes, strict=True)
+    ]
+    leading = tuple(None if axis is None else 0 for axis in in_axes)
+    try:
+        jax.eval_shape(jax.vmap(probe, leading, axis_name=axis_name, axis_size=size), *shapes)
+    except NotImplementedError:
+        return  # some collectives cannot be batched, such as those over groups of devices
+    if varying:
+        raise axes.unmapped_but_varying("pmap", outcome, varying)
+
+
+@transform
+def pmap(
+    f: Callable[..., Any],
+    *,
+    axis_name: Hashable | None = None,
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    static_broadcasted_argnums: Numbers = (),
+    devices: Sequence[Any] | None = None,
+    backend: str | None = None,
+    axis_size: int | None = None,
+    donate_argnums: Numbers = (),
+    transform_metadata: Mapping[str, Any] | None = None,
+    graph: bool | None = None,
+    graph_updates: bool | None = None,
+    **options: Any,
+) -> Any:
+    """Map a function over devices. Broadcast state must be written alike on all of them."""
+    options |= {
+        "axis_name": axis_name,
+        "devices": devices,
+        "backend": backend,
+        "axis_size": axis_size,
+    }
+    static, flags = static_broadcasted_argnums, (graph, graph_updates)
+    return Pmap(f, in_axes, out_axes, static, donate_argnums, transform_metadata, options, *flags)

@@ -1,0 +1,120 @@
+"""Which arrays travel through a loop or out of a branch: those that the function writes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, TypeVar
+
+from compat._core.annotations import is_axis
+from compat._core.boundary import Outcome, Output, Retry
+from tree_mode import jax_adapter, kinds
+from tree_mode.errors import ControlFlowError
+from tree_mode.layout import PLAIN, Layout, Slot, listing
+
+T = TypeVar("T")
+
+
+class WriteSet:
+    """Grows until it covers what the traces write. The other leaves stay constants."""
+
+    def __init__(self, layout: Layout, leaves: Sequence[Any], carry: Slot = -1) -> None:
+        self._layout, self._leaves = layout, leaves
+        # Guessing that the plain arrays of a carry change saves a retry in most loops.
+        self.indices = [
+            index
+            for index in sorted(layout.leaves_below(carry))
+            if layout.entries[index].context & PLAIN and not jax_adapter.is_ref(self._leaf(index))
+        ]
+        self._types: dict[int, dict[str, None]] = defaultdict(dict)
+        self._in_user_code = False
+        self.outcomes: list[Outcome] = []
+
+    def _leaf(self, index: int) -> Any:
+        return self._leaves[self._layout.leaf_numbers[index]]
+
+    def initial(self) -> list[Any]:
+        return [self._leaf(index) for index in self.indices]
+
+    def leaves_with(self, state: Sequence[Any], skip: Collection[int] = ()) -> list[Any]:
+        leaves = list(self._leaves)
+        for index, value in zip(self.indices, state, strict=True):
+            if index not in skip:
+                leaves[self._layout.leaf_numbers[index]] = value
+        return leaves
+
+    def step(
+        self,
+        function: Callable[..., Output],
+        leaves: Sequence[Any],
+        stacked: Collection[int] = (),
+    ) -> tuple[list[Any], dict[int, Any]]:
+        """Run the function. Returns the new state, and all its outputs by entry."""
+        self._in_user_code = True
+        outcome, values = function(*leaves)
+        self._in_user_code = False
+        needed = set(outcome.changes.writes).difference(stacked)
+        if not needed.issubset(self.indices):
+            self.indices = sorted(needed.union(self.indices))
+            raise Retry
+        self.outcomes.append(outcome)
+        outputs = dict(zip(outcome.changes.outputs, values, strict=True))
+        numbers = self._layout.leaf_numbers
+        state = [outputs.get(index, leaves[numbers[index]]) for index in self.indices]
+        self.expect((*zip(self.indices, state, strict=True), *outputs.items()))
+        return state, outputs
+
+    def expect(self, values: Iterable[tuple[int, Any]]) -> None:
+        """Note values that must have one type, in case JAX finds that they do not."""
+        for index, value in values:
+            self._types[index][jax_adapter.describe(value)] = None
+
+    def settle(self, attempt: Callable[[], T], between: str) -> T:
+        while True:
+            self.outcomes.clear()
+            try:
+                return attempt()
+            except Retry:
+                self._types.clear()
+            except TypeError:
+                differing = [(i, seen) for i, seen in self._types.items() if len(seen) > 1]
+                if self._in_user_code or not differing or not self.outcomes:
+                    raise
+                names = self.outcomes[-1].changes.after
+                lines = [f"{names.name(index)}: {' and '.join(seen)}" for index, seen in differing]
+                raise ControlFlowError(
+                    f"Arrays must keep their shape and type between {between}:{listing(lines)}"
+                    "Cast or reshape the new value to match."
+                ) from None
+
+
+def check_loop_edits(outcome: Outcome) -> None:
+    """A step is traced once, so it can only add or replace state that is stacked over the steps."""
+    changes, prefixes = outcome.changes, outcome.prefixes
+
+    def is_stacked(layout: Layout, slot: Slot | None) -> bool:
+        if slot is None:
+            return True
+        leaves = layout.leaves_below(slot)
+        return (
+            prefixes is not None
+            and bool(leaves)
+            and all(is_axis(prefixes.specs[i]) for i in leaves)
+        )
+
+    for index in changes.edits:
+        old, new = changes.before.entries[index], changes.after.entries[index]
+        keys = list(changes.edited_keys(index))
+        if old.kind in kinds.VARIABLES:
+            is_kept = prefixes is not None and is_axis(prefixes.specs[index])
+            is_kept &= old.kind.tag(old.aux, old.keys) == new.kind.tag(new.aux, new.keys)
+        else:
+            is_kept = all(
+                is_stacked(changes.before, key.old) and is_stacked(changes.after, key.new)
+                for key in keys
+            )
+        if not (keys and is_kept):
+            raise ControlFlowError(
+                f"A loop step made a static change:{listing(changes.edit_descriptions(index))}"
+                "The step is traced once, so the change cannot be repeated. Make it before the "
+                "loop, or keep the value in a Variable of fixed shape. In `scan`, sown values can "
+                "be stacked: give their type an axis with `compat.prefix`."
+            )

@@ -1,0 +1,271 @@
+"""What a function did to its arguments, and what it returned, as a layout and new leaves."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+from tree_mode import flax_adapter, jax_adapter, kinds, statics, walk
+from tree_mode.errors import ControlFlowError
+from tree_mode.layout import ARGUMENT, OWNED, PLAIN, Entry, Flat, Layout, Slot
+from tree_mode.snapshot import Snapshot, same_metadata
+
+
+@dataclasses.dataclass(eq=False)
+class Changes:
+    """Holds no arrays. They travel beside it: first those of `writes`, then of `new_leaves`."""
+
+    before: Layout
+    after: Layout
+    """`before` with the edits made, and then the new objects. Its last root is the result."""
+    writes: tuple[int, ...] = ()
+    """The leaves of `before` that have a new value."""
+    renewed: frozenset[int] = frozenset()
+    """Containers that gave way to a new one of the same shape."""
+    edits: dict[int, list[Any]] = dataclasses.field(default_factory=dict)
+    """The entries whose structure changed, each with the keys that lead somewhere new."""
+    write_plan: Any = None
+
+    @property
+    def result(self) -> Slot:
+        return self.after.roots[-1]
+
+    @functools.cached_property
+    def new_leaves(self) -> list[int]:
+        return self.after.leaves[len(self.before.leaves) :]
+
+    @property
+    def outputs(self) -> list[int]:
+        """The entry of each array that travels with these changes."""
+        return [*self.writes, *self.new_leaves]
+
+    def shape(self) -> Hashable:
+        """All but the writes. Equal shapes can stand in for each other."""
+        after, before = self.after, self.before
+        changed = (*self.edits, *range(len(before.entries), len(after.entries)))
+        return (
+            self.result,
+            tuple((index, after.entries[index].skeleton()) for index in changed),
+            tuple(map(statics.fingerprint, after.statics[len(before.statics) :])),
+        )
+
+    def edited_keys(self, index: int) -> Iterator["EditedKey"]:
+        old, new = self.before.entries[index], self.after.entries[index]
+        was = dict(zip(old.keys, old.slots, strict=True))
+        now = dict(zip(new.keys, new.slots, strict=True))
+        owner = self.before.name(index)
+        for key in (*self.edits[index], *(key for key in was if key not in now)):
+            step = "" if old.kind in kinds.VARIABLES else self.before.step(index, key)
+            yield EditedKey(owner + step, was.get(key), now.get(key))
+
+    def edit_descriptions(self, index: int) -> list[str]:
+        lines = [f"`{key.name}` was {key.verb}" for key in self.edited_keys(index)]
+        is_variable = self.before.entries[index].kind in kinds.VARIABLES
+        what = "metadata" if is_variable else "type, order or contents"
+        return lines or [f"`{self.before.name(index)}` changed its {what}"]
+
+
+class EditedKey(NamedTuple):
+    name: str
+    old: Slot | None
+    new: Slot | None
+
+    @property
+    def verb(self) -> str:
+        return "added" if self.old is None else "deleted" if self.new is None else "replaced"
+
+
+class Carried(NamedTuple):
+    """What a loop step returned for the root that is its carry."""
+
+    root: int
+    value: Any
+    fresh_variables: bool
+    """Whether a Variable outside modules and `State` may give way to a new one."""
+
+
+@dataclasses.dataclass
+class _Match:
+    """The differences between an old value and a new one of the same shape."""
+
+    writes: dict[int, Any] = dataclasses.field(default_factory=dict)
+    renewed: dict[int, Any] = dataclasses.field(default_factory=dict)
+    failed_at: tuple[int, int] | None = None
+
+
+class _Collector:
+    def __init__(self, snapshot: Snapshot, touched: list[int], renew: bool) -> None:
+        self.before, self.inner, _ = snapshot.flat
+        self.renew, self.found = renew, _Match()
+        self.touched = set(touched)
+        for index in touched:  # a Variable answers for all of its value
+            while not self.before.entries[index].is_editable():
+                self.touched.add(index := self.before.places[index][0])
+        self.repeated = {index for index, _ in self.before.repeats}
+        self.walker = walk.Walker(self.before.copy(), list(self.inner), unwrap_refs=True)
+        self.walker.known = {id(self.inner[index]): index for index in self.before.identities}
+        for index in self.before.leaves if jax_adapter.new_ref else ():
+            if jax_adapter.is_ref(self.inner[index]):
+                self.walker.known[id(self.inner[index])] = index
+        self.edits: dict[int, list[Any]] = {}
+
+    def collect(self, result: Any, carried: Carried | None) -> Changes:
+        if carried:
+            self._match_carry(carried)
+        self.walker.add_root(result, ARGUMENT, "result")
+        for index in sorted(self.touched):
+            if self.before.entries[index].is_editable():
+                self._compare(index)
+        writes = tuple(sorted(self.found.writes))
+        after = self.walker.layout
+        return Changes(self.before, after, writes, frozenset(self.found.renewed), self.edits)
+
+    def renewal_is_ambiguous(self) -> bool:
+        """Whether the old or the new container of a renewal is also reached in another way."""
+        renewed = self.found.renewed
+        later = self.walker.layout.repeats[len(self.before.repeats) :]
+        news = [id(obj) for i, obj in renewed.items() if self.before.entries[i].has_identity()]
+        return (
+            any(index in renewed for index, _ in later)
+            or len(set(news)) < len(news)
+            or any(new in self.walker.known for new in news)
+        )
+
+    def _compare(self, index: int) -> None:
+        old, obj = self.before.entries[index], self.inner[index]
+        if old.kind is kinds.VARIABLE and self._is_simple_write(old, obj):
+            return
+        new, values = walk.describe(obj, old.kind, old.context)
+        was = dict(zip(old.keys, old.slots, strict=True))
+        slots: list[Any] = []
+        for key, value in zip(new.keys, values, strict=True):
+            match = _Match()
+            if key in was and self._match(was[key], value, match):
+                self.found.writes.update(match.writes)
+                self.found.renewed.update(match.renewed)
+                slots.append(was[key])
+            else:
+                slots.append(None)
+        moved = [at for at, slot in enumerate(slots) if slot is None]
+        if moved or not _same_shape(old, new) or old.visible_order() != new.visible_order():
+            self.walker.layout.entries[index] = new
+            contexts = new.child_contexts()
+            for at in moved:
+                slots[at] = self.walker.add(values[at], contexts[at], index, at)
+            walk.set_slots(new, slots)
+            self.edits[index] = [new.keys[at] for at in moved]
+            for at, slot in enumerate(slots):  # positions shift when keys come and go
+                if slot >= 0 and self.walker.layout.places[slot][0] == index:
+                    self.walker.layout.places[slot] = (index, at)
+
+    def _is_simple_write(self, old: Entry, variable: Any) -> bool:
+        """A shortcut for the usual case: one array in place of another."""
+        value, slot = flax_adapter.raw_value(variable), old.slots[0]
+        if slot < 0 or type(value) not in walk.array_types or value is self.inner[slot]:
+            return False
+        if self.before.entries[slot].kind is not kinds.LEAF or jax_adapter.is_ref(value):
+            return False
+        if not same_metadata(old, flax_adapter.metadata(variable)):
+            return False
+        self.found.writes[slot] = value
+        return True
+
+    def _match(self, slot: Slot, value: Any, match: _Match, fresh: bool | None = None) -> bool:
+        """Whether only leaves differ. `fresh` is None except in a carry, where it may be True."""
+        if slot < 0:
+            return statics.same(self.before.statics[~slot], value)
+        old = self.before.entries[slot]
+        is_part = bool(old.context & OWNED) and not old.kind.is_node
+        if value is self.inner[slot] and not (is_part and slot in self.touched):
+            return True
+        if walk.classify(value, old.context) is not old.kind:
+            return False
+        if old.kind is kinds.LEAF:
+            match.writes[slot] = value
+            return not jax_adapter.is_ref(value)
+        if old.is_editable():
+            if not self._may_renew(slot, value, fresh):
+                return False
+            match.renewed[slot] = value
+        new, values = walk.describe(value, old.kind, old.context)
+        if not _same_shape(old, new) or (
+            fresh is None and old.visible_order() != new.visible_order()
+        ):
+            return False
+        if fresh is not None and (old.kind is kinds.MODULE or old.cls is flax_adapter.nnx.State):
+            fresh = old.kind is not kinds.MODULE
+        for at, (child, item) in enumerate(zip(old.slots, values, strict=True)):
+            if not self._match(child, item, match, fresh):
+                match.failed_at = match.failed_at or (slot, at)
+                return False
+        return True
+
+    def _may_renew(self, index: int, value: Any, fresh: bool | None) -> bool:
+        old = self.before.entries[index]
+        if index in self.touched or index in self.repeated or id(value) in self.walker.known:
+            return False
+        if fresh is None:
+            return not old.kind.is_node and (self.renew or not old.has_identity())
+        return fresh or old.kind not in kinds.VARIABLES
+
+    def _match_carry(self, carried: Carried) -> None:
+        slot = self.before.roots[carried.root]
+        if self._match(slot, carried.value, self.found, carried.fresh_variables):
+            nodes = [
+                id(v) for i, v in self.found.renewed.items() if self.before.entries[i].kind.is_node
+            ]
+            if len(set(nodes)) == len(nodes):
+                return
+        name = self.before.name_at(*(self.found.failed_at or (-1, carried.root)))
+        raise ControlFlowError(
+            f"Carry references must be the same between iterations, but the step returned "
+            f"something else for `{name}`. In a loop or a scan Variable identity must be "
+            "preserved across iterations, and so must the containers' types and keys and all "
+            "static values. Update each object in place and return it where it came in."
+        )
+
+
+def _same_shape(old: Entry, new: Entry) -> bool:
+    if old.cls is not new.cls or old.keys != new.keys:
+        return False
+    return old.kind.tag(old.aux, old.keys) == new.kind.tag(new.aux, new.keys)
+
+
+def collect(
+    snapshot: Snapshot, result: Any, carried: Carried | None = None
+) -> tuple[Changes, Flat]:
+    """The changes, and the objects of `after` as they are now with the arrays that travel."""
+    touched = snapshot.touched()
+    for renew in (True, False):
+        collector = _Collector(snapshot, touched, renew)
+        changes = collector.collect(result, carried)
+        if not collector.renewal_is_ambiguous():
+            break
+    objects = collector.walker.objects
+    for index, value in collector.found.writes.items():
+        objects[index] = value
+    return changes, Flat(changes.after, objects, [objects[index] for index in changes.outputs])
+
+
+def no_changes(layout: Layout) -> Changes:
+    """For a function that never ran."""
+    walker = walk.Walker(layout.copy(), [])
+    walker.add_root(None, ARGUMENT, "result")
+    return Changes(layout, walker.layout)
+
+
+def structure_updates(changes: Changes) -> Iterator[int]:
+    """The edits that change a module, or which modules and Variables a plain container holds."""
+    before, after = changes.before, changes.after
+    for index in changes.edits:
+        entry = before.entries[index]
+        if entry.kind in kinds.VARIABLES:
+            continue
+        if entry.kind.is_node or not entry.context & PLAIN:
+            yield index
+            continue
+        keys = list(changes.edited_keys(index))
+        gone = before.below(*(key.old for key in keys if key.old is not None))
+        came = after.below(*(key.new for key in keys if key.new is not None))
+        if any(after.entries[below].kind.is_node for below in (*gone, *came)):
+            yield index

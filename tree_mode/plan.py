@@ -1,0 +1,318 @@
+"""The fast path: check that objects still have a known layout, without walking them.
+
+A plan gathers everything that can be reached into one list, the pool, a level at a time. Each
+check then compares one selection of the pool with what is expected, as whole lists, so that no
+bytecode runs for each module or Variable. A plan holds classes and static values only.
+"""
+
+import operator
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+from tree_mode import flax_adapter, kinds, statics, walk
+from tree_mode.layout import ARRAYS, NUMBERS, PLAIN, Entry, Flat, Layout
+from tree_mode.picking import Picker, picker
+
+_MODULES, _DICTS, _SEQUENCES, _VARIABLES, _OTHERS = range(5)
+_flatten = chain.from_iterable
+
+
+def _group(entry: Entry) -> int:
+    if entry.kind is kinds.MODULE:
+        return _MODULES
+    if entry.kind is kinds.VARIABLE:
+        return _VARIABLES
+    if entry.cls is dict and statics.TEXT_LIKE.issuperset(map(type, entry.keys)):
+        return _DICTS
+    if entry.cls is dict and {int}.issuperset(map(type, entry.keys)):
+        return _DICTS
+    return _SEQUENCES if entry.cls in (list, tuple) else _OTHERS
+
+
+class _Step(NamedTuple):
+    """Adds the children of some objects of one group to the pool."""
+
+    group: int
+    pick: Picker
+    types: list[type]
+    sizes: list[int]
+    keys: list[Any]
+    """The keys of all dicts in a row, or for `_OTHERS` each object's kind."""
+
+
+class _Gathered(NamedTuple):
+    pool: list[Any]
+    extras: list[Any]
+    """Static values that are not children: auxiliary data, and the types of int keys."""
+    variables: list[Any]
+
+
+class _Shape:
+    """The part of a plan that does not depend on static values."""
+
+    def __init__(self, flat: Flat) -> None:
+        layout = flat.layout
+        self._flat: Flat | None = flat
+        self.steps: list[_Step] = []
+        self._at: dict[int, int] = {}  # slot -> position in the pool
+        self._repeats: list[tuple[int, int]] = []
+        self._records: list[int] = []
+        self._states: list[int] = []
+        self._size = 0
+        self._queue: list[int] = []
+        self._signature: list[Any] = []
+        self._place(layout.roots)
+        last: list[int] = []
+        while self._queue:
+            level, self._queue = self._queue, []
+            groups = defaultdict(list)
+            for index in level:
+                entry = layout.entries[index]
+                group, child = _group(entry), entry.slots[0] if entry.slots else -1
+                is_final = group == _VARIABLES and layout.entries[max(child, 0)].kind is kinds.LEAF
+                (last if is_final and child >= 0 else groups[group]).append(index)
+            for group, members in groups.items():
+                self._add_step(flat, group, members)
+        if last:
+            self._add_step(flat, _VARIABLES, last)
+        at = self._at
+        self.pick_objects = picker([at[index] for index in range(len(layout.entries))])
+        self.pick_leaves = picker([at[index] for index in layout.leaves])
+        static_positions = [at[~number] for number in range(len(layout.statics))]
+        self.pick_statics = picker(static_positions + self._records)
+        self.pick_states = picker(self._states)
+        self.pick_identities = picker([at[index] for index in layout.identities])
+        self.identity_count = len(layout.identities)
+        self.pick_firsts = picker([first for first, _ in self._repeats])
+        self.pick_repeats = picker([again for _, again in self._repeats])
+        self.leaf_checks = self._leaf_checks(flat)
+        self.signature = (self._signature, at, self._repeats, layout.identities, layout.leaves)
+        self._flat = None
+
+    def _place(self, slots: Sequence[int]) -> None:
+        assert self._flat is not None
+        entries = self._flat.layout.entries
+        for slot in slots:
+            if slot in self._at:
+                self._repeats.append((self._at[slot], self._size))
+            else:
+                self._at[slot] = self._size
+                if slot >= 0 and entries[slot].kind is not kinds.LEAF:
+                    self._queue.append(slot)
+            self._size += 1
+
+    def _add_step(self, flat: Flat, group: int, members: list[int]) -> None:
+        entries = [flat.layout.entries[index] for index in members]
+        sizes, keys = [], list[Any]()
+        for index, entry in zip(members, entries, strict=True):
+            start = self._size
+            if group == _MODULES:
+                names = list(vars(flat.objects[index]))
+                keys += names
+                self._place_attributes(entry, names)
+            else:
+                keys += entry.order if group == _DICTS else [entry.kind] * (group == _OTHERS)
+                self._place(entry.ordered_slots)
+            sizes.append(self._size - start)
+        positions, types = [self._at[index] for index in members], [e.cls for e in entries]
+        self.steps.append(_Step(group, picker(positions), types, sizes, keys))
+        self._signature.append((group, positions, types, sizes, keys))
+
+    def _place_attributes(self, entry: Entry, names: list[Any]) -> None:
+        slots = dict(zip(entry.keys, entry.slots, strict=True))
+        for name in names:
+            if name in slots:
+                self._place((slots[name],))
+            else:
+                is_state = name == flax_adapter.STATE_KEY
+                (self._states if is_state else self._records).append(self._size)
+                self._size += 1
+
+    def _leaf_checks(self, flat: Flat) -> list[tuple[Picker, set[type]]]:
+        """For the leaves of each context, the types that are known to be leaves there."""
+        by_context = defaultdict(list)
+        for index in flat.layout.leaves:
+            context = flat.layout.entries[index].context
+            by_context[context & (ARRAYS | NUMBERS | PLAIN)].append(index)
+        self._signature.append(dict(by_context))
+        checks = []
+        for context, members in by_context.items():
+            allowed = {type(flat.objects[index]) for index in members}
+            allowed |= walk.array_types if context & ARRAYS else set()
+            allowed |= walk.NUMBER_TYPES if context & NUMBERS else set()
+            checks.append((picker([self._at[index] for index in members]), allowed))
+        return checks
+
+    def gather(self, roots: Sequence[Any]) -> _Gathered | None:
+        pool, extras, variables = list(roots), list[Any](), list[Any]()
+        for group, pick, types, sizes, keys in self.steps:
+            members = pick(pool)
+            if list(map(type, members)) != types:
+                return None
+            if group == _VARIABLES:
+                variables += members
+                pool += map(flax_adapter.raw_value, members)
+            elif group == _OTHERS:
+                for kind, member, size in zip(keys, members, sizes, strict=True):
+                    aux, children = kind.peek(member)
+                    if len(children) != size:
+                        return None
+                    extras.append(aux)
+                    pool += children
+            elif group == _SEQUENCES:
+                if list(map(len, members)) != sizes:
+                    return None
+                pool += _flatten(members)
+            else:
+                dicts = list(map(vars, members)) if group == _MODULES else members
+                found = list(_flatten(dicts))
+                if found != keys or list(map(len, dicts)) != sizes:
+                    return None
+                if group == _DICTS:
+                    extras += found  # 1, 1.0 and True are equal as keys
+                pool += _flatten(map(dict.values, dicts))
+        for pick, allowed in self.leaf_checks:
+            if not allowed.issuperset(map(type, pick(pool))):
+                return None
+        if len(set(map(id, self.pick_identities(pool)))) != self.identity_count:
+            return None
+        if self._repeats and not kinds.identical(self.pick_firsts(pool), self.pick_repeats(pool)):
+            return None
+        return _Gathered(pool, extras, variables)
+
+    def static_view(self, gathered: _Gathered) -> "_View":
+        pool, extras, variables = gathered
+        values = [*self.pick_statics(pool), *extras]
+        flags = list(map(flax_adapter.module_flags, self.pick_states(pool)))
+        return _View(values, list(map(type, values)), flags, flax_adapter.metadata_views(variables))
+
+
+class _View(NamedTuple):
+    """Everything static about the objects of one call."""
+
+    values: list[Any]
+    types: list[type]
+    flags: list[Any]
+    metadata: list[dict[str, Any]]
+
+
+def _equality_suffices(value: Any) -> bool:
+    """Whether an equal value of the same type is sure to have the same fingerprint."""
+    if type(value) in statics.ATOMS:
+        return True
+    if type(value) is tuple:
+        return statics.TEXT_LIKE.issuperset(map(type, value))
+    if isinstance(value, float):
+        return value != 0 and value == value
+    return statics.is_opaque(value)
+
+
+class _Exact:
+    """Expected values that `==` cannot vouch for."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.prints = list(map(statics.fingerprint, values))
+        # No value is identical to `self`, so what can change in place is always looked into.
+        self.frozen = [value if statics.is_frozen(value) else self for value in values]
+
+    def matches(self, values: Sequence[Any]) -> bool:
+        if all(map(operator.is_, values, self.frozen)):
+            return True
+        return all(
+            value is frozen or statics.fingerprint(value) == expected
+            for value, frozen, expected in zip(values, self.frozen, self.prints, strict=True)
+        )
+
+
+class _Variant:
+    """The static values that go with one layout of a shape, such as those after `eval()`."""
+
+    def __init__(self, view: _View, layout: Layout) -> None:
+        self.layout, self.types, self.flags = layout, view.types, view.flags
+        is_easy = list(map(_equality_suffices, view.values))
+        self.pick_easy = picker([at for at, easy in enumerate(is_easy) if easy])
+        self.pick_hard = picker([at for at, easy in enumerate(is_easy) if not easy])
+        self.easy = self.pick_easy(view.values)
+        self.metadata = list(map(statics.copy_containers, view.metadata))
+        hard_items = [
+            (at, key)
+            for at, items in enumerate(view.metadata)
+            for key, value in items.items()
+            if key not in flax_adapter.FLAG_METADATA
+            and (type(value) in walk.NUMBER_TYPES or not _equality_suffices(value))
+        ]
+        self.pick_annotated = picker([at for at, _ in hard_items])
+        self.hard_keys = [key for _, key in hard_items]
+        self.hard = _Exact(self._hard_values(view))
+
+    def _hard_values(self, view: _View) -> list[Any]:
+        annotations = map(operator.getitem, self.pick_annotated(view.metadata), self.hard_keys)
+        return [*self.pick_hard(view.values), *annotations]
+
+    def matches(self, view: _View) -> bool:
+        try:
+            return (
+                view.types == self.types
+                and self.pick_easy(view.values) == self.easy
+                and view.flags == self.flags
+                and view.metadata == self.metadata
+                and self.hard.matches(self._hard_values(view))
+            )
+        except (TypeError, ValueError):  # an `==` that gives no bool
+            return False
+
+
+class Planner:
+    """Takes apart the arguments of one function, called in one way. Safe to share by threads."""
+
+    SHAPES, VARIANTS = 8, 64
+
+    def __init__(self, names: Sequence[str], contexts: Sequence[int], walks_first: int = 0) -> None:
+        """`walks_first` calls go unplanned, for functions that are mostly called only once."""
+        self.names, self.contexts, self._walks_first = names, contexts, walks_first
+        self._plans: list[tuple[_Shape, list[_Variant]]] = []
+        self._lock = threading.Lock()
+
+    def flatten(self, roots: Sequence[Any]) -> Flat:
+        for shape, variants in self._plans:
+            if gathered := shape.gather(roots):
+                view = shape.static_view(gathered)
+                for variant in variants:
+                    if variant.matches(view):
+                        pool = gathered.pool
+                        return Flat(
+                            variant.layout, shape.pick_objects(pool), shape.pick_leaves(pool)
+                        )
+        flat = walk.walk(roots, self.names, self.contexts)
+        if self._walks_first > 0:
+            self._walks_first -= 1
+            return flat
+        with self._lock:
+            return flat._replace(layout=self._learn(roots, flat))
+
+    def _learn(self, roots: Sequence[Any], flat: Flat) -> Layout:
+        """Plan for these objects. Returns an equal layout, one from earlier if there is one."""
+        known = (variant.layout for _, variants in self._plans for variant in variants)
+        layout = next(
+            (old for old in known if hash(old) == hash(flat.layout) and old == flat.layout),
+            flat.layout,
+        )
+        shape, variants, others = _Shape(flat), list[_Variant](), []
+        for old, old_variants in self._plans:
+            if old.signature == shape.signature:
+                variants = old_variants
+                for (_, allowed), (_, earlier) in zip(
+                    shape.leaf_checks, old.leaf_checks, strict=True
+                ):
+                    allowed |= earlier
+            else:
+                others.append((old, old_variants))
+        if gathered := shape.gather(roots):  # not so for a pytree whose flatten is erratic
+            view = shape.static_view(gathered)
+            if not any(variant.matches(view) for variant in variants):
+                variants = [_Variant(view, layout), *variants][: self.VARIANTS]
+            self._plans = [(shape, variants), *others][: self.SHAPES]
+        return layout
