@@ -66,14 +66,18 @@ def parse_ast(text: str) -> ast.Module:
 def check_syntax(text: str) -> None:
     """Raise SourceError unless this Python parses `text` within the nesting limit."""
     try:
-        level: list[ast.AST] = [parse_ast(text)]
+        pending: list[tuple[ast.AST, int]] = [(parse_ast(text), 0)]
     except SyntaxError as error:
         where = f"line {error.lineno}: " if error.lineno else ""
         raise SourceError(f"does not parse: {where}{error.msg}") from error
-    for _ in range(MAX_DEPTH):
-        level = [child for node in level for child in ast.iter_child_nodes(node)]
-    if level:
-        raise _too_deep()
+    while pending:
+        node, depth = pending.pop()
+        # LibCST nests the operands of `a or b or c` and the loops of a comprehension.
+        chain = node.values if isinstance(node, ast.BoolOp) else getattr(node, "generators", ())
+        depth += max(len(chain), 1)
+        if depth > MAX_DEPTH:
+            raise _too_deep()
+        pending += [(child, depth) for child in ast.iter_child_nodes(node)]
 
 
 def _too_deep() -> SourceError:
@@ -110,8 +114,9 @@ class Source:
             self._parents = wrapper.resolve(metadata.ParentNodeProvider)
             self._scopes = wrapper.resolve(metadata.ScopeProvider)
             self._printed_lines = self.module.code.split("\n")
+        self.scopes = {scope for scope in self._scopes.values() if scope is not None}
         self._accesses: dict[cst.CSTNode, metadata.Access] = {
-            access.node: access for scope in self.scopes() for access in scope.accesses
+            access.node: access for scope in self.scopes for access in scope.accesses
         }
         self._nodes_by_type: dict[type, list[cst.CSTNode]] = {}
         for node in sorted(self._parents.keys() & self._ranges.keys(), key=self.span):
@@ -161,9 +166,6 @@ class Source:
 
     def scope(self, node: cst.CSTNode) -> metadata.Scope:
         return next(s for n in (node, *self.ancestors(node)) if (s := self._scopes.get(n)))
-
-    def scopes(self) -> set[metadata.Scope]:
-        return {scope for scope in self._scopes.values() if scope is not None}
 
     def bindings(self, node: cst.CSTNode) -> set[metadata.BaseAssignment]:
         """What may have bound the name that `node` reads, or with which a dotted name starts."""

@@ -50,6 +50,20 @@ def test_a_failed_write_loses_nothing(project, monkeypatch):
     assert "a.py: error: No space left on device" in result.err
 
 
+def test_an_unreadable_file_is_named_and_the_run_goes_on(project, monkeypatch):
+    def read_bytes(path, read=Path.read_bytes):
+        if path.name == "secret.py":
+            raise PermissionError(13, "Permission denied")
+        return read(path)
+
+    project.write(OLD, "secret.py")
+    good = project.write(OLD, "z.py")
+    monkeypatch.setattr(Path, "read_bytes", read_bytes)  # File modes do not stop root.
+    result = project.run(".")
+    assert (result.status, good.read_bytes()) == (2, NEW.encode())
+    assert "secret.py: error: Permission denied" in result.err
+
+
 def test_check_and_diff_write_nothing(project):
     text = "from flax import nnx\nnnx.Param, nnx.state(m)"
     path = project.write(text)
@@ -72,6 +86,7 @@ BAD_FILES = {
     "does not parse": OLD.encode("utf-16-le").replace(b"\xe9", b"e"),
     "is nested deeper than the limit of 200": b"import flax\nx = 1" + b" + 1" * 300,
     "is nested deeper than the limit": b"import flax\nx = " + b"-" * 100_000 + b"1",
+    "is nested deeper": b"import flax\nx = a" + b" or a" * 30_000,
     "has more code than the limit": b"import flax\n#" + b"x" * plan.MAX_CODE_CHARACTERS,
 }
 
@@ -111,7 +126,7 @@ def test_gitignore_is_honoured_unless_a_file_is_named(project):
     project.write("build/\ngen_*.py\n/top.py\n!\n", ".gitignore")
     project.write("!gen_keep.py\n", "src/deep/.gitignore")
     project.write("", "src/env/pyvenv.cfg")
-    taken = ["src/deep/gen_keep.py", "src/gen_named.py", "src/top.py"]
+    taken = ["src/deep/gen_keep.py", "src/gen_named.py", "src/top.py", "src/LOUD.PY"]
     skipped = ["src/build/x.py", "src/gen_x.py", "src/env/x.py", "src/.ipynb_checkpoints/x.py"]
     paths = {name: project.write(OLD, name) for name in taken + skipped}
     project.run("src", "src/gen_named.py")

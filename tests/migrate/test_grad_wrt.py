@@ -67,6 +67,7 @@ def test_an_unproved_gradient_is_reported(project, call):
         (GradFacts(modules=True), [], ", wrt=nnx.Param"),
         (GradFacts(modules=False), [], ""),
         (GradFacts(modules=True, wrt_is_equivalent=False), [], ", graph=True, graph_updates=True"),
+        (GradFacts(modules=True, diff_state=True), [], ", graph=True, graph_updates=True"),
         (GradFacts(modules=True), ["--ignore=grad-wrt"], ", graph=True, graph_updates=True"),
     ],
 )

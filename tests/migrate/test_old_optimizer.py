@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -127,6 +128,14 @@ def test_a_file_out_of_reach_holds_everything(project, two_files, path):
     result = project.run(path, two_files)
     result.text = Path("a.py").read_text()
     assert_held(result, "its use at b.py:2 cannot be rewritten")
+
+
+def test_a_read_only_file_holds_everything(project, two_files, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: Path(path).name != "b.py")
+    result = project.run(".", two_files)
+    result.text = Path("a.py").read_text()
+    assert_held(result, "its use at b.py:2 cannot be rewritten")
+    assert "b.py: error: cannot be written" in result.err
 
 
 @pytest.mark.parametrize(("imports", "held"), [("from a import optimizer\n", True), ("", False)])

@@ -27,6 +27,8 @@ def test_a_site_gets_the_mode_that_it_needs(project, needs, call):
         ("@X.jit()\ndef f(): ...", f"@X.jit({LEGACY})\ndef f(): ..."),
         ("functools.partial(X.vmap)", f"functools.partial(X.vmap, {LEGACY})"),
         ("X.cond(p, f, g, *(xs))", f"X.cond(p, f, g, *(xs), {LEGACY})"),
+        ("alias = X.jit", f"alias = functools.partial(X.jit, {LEGACY})"),
+        ("X.jit(X.clone)", f"X.jit(functools.partial(X.clone, graph=True), {LEGACY})"),
         ("X.jit(f,)", f"X.jit(f, {LEGACY},)"),
         ("X.jit(\n  f  # why\n)", f"X.jit(\n  f, {LEGACY}  # why\n)"),
         ("X.jit(\n\tf,  # why\n)", "X.jit(\n\tf,  # why\n\tgraph=True,\n\tgraph_updates=True,\n)"),
@@ -74,11 +76,20 @@ def test_a_file_that_was_never_loaded_is_pinned(project):
     assert "covers none of these files" in result.err
 
 
-@pytest.mark.parametrize("use", ["alias = X.jit\n", "X.jit(f, **options)\n"])
+@pytest.mark.parametrize("use", ["t is X.jit\n", "X.jit(f, **options)\n"])
 def test_what_cannot_be_pinned_is_reported(project, use):
     project.write(HEAD + use.replace("X", "nnx"))
     result = project.migrate(project.audit())
     assert (result.text, result.notes) == (HEAD + use.replace("X", "compat"), ["a.py:4: NC302"])
+
+
+def test_an_alias_is_pinned_through_an_imported_partial(project):
+    project.write("from flax.nnx import jit\nfast = jit\n")
+    result = project.migrate(project.audit())
+    assert result.text == (
+        f"import compat\nimport functools\nfast = functools.partial(compat.jit, {LEGACY})\n"
+    )
+    assert result.notes == ["a.py:3: NC303"]
 
 
 def test_flax_own_call_gets_no_keywords(project):

@@ -24,6 +24,8 @@ def program(body):
         ("Dict", "self.xs = <{'a': Block()}>"),
         ("Dict", "self.xs = <{}>\nfor i in given: self.xs[f'x{i}'] = Block()"),
         ("data", "self.xs = <{i: Block() for i in given}>"),
+        ("data", "self.xs = <[nnx.relu]>\nself.xs.insert(0, Block())"),
+        ("data", "self.xs = <{'values': Block()}>"),
         ("data", "self.xs = <(Block(), Block())>"),
         ("data", "self.xs = <[[Block()], [Block()]]>"),
         ("data", "xs = []\nself.xs = <xs>\nxs.append(Block())"),

@@ -40,13 +40,13 @@ def f(): return {jit}(g), [{jit}]
 def test_flax_legacy_names_stay_legacy(project):
     result = project.rewrite(
         NNX + "@nnx.compat.jit\ndef f(m): return nnx.compat.state(m), nnx.compat.grad(g)\n"
-        "alias = nnx.compat.vmap\n"
+        "t is nnx.compat.vmap\n"
     )
     legacy = "graph=True, graph_updates=True"
     assert result.text == (
         f"import compat\n{NNX}@compat.jit({legacy})\n"
         f"def f(m): return compat.state(m, graph=True), compat.grad(g, {legacy})\n"
-        "alias = nnx.compat.vmap\n"
+        "t is nnx.compat.vmap\n"
     )
     assert result.notes == ["a.py:5: NC301"]
 

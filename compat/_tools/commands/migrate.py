@@ -3,6 +3,9 @@
 Without --audit, only what the source proves safe is rewritten. What is left is printed as
 FILE:LINE: CODE, with the manual fix. A `# compat: ignore` comment skips its line.
 
+Folders are searched for .py and .ipynb files, honouring .gitignore. A file with more than a
+million characters of code, or nested more than 200 levels deep, is named and left alone.
+
 Exit status: 0 nothing to change, 1 changed or would change, 2 error.
 """
 

@@ -41,7 +41,7 @@ def _expand(path: Path, on_error: OnError) -> Iterator[Path]:
         if path.is_dir():
             above = reversed(project_folders(path)[1:])
             yield from _walk(path, [i for folder in above for i in _ignores(folder)], on_error)
-        elif path.is_file() and path.suffix in (*SUFFIXES, ".pyi", ".pyw", ""):
+        elif path.is_file() and path.suffix.lower() in (*SUFFIXES, ".pyi", ".pyw", ""):
             yield path
         else:
             on_error(path, "is not a Python file, a notebook or a folder")
@@ -63,7 +63,7 @@ def _walk(folder: Path, ignores: _Ignores, on_error: OnError) -> Iterator[Path]:
                 yield from _walk(path, ignores, on_error)
         elif (
             entry.is_file(follow_symlinks=False)
-            and path.suffix in SUFFIXES
+            and path.suffix.lower() in SUFFIXES
             and not _is_ignored(path, "", ignores)
         ):
             yield path

@@ -22,6 +22,7 @@ _Import = cst.Import | cst.ImportFrom
 # For each module that rewrites refer to: its import, its name, and its name if that one is taken.
 _MODULES = {
     "compat": ("import compat", "compat", "nnx_compat"),
+    "functools": ("import functools", "functools", "std_functools"),
     "flax.nnx": ("from flax import nnx", "nnx", "flax_nnx"),
 }
 
@@ -38,7 +39,21 @@ class Imports:
     def __init__(self, source: Source, hidden_code: str) -> None:
         self._source = source
         self._hidden_words = set(re.findall(r"\w+", hidden_code))
-        self._bindings = [b for scope in source.scopes() for b in scope.assignments]
+        self._bindings: dict[str, list[metadata.BaseAssignment]] = {}
+        for binding in (b for scope in source.scopes for b in scope.assignments):
+            self._bindings.setdefault(binding.name.partition(".")[0], []).append(binding)
+        self._imports = [
+            binding
+            for _, bindings in sorted(self._bindings.items())
+            for binding in bindings
+            if isinstance(binding, metadata.ImportAssignment)
+        ]
+        self._read_names = {
+            access.node.value
+            for scope in source.scopes
+            for access in scope.accesses
+            if isinstance(access.node, cst.Name)
+        }
         self._added: dict[cst.CSTNode, dict[str, None]] = {}
         self._dropped: set[cst.CSTNode] = set()
         self._needed: set[str] = set()
@@ -49,7 +64,7 @@ class Imports:
         If `beside` is no imported name, the name holds in the whole module.
         """
         anchors = self._anchors(beside)
-        for binding in sorted(self._bindings, key=lambda binding: binding.name):
+        for binding in self._imports:
             if self._serves(binding, module, beside, anchors):
                 self._needed.add(binding.name)
                 return binding.name
@@ -98,9 +113,8 @@ class Imports:
         """A top-level import before `node`, Flax's if there is one, or else its own statement."""
         imports = [
             (not path.startswith("flax"), self._source.span(binding.node), binding.node)
-            for binding in self._bindings
-            if isinstance(binding, metadata.ImportAssignment)
-            and not (path := imported_path(binding)).startswith("__future__")
+            for binding in self._imports
+            if not (path := imported_path(binding)).startswith("__future__")
             and self._block(binding.node) is self._source.module
             and self._reaches(binding.node, node)
         ]
@@ -118,12 +132,12 @@ class Imports:
 
     def _serves(
         self,
-        binding: metadata.BaseAssignment,
+        binding: metadata.ImportAssignment,
         module: str,
         beside: cst.CSTNode,
         anchors: list[cst.CSTNode],
     ) -> bool:
-        if not isinstance(binding, metadata.Assignment) or imported_path(binding) != module:
+        if imported_path(binding) != module:
             return False
         visible = self._source.scope(beside)[binding.name]
         if binding not in visible or any(imported_path(other) != module for other in visible):
@@ -135,17 +149,18 @@ class Imports:
         return precedes and {self._block(a) for a in anchors} == {self._block(binding.node)}
 
     def _is_free(self, name: str, module: str) -> bool:
-        paths = {imported_path(b) for b in self._bindings if b.name.partition(".")[0] == name}
+        paths = {imported_path(b) for b in self._bindings.get(name, ())}
         # A name that is read but never bound comes from a star import or a magic.
-        is_read = any(scope.accesses[name] for scope in self._source.scopes())
-        return paths == {module} if paths else not is_read
+        return paths == {module} if paths else name not in self._read_names
 
     def _without_repeats(self) -> dict[cst.CSTNode, list[str]]:
         """The imports to add, less those that an earlier one in the same scope makes needless."""
         return {
             anchor: [
                 statement
-                for statement in sorted(statements, reverse=True)
+                for statement in sorted(
+                    statements, key=lambda line: (line.startswith("from"), line)
+                )
                 if not any(
                     statement in others
                     and self._source.scope(other) is self._source.scope(anchor)
@@ -163,7 +178,7 @@ class Imports:
             return False
         uses = {
             root_name(access.node)
-            for binding in self._bindings
+            for binding in self._bindings.get(name, ())
             if alias in import_aliases(binding)
             for access in binding.references
         }
@@ -172,7 +187,7 @@ class Imports:
     def _is_exported(self, alias: cst.ImportAlias) -> bool:
         if alias.evaluated_alias == alias.evaluated_name:
             return True
-        return any(binding.name == "__all__" for binding in self._bindings) and any(
+        return "__all__" in self._bindings and any(
             string.raw_value == bound_name(alias) for string in self._source.nodes(cst.SimpleString)
         )
 

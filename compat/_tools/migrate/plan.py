@@ -97,4 +97,4 @@ def _read(path: Path) -> bytes:
 
 
 def _open(path: Path, content: bytes) -> Document:
-    return Notebook(content) if path.suffix == ".ipynb" else PythonFile(content)
+    return Notebook(content) if path.suffix.lower() == ".ipynb" else PythonFile(content)

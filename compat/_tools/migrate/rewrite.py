@@ -17,6 +17,8 @@ from compat._tools.sites import Form, SourceSite, find_sites
 from compat._tools.source import Position, Source, SourceError
 
 _IGNORE = re.compile(r"#\s*compat:\s*ignore\b")
+# Where a `functools.partial` can stand in for the function itself.
+_HANDING_ON = cst.Arg | cst.Assign | cst.Element | cst.IfExp | cst.Param | cst.Return
 
 
 @dataclass(frozen=True, order=True)
@@ -87,7 +89,8 @@ class Rewrite:
 
     def keyword_obstacle(self, site: SourceSite) -> str | None:
         """Why no keyword can be added to the site, if none can."""
-        if site.form is Form.REFERENCE:
+        is_handed_on = isinstance(self.source.parent(site.node), _HANDING_ON)
+        if site.form is Form.REFERENCE and not is_handed_on:
             return f"{site.name} is not called here"
         if site.form is Form.DECORATOR and site.name not in DECORATOR_FACTORIES:
             return f"@{site.name} takes no options"
@@ -111,8 +114,12 @@ class Rewrite:
             arguments = [f"{name}={value}" for name, value in keywords.items()]
             if site.call:
                 edits += append_arguments(self.source, site.call, arguments)
-            else:
+            elif site.form is Form.DECORATOR:
                 edits.append(insertion(site.span.end, f"({', '.join(arguments)})"))
+            else:
+                functools = self.imports.spell("functools", site.node)
+                edits.append(insertion(site.span.start, f"{functools}.partial("))
+                edits.insert(0, insertion(site.span.end, f", {', '.join(arguments)})"))
         edits += self.imports.edits(may_prune=may_prune, ignored_lines=self._ignored_lines)
         edits = [edit for edit in edits if edit.text or edit.span.start != edit.span.end]
         for line in sorted({edit.span.start.line for edit in edits}):

@@ -37,9 +37,8 @@ def _add_wrt(rewrite: Rewrite, site: SourceSite) -> str | None:
         return obstacle
     argnums = site.keyword("argnums")
     entries = _entries(argnums.value if argnums else cst.Integer("0"))
-    if not all(isinstance(entry, cst.Integer) for entry in entries) and (
-        not facts or any(fact.diff_state for fact in facts)
-    ):
+    is_literal = all(isinstance(entry, cst.Integer) for entry in entries)
+    if any(fact.diff_state for fact in facts) or not (facts or is_literal):
         return _replace_diff_states(rewrite, site, entries)
     if not facts and not all(_is_module(rewrite.source, site, entry) for entry in entries):
         return "only an audit can tell whether it differentiates a module"

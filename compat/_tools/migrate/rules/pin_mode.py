@@ -17,6 +17,7 @@ def apply(rewrite: Rewrite) -> None:
     evidence = rewrite.evidence
     if evidence is None:
         return
+    idle = []
     for site in rewrite.sites:
         if not rewrite.is_compat(site) or not _is_open(rewrite, site):
             continue
@@ -31,6 +32,16 @@ def apply(rewrite: Rewrite) -> None:
             continue
         pin(rewrite, site, mode)
         _explain(rewrite, site, runs)
+        if not runs:
+            idle.append(site)
+    fix = "audit a run that reaches it"
+    if idle and evidence.file is None:
+        problem = "the audited run never loaded this file, so all its calls are pinned"
+        rewrite.note(idle[0].node, Code.NOT_EXERCISED, problem, fix)
+        return
+    for site in idle:
+        problem = f"{site.name} never ran during the audit, so it is pinned"
+        rewrite.note(site.node, Code.NOT_EXERCISED, problem, fix)
 
 
 def pin(rewrite: Rewrite, site: SourceSite, mode: Mode) -> None:
@@ -65,9 +76,6 @@ def _needs(rewrite: Rewrite, site: SourceSite, run: Site | GraphCall) -> Mode:
 
 
 def _explain(rewrite: Rewrite, site: SourceSite, runs: Sequence[Site | GraphCall]) -> None:
-    if not runs:
-        problem = f"{site.name} never ran during the audit, so it is pinned"
-        rewrite.note(site.node, Code.NOT_EXERCISED, problem, "audit a run that reaches it")
     for finding in (finding for run in runs for finding in run.findings):
         code = _CODES.get(finding.code)
         # The codes that have a rule of their own are reported by it.

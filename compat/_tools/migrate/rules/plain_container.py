@@ -20,9 +20,8 @@ _WRAPPERS = {"list": "List", "dict": "Dict", "other": "data"}
 _LISTS = cst.List | cst.ListComp
 _DICTS = cst.Dict | cst.DictComp
 _CONTAINERS = _LISTS | _DICTS | cst.Tuple
-_SHARED_METHODS = frozenset(
-    {"append", "extend", "insert", "pop", "get", "items", "keys", "values", "update"}
-)
+# Not insert or pop: Flax's List cannot move a module to a position that held a function.
+_SHARED_METHODS = frozenset({"append", "extend", "get", "items", "keys", "values", "update"})
 _SHARED_BUILTINS = frozenset(
     f"builtins.{name}"
     for name in ("enumerate", "len", "list", "reversed", "sorted", "tuple", "zip")
@@ -46,12 +45,21 @@ def _wrap(rewrite: Rewrite, target: cst.Attribute, kind: str) -> None:
         return
     if not (_is_unshared(source, value) and _is_used_plainly(source, target.attr.value)):
         kind = "other"
+    if kind == "dict" and _hides_a_method(source, value):
+        kind = "other"
     opening = f"{rewrite.imports.spell('compat', target)}.{_WRAPPERS[kind]}("
     closing = ")"
     if isinstance(value, cst.Tuple) and not value.lpar:
         opening, closing = opening + "(", "))"
     start, end = source.outer_span(value)
     rewrite.edits += [insertion(start, opening), insertion(end, closing)]
+
+
+def _hides_a_method(source: Source, value: cst.BaseExpression) -> bool:
+    """`Dict` stores its items as attributes, so the key "values" would replace `.values()`."""
+    display = inference.definition(source, value) or value
+    keys = [key for key, _ in _entries(display)] if isinstance(display, _DICTS) else []
+    return any(isinstance(key, cst.SimpleString) and hasattr(dict, key.raw_value) for key in keys)
 
 
 def _is_wrapped(source: Source, value: cst.BaseExpression) -> bool:
