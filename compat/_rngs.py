@@ -78,7 +78,7 @@ class _Draw(NamedTuple):
     entry: int
     stream: Any
     key: Any
-    count: Any  # type: ignore[assignment]
+    count: Any
     derived: Any
 
 

@@ -70,7 +70,7 @@ def metadata_views(variables: Iterable[Any]) -> list[dict[str, Any]]:
     """For each Variable a dict that holds its metadata, and nothing else that varies."""
     if _IN_SLOTS:
         return list(map(_metadata_slot, variables))
-    return list(map(dict.__or__, map(vars, variables), repeat(_BLANKS)))
+    return list(map(operator.or_, map(vars, variables), repeat(_BLANKS)))
 
 
 def set_metadata(variable: Any, items: dict[str, Any]) -> None:
@@ -91,7 +91,7 @@ def empty_variable(cls: type, level: Any) -> Any:
 
 
 @functools.cache
-def slot_names(cls: type) -> tuple[str, ...]:
+def slot_names(cls: Any) -> tuple[str, ...]:
     """The attributes that instances keep in slots, other than Flax's own."""
     return tuple(
         name
@@ -110,10 +110,11 @@ def has_own_attributes(variable_class: type) -> bool:
 
 def own_attributes(variable: Any) -> dict[str, Any]:
     found = {}
-    for name in slot_names(type(variable)):
+    cls: Any = type(variable)
+    for name in slot_names(cls):
         with contextlib.suppress(AttributeError):
             found[name] = object.__getattribute__(variable, name)
-    if _IN_SLOTS and type(variable).__dictoffset__:
+    if _IN_SLOTS and cls.__dictoffset__:
         found.update(vars(variable))
     return found
 

@@ -29,7 +29,7 @@ def _first(*names: str) -> Any:
 
 Tracer = jax.core.Tracer
 typeof: Callable[[Any], Any] = _first("jax.typeof", "jax.core.get_aval")
-new_ref: Callable[[Any], Any] = _first("jax.new_ref", "jax.experimental.mutable_array")
+new_ref: Any = _first("jax.new_ref", "jax.experimental.mutable_array")
 _Ref = _first("jax.Ref", "jax.experimental.MutableArray")
 _set_mesh = _first("jax.set_mesh", "jax.sharding.use_mesh")
 _get_mesh = _first("jax.sharding.get_mesh")
@@ -99,7 +99,8 @@ def is_tracing() -> bool:
 
 def flatten_one_level(value: Any) -> tuple[Any, Any] | None:
     """The children and the auxiliary data of a pytree node, or None for a leaf."""
-    return jax.tree_util.default_registry.flatten_one_level(value)
+    flat: tuple[Any, Any] | None = jax.tree_util.default_registry.flatten_one_level(value)
+    return flat
 
 
 _pytree_types: set[type] = set()

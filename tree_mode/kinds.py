@@ -211,8 +211,7 @@ class _Pytree(Kind):
     mutable = False
 
     def split(self, obj: Any) -> Parts:
-        is_top = iter([False])
-        found, treedef = jax.tree_util.tree_flatten_with_path(obj, lambda _: next(is_top, True))
+        found, treedef = jax.tree_util.tree_flatten_with_path(obj, lambda child: child is not obj)
         return treedef, tuple(_key(path[0]) for path, _ in found), [child for _, child in found]
 
     def build(self, cls: Any, aux: Any, keys: Sequence[Any], values: Sequence[Any]) -> Any:
@@ -220,10 +219,11 @@ class _Pytree(Kind):
 
     def fill(self, obj: Any, aux: Any, keys: Sequence[Any], values: Sequence[Any]) -> None:
         fresh = aux.unflatten(values)
-        for base in (dict, list):
-            if isinstance(obj, base):
-                base.clear(obj)
-                base.__init__(obj, fresh)
+        if isinstance(obj, dict):
+            dict.clear(obj)
+            dict.update(obj, fresh)
+        elif isinstance(obj, list):
+            obj[:] = fresh
         for name, value in statics.attributes(fresh).items():
             object.__setattr__(obj, name, value)
 

@@ -68,7 +68,7 @@ class _Shape:
         last: list[int] = []
         while self._queue:
             level, self._queue = self._queue, []
-            groups = defaultdict(list)
+            groups: dict[int, list[int]] = defaultdict(list)
             for index in level:
                 entry = layout.entries[index]
                 group, child = _group(entry), entry.slots[0] if entry.slots else -1
@@ -167,7 +167,7 @@ class _Shape:
                     return None
                 pool += _flatten(members)
             else:
-                dicts = list(map(vars, members)) if group == _MODULES else members
+                dicts: Any = list(map(vars, members)) if group == _MODULES else members
                 found = list(_flatten(dicts))
                 if found != keys or list(map(len, dicts)) != sizes:
                     return None

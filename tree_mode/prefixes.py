@@ -206,9 +206,9 @@ class Assignment:
                 (slot, spec, (), (index, at)) for at, slot in enumerate(entry.slots) if slot >= 0
             ]
         keys = [flax_adapter.path_key(entry.cls, key) for key in entry.keys]
-        if isinstance(spec, Branch) and strict and entry.context & PLAIN and not entry.kind.is_node:
-            if spec.children.keys() != set(keys):
-                raise self._mismatch(self.layout.places[index], spec, f"has the keys {keys}")
+        is_exact = strict and entry.context & PLAIN and not entry.kind.is_node
+        if isinstance(spec, Branch) and is_exact and spec.children.keys() != set(keys):
+            raise self._mismatch(self.layout.places[index], spec, f"has the keys {keys}")
         tasks: list[_Task] = []
         for at, (key, slot) in enumerate(zip(keys, entry.slots, strict=True)):
             if slot < 0:

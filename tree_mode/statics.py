@@ -54,7 +54,7 @@ def is_record(cls: type) -> bool:
         return True
     return (
         dataclasses.is_dataclass(cls)
-        and cls.__new__ is object.__new__  # type: ignore[comparison-overlap]
+        and cls.__new__ is object.__new__
         # A GraphDef is as large as its model, and has its own `==`.
         and not issubclass(cls, (flax_adapter.Node, flax_adapter.nnx.GraphDef))
     )
@@ -66,7 +66,7 @@ def has_attributes(cls: type) -> bool:
 
 def attributes(value: Any) -> dict[str, Any]:
     """What an object keeps in its `__dict__` and its slots."""
-    cls = type(value)
+    cls: Any = type(value)
     found = dict(vars(value)) if cls.__dictoffset__ else {}
     for name in flax_adapter.slot_names(cls):
         if hasattr(value, name):
@@ -76,7 +76,7 @@ def attributes(value: Any) -> dict[str, Any]:
 
 def fingerprint(value: Any, _open: tuple[int, ...] = ()) -> Hashable:
     """A hashable snapshot. Two are equal if a trace cannot tell the values apart."""
-    cls = type(value)
+    cls: Any = type(value)
     if cls in ATOMS or isinstance(value, (type, enum.Enum)):
         return cls, value
     if isinstance(value, _NUMBERS):
@@ -118,7 +118,7 @@ def _is_frozen_record(cls: Any) -> bool:
 
 def is_frozen(value: Any) -> bool:
     """Whether the value holds no state, and its fingerprint can never change."""
-    cls = type(value)
+    cls: Any = type(value)
     if cls in ATOMS or cls is float:
         return True
     if isinstance(value, (tuple, frozenset)):
@@ -136,7 +136,7 @@ def is_frozen(value: Any) -> bool:
 
 def copy_containers(value: Any) -> Any:
     """A copy that shares everything except plain lists, dicts and sets."""
-    cls = type(value)
+    cls: Any = type(value)
     if cls is dict:
         if ATOMS.issuperset(map(type, value.values())):
             return value.copy()

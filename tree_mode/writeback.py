@@ -39,7 +39,8 @@ class WritePlan:
 
     def __init__(self, changes: Changes) -> None:
         layout = changes.before
-        direct, self.nested = [], []
+        direct: list[tuple[int, int]] = []
+        self.nested: list[tuple[int, int]] = []
         for number, leaf in enumerate(changes.writes):
             parent = layout.places[leaf][0]
             is_direct = (

@@ -39,9 +39,10 @@ class AxisAnnotations:
     ) -> Iterator[tuple[int, Any, int]]:
         for index in indices:
             entry, axis = flat.layout.entries[index], prefixes.specs[index]
-            if entry.kind in kinds.VARIABLES and is_axis(axis):
-                if self.is_named or not self.entries.keys().isdisjoint(entry.aux):
-                    yield index, flat.objects[index], axis
+            if entry.kind not in kinds.VARIABLES or not is_axis(axis):
+                continue
+            if self.is_named or not self.entries.keys().isdisjoint(entry.aux):
+                yield index, flat.objects[index], axis
 
     def _annotations(self, variable: Any, axis: int) -> Iterator[tuple[str, list[Any], int, int]]:
         """Each annotation with the Variable's rank, and the axis counted from the front."""

@@ -5,12 +5,12 @@ import functools
 import inspect
 import keyword
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
-from compat._core import guards
+from compat._core import guards, observer, placement
 from compat._core.annotations import AxisAnnotations
 from compat._core.callee import Callee
 from compat._core.modes import Mode
@@ -132,10 +132,21 @@ def admit(flat: Flat, mode: Mode) -> None:
 
 
 def finish(
-    flat: Flat, captured: Sequence[Flat | None], outcome: Outcome, values: Sequence[Any]
+    flat: Flat,
+    captured: Sequence[Flat | None],
+    outcome: Outcome,
+    values: Sequence[Any],
+    placed: Mapping[int, Any] | None = None,
 ) -> tuple[Any, Sequence[Any]]:
-    """Update the caller's objects. Returns the result, and the object of each entry."""
+    """Update the caller's objects. Returns the result, and the object of each entry.
+
+    `placed` has the sharding that some of the caller's arrays are to be given.
+    """
+    if observer.active:
+        observer.active.finished(flat, outcome)
     for objects in captured:
         if objects:
             guards.check_written_captures(flat, outcome.changes, objects, outcome.prefixes)
+    if placed:
+        flat = placement.place_unwritten(flat, outcome.changes, placed)
     return write_back(flat, outcome.changes, values)

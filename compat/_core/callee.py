@@ -89,7 +89,7 @@ class Callee:
 
     def drop_stale_programs(self, captured: Flat | None) -> None:
         version = self._version
-        if version.holds_for(captured) if version and captured else version is captured:
+        if version.holds_for(captured) if version and captured else not (version or captured):
             return
         stale, self.programs = self.programs, Cache()
         self._version = _Version(captured) if captured else None

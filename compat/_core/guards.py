@@ -99,13 +99,13 @@ def check_new_objects(changes: Changes, after: Flat, captured: Flat | None) -> N
     for index in (*changes.edits, *range(len(changes.before.entries), len(layout.entries))):
         entry, obj = layout.entries[index], after.objects[index]
         is_variable = entry.kind in kinds.VARIABLES
-        if is_variable and index not in changes.edits:
-            if id(obj) in outside or not flax_adapter.created_at(obj) == level:
-                raise CaptureError(
-                    f"Cannot return captured Variable `{layout.name(index)}`. Cannot extract graph "
-                    "node from different trace level: the caller would get a copy, not the "
-                    "object. Pass it as an argument, or return `compat.clone` of it."
-                )
+        is_new = is_variable and index not in changes.edits
+        if is_new and (id(obj) in outside or flax_adapter.created_at(obj) != level):
+            raise CaptureError(
+                f"Cannot return captured Variable `{layout.name(index)}`. Cannot extract graph "
+                "node from different trace level: the caller would get a copy, not the "
+                "object. Pass it as an argument, or return `compat.clone` of it."
+            )
         values = [
             layout.statics[~slot] for slot in entry.slots if slot < 0 and ~slot >= first_static
         ]
@@ -132,8 +132,8 @@ def check_written_captures(
             other = next(i for i, obj in enumerate(captured.objects) if obj is flat.objects[index])
             raise CaptureError(
                 f"The function writes to its argument `{flat.layout.name(index)}` and also reaches "
-                f"it by closure, as `{captured.layout.name(other)}`, where the write does not show. "
-                "Use the argument in both places."
+                f"it by closure, as `{captured.layout.name(other)}`, where the write does not "
+                "show. Use the argument in both places."
             )
 
 

@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar, overload
 
-from compat._core import boundary
+from compat._core import boundary, observer
 from compat._core.boundary import Body, Outcome
 from compat._core.callee import Cache, Callee
 from compat._core.lifting import Bound, lift
@@ -30,8 +30,8 @@ class Call(NamedTuple):
     flat: Flat
     captured: Flat | None
 
-    def finish(self, outcome: Outcome, values: Sequence[Any]) -> Any:
-        return boundary.finish(self.flat, (self.captured,), outcome, values)[0]
+    def finish(self, outcome: Outcome, values: Sequence[Any], placed: Any = None) -> Any:
+        return boundary.finish(self.flat, (self.captured,), outcome, values, placed)[0]
 
 
 class Transformed:
@@ -51,6 +51,7 @@ class Transformed:
         self._prefixes: list[Prefix] = []
         self._static = Selection()
         self._positions_needed = 0
+        self._token = observer.active and observer.active.created(self)
 
     def _public(self) -> Any:
         """What the user gets. The modules in the callable stay outside, as its first arguments."""
@@ -101,6 +102,8 @@ class Transformed:
             form = Form(self._parameters, len(args), tuple(kwargs), self._static, self._walks_first)
             form = self._forms.put(key, form)
         flat = form.planner.flatten((*args, *kwargs.values()))
+        if observer.active:
+            observer.active.called(self._token, [self._callee.function], flat, mode, self._prefixes)
         return Call(form, mode, flat, self._callee.captured())
 
     def _admit(self, call: Call) -> None:
@@ -192,7 +195,9 @@ def with_decorator_form(make: Callable[..., Any], name: str | None = None) -> An
     @user_facing
     @functools.wraps(make, updated=())
     def either(*args: Any, **options: Any) -> Any:
-        if not args and first not in options:
+        if not args and first in options:
+            args = (options.pop(first),)
+        if not args:
             return functools.partial(either, **options)
         made = make(*args, **options)
         return made._public() if isinstance(made, Transformed) else made

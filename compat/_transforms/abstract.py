@@ -102,6 +102,7 @@ class MakeJaxpr(_Tracing):
 @reshaping_transform
 def make_jaxpr(
     f: Callable[..., Any],
+    /,
     *,
     static_argnums: Numbers = (),
     graph: bool | None = None,

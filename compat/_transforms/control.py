@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from compat._core import boundary, guards
+from compat._core import boundary, guards, observer
 from compat._core.boundary import Body, Output, Step
 from compat._core.callee import Cache, Callee, cached_under
 from compat._core.lifting import lift
 from compat._core.modes import Mode
 from compat._core.parameters import Parameters
 from tree_mode.layout import ARGUMENT, ATTRIBUTE, Flat, Layout
+from tree_mode.picking import picker
 from tree_mode.plan import Planner
 from tree_mode.rebuild import roots_of
 from tree_mode.walk import walk
@@ -73,6 +74,8 @@ class ControlFlow:
             self._functions, self._bindings, lambda _: (self._new_planner(len(roots)), Cache())
         )
         self.flat: Flat = self._planner.flatten(roots)
+        if observer.active:
+            observer.active.called(None, self._functions, self.flat, mode, ())
         self._captured = [callee.captured() for callee in self._callees]
         for callee, captured in zip(self._callees, self._captured, strict=True):
             callee.drop_stale_programs(captured)
@@ -102,9 +105,8 @@ class ControlFlow:
         own = [*binding.args, *(root for _, root in binding.kwargs)]
         if not self.flat.layout.repeats and len(set(own)) == len(own):
             return self.flat
-        columns = roots_of(self.flat), self._planner.names, self._planner.contexts
-        roots, names, contexts = ([column[root] for root in own] for column in columns)
-        return walk(roots, names, contexts)
+        pick, planner = picker(own), self._planner
+        return walk(pick(roots_of(self.flat)), pick(planner.names), pick(planner.contexts))
 
     def run(
         self, combine: Callable[..., Output], static: Hashable, *dynamic: Any

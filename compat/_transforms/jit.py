@@ -6,13 +6,13 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar, c
 
 import jax
 
-from compat._core import guards
+from compat._core import guards, placement
 from compat._core.lifting import Bound
 from compat._core.modes import Flags
 from compat._core.parameters import Names, Numbers
 from compat._core.tracebacks import user_facing
 from compat._core.transformed import Cached, Call, with_decorator_form
-from compat._transforms import placement, stages
+from compat._transforms import stages
 from compat._transforms.partitioned import Direct, Partition, Partitioned, Variant
 from tree_mode import jax_adapter
 from tree_mode.prefixes import ANY, Assignment
@@ -32,9 +32,7 @@ class Program(NamedTuple):
 
     def call(self, call: Call, variant: Variant, function: Any) -> Any:
         outcome, values = function(*variant.arguments(call.flat, call.captured))
-        if self.placed:
-            call = call._replace(flat=placement.place_unwritten(call.flat, outcome, self.placed))
-        return call.finish(outcome, values)
+        return call.finish(outcome, values, self.placed)
 
 
 def _for_jax(shardings: Any) -> tuple[Any, ...]:
@@ -157,6 +155,7 @@ def _jit_transform(make: Callable[Concatenate[Any, Options], Any]) -> _JitTransf
 @_jit_transform
 def jit(
     fun: Callable[..., Any],
+    /,
     *,
     in_shardings: Any = None,
     out_shardings: Any = None,

@@ -113,6 +113,7 @@ def _check_replicated_writes(
 @transform
 def pmap(
     f: Callable[..., Any],
+    /,
     *,
     axis_name: Hashable | None = None,
     in_axes: Any = 0,

@@ -44,6 +44,7 @@ class Remat(Cached):
 @transform
 def remat(
     f: Callable[..., Any],
+    /,
     *,
     prevent_cse: bool | tuple[Any, ...] = True,
     static_argnums: Numbers = (),

@@ -5,10 +5,9 @@ from typing import Any
 
 import jax
 
-from compat._core import guards
+from compat._core import guards, placement
 from compat._core.boundary import Outcome
 from compat._core.transformed import Call, Transformed, transform
-from compat._transforms import placement
 from compat._transforms.grouping import Grouped
 from tree_mode import jax_adapter
 from tree_mode.errors import ArgumentError, PrefixError
@@ -69,13 +68,14 @@ class ShardMap(Transformed):
         if call.mode.backend.graph_updates and isinstance(mesh, jax.sharding.Mesh):
             explicit = placement.state_shardings(prefixes).items()
             shardings = {index: jax.sharding.NamedSharding(mesh, spec) for index, spec in explicit}
-            call = call._replace(flat=placement.place_unwritten(call.flat, outcome, shardings))
+            return call.finish(outcome, values, shardings)
         return call.finish(outcome, values)
 
 
 @transform
 def shard_map(
     f: Callable[..., Any],
+    /,
     *,
     mesh: Any = None,
     in_specs: Any,

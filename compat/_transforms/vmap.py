@@ -67,6 +67,7 @@ class Vmap(Transformed):
 @transform
 def vmap(
     f: Callable[..., Any],
+    /,
     *,
     in_axes: Any = 0,
     out_axes: Any = 0,
@@ -109,6 +110,7 @@ class TransformMetadata(Transformed):
 @transform
 def transform_metadata(
     f: Callable[..., Any],
+    /,
     *,
     in_axes: Any = 0,
     out_axes: Any = 0,

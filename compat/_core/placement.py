@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 
-from compat._core.boundary import Outcome
 from tree_mode import jax_adapter
 from tree_mode.changes import Changes, no_changes
 from tree_mode.layout import PLAIN, Flat
@@ -46,9 +45,9 @@ def _mover(shardings: tuple[Any, ...]) -> Callable[..., Sequence[Any]]:
     return jax.jit(lambda *arrays: arrays, out_shardings=shardings)
 
 
-def place_unwritten(flat: Flat, outcome: Outcome, shardings: Mapping[int, Any]) -> Flat:
+def place_unwritten(flat: Flat, changes: Changes, shardings: Mapping[int, Any]) -> Flat:
     """Written state comes back placed. This moves the rest, ahead of the write-back."""
-    written = set(outcome.changes.writes)
+    written = set(changes.writes)
     moving = [
         index
         for index, sharding in shardings.items()
