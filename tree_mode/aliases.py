@@ -47,11 +47,11 @@ def _later_repeats(changes: Changes) -> list[tuple[int, Place]]:
     return changes.after.repeats[len(changes.before.repeats) :]
 
 
-def returned_inputs(changes: Changes, variables_only: bool) -> list[Alias]:
-    """Inputs that the result or an edit refers to."""
+def returned_inputs(changes: Changes) -> list[Alias]:
+    """Inputs with Variables that the result or an edit refers to."""
     count = len(changes.before.entries)
     repeats = [repeat for repeat in _later_repeats(changes) if repeat[0] < count]
-    return list(_aliases(changes.after, repeats, variables_only))
+    return list(_aliases(changes.after, repeats, True))
 
 
 def shared_outputs(changes: Changes) -> list[Alias]:

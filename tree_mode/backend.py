@@ -42,7 +42,7 @@ class Backend:
                 f"In {self.name} mode only Variables and arrays can be written. Make the change "
                 f"outside the transform, keep the value in an existing Variable, or pass {LEGACY}."
             )
-        if returned := aliases.returned_inputs(changes, variables_only=self.graph):
+        if returned := aliases.returned_inputs(changes):
             remedy = "The caller's object is updated in place, so leave it out of the result"
             self._refuse(returned, remedy, LEGACY)
         self.check_outputs(changes)

@@ -39,11 +39,17 @@ class Bound(functools.partial[Any]):
     """A transformed function with its first arguments. Stored in a module, it shows them."""
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("lower", "trace", "eval_shape"):
-            return Bound(getattr(self.func, name), *self.args, **self.keywords)
         if name.startswith("_") and name not in ("__name__", "__qualname__"):
             raise AttributeError(name)
-        return getattr(self.func, name)
+        found = getattr(self.func, name)
+        if name not in ("lower", "trace", "eval_shape"):
+            return found
+
+        def stage(*args: Any, **kwargs: Any) -> Any:
+            made = found(*self.args, *args, **self.keywords | kwargs)
+            return made if name == "eval_shape" else made.given(self.args, self.keywords)
+
+        return stage
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self

@@ -92,7 +92,8 @@ class MakeJaxpr(_Tracing):
         self._options = jax_adapter.supported(jax.make_jaxpr, options)
 
     def _run(self, call: Call) -> Any:
-        found: Any = jax.make_jaxpr(self._flat_function(call), **self._options)(*call.flat.leaves)
+        make: Any = jax.make_jaxpr(self._flat_function(call), **self._options)
+        found = make(*call.flat.leaves)
         if not self._options.get("return_shape"):
             return found
         jaxpr, (outcome, values) = found

@@ -16,7 +16,7 @@ from tree_mode.rebuild import rebuild, roots_of
 
 
 class Execution:
-    """What it takes to call a compiled program with objects. Holds none of their arrays."""
+    """What it takes to call a compiled program with objects."""
 
     def __init__(
         self,
@@ -29,11 +29,13 @@ class Execution:
         self._enter, self._callee, self._run, self._variant = enter, callee, run, variant
         self._programs, self.form, self.layout = callee.programs, call.form, call.flat.layout
         self.inputs = list(map(to_abstract, call.flat.leaves))
+        self.args: tuple[Any, ...] = ()
+        self.kwargs: dict[str, Any] = {}
         roots = roots_of(call.flat)
         self._static = {root: roots[root] for root in sorted(call.form.static)}
 
     def __call__(self, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = self._enter(*self._with_statics(args, kwargs))
+        call = self._enter(*self._with_statics(self.args + args, self.kwargs | kwargs))
         self._callee.drop_stale_programs(call.captured)
         if self._callee.programs is not self._programs:
             raise CaptureError(
@@ -96,6 +98,11 @@ class _Stage:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._stage, name)
+
+    def given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_Stage":
+        """The stage of a method or a partial is called without their arguments, as they are."""
+        self._execution.args, self._execution.kwargs = args, kwargs
+        return self
 
     @property
     def args_info(self) -> Any:
