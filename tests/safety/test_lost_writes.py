@@ -1,0 +1,267 @@
+"""Each write is kept as eager Python keeps it, or refused with nothing changed."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from safety.crossings import LOOPS, ONE, across, agrees_or_is_refused, agrees_with_eager, call
+from support import (
+    Box,
+    Gain,
+    Meter,
+    Tally,
+    Tied,
+    close,
+    contents,
+    data,
+    get,
+    put,
+    refused,
+    set_metadata,
+)
+
+import compat
+
+
+def bump(variable):
+    put(variable, get(variable) + 1)
+
+
+def tally():
+    return Tally(jnp.array(0))
+
+
+@across()
+def test_values_arrays_containers_and_rngs_are_kept(wrap, mode):
+    def make():
+        parts = {"bare": jnp.array(1), "items": data([tally()]), "table": data({"k": tally()})}
+        return Box(meter=Meter(), rngs=nnx.Rngs(0), **parts)
+
+    def f(m, x):
+        m.bare = m.bare + 1
+        bump(m.items[0])
+        bump(m.table["k"])
+        bump(m.rngs.default.count)
+        return m.meter(x)
+
+    agrees_with_eager(wrap, f, make, calls=2)
+
+
+@across()
+def test_variables_in_plain_arguments_are_kept(wrap):
+    def f(parts, x):
+        bump(parts["items"][0])
+        bump(parts["single"])
+        return x
+
+    agrees_with_eager(wrap, f, lambda: {"items": [tally()], "single": tally()})
+
+
+@across()
+def test_change_to_a_plain_argument_is_kept_or_refused(wrap, mode):
+    def f(parts, x):
+        parts.append(tally())
+        return x
+
+    agrees_or_is_refused(wrap, f, lambda: [tally()])
+
+
+def tag(m, x):
+    set_metadata(m.w, note="seen")
+    return m(x)
+
+
+@across(without=LOOPS)
+def test_metadata_is_kept(wrap, mode):
+    agrees_with_eager(wrap, tag, Meter, calls=2)
+
+
+def detach(m):
+    bump(m.old)
+    del m.old
+
+
+def swap(m):
+    m.old, m.other = m.other, m.old
+
+
+EDITS = {
+    "add": (lambda m: setattr(m, "new", tally()), "new"),
+    "replace": (lambda m: setattr(m, "old", Tally(jnp.array(7))), "old"),
+    "detach": (detach, "old"),
+    "swap": (swap, "old"),
+    "static": (lambda m: setattr(m, "steps", m.steps + 1), "steps"),
+    "append": (lambda m: m.sizes.append(2), "sizes"),
+    "eval": (lambda m: m.eval(), "deterministic"),
+    "sow": (lambda m: m.sow(nnx.Intermediate, "seen", get(m.other)), "seen"),
+}
+
+
+def editable():
+    return Box(old=tally(), other=Tally(jnp.array(5)), steps=0, sizes=[1], drop=nnx.Dropout(0.5))
+
+
+def editing(name):
+    def f(m, x):
+        bump(m.other)
+        EDITS[name][0](m)
+        return x
+
+    return f
+
+
+@across(without=(*LOOPS, "switch"))
+@pytest.mark.parametrize("edit", EDITS)
+def test_legacy_mode_keeps_structure_changes(wrap, edit):
+    agrees_with_eager(wrap, editing(edit), editable)
+
+
+@across()
+def test_other_modes_refuse_structure_changes_by_name(wrap, narrow_mode):
+    for edit, (_, name) in EDITS.items():
+        model = editable()
+        with refused(model, match=name):
+            wrap(editing(edit))(model, ONE)
+
+
+@across(*LOOPS)
+@pytest.mark.parametrize("edit", ["static", "append", "eval"])
+def test_loops_refuse_static_writes(wrap, edit):
+    model = editable()
+    with refused(model, match=EDITS[edit][1]):
+        wrap(editing(edit))(model, ONE)
+
+
+@across(*LOOPS)
+@pytest.mark.parametrize("edit", ["add", "replace", "detach", "swap", "sow"])
+def test_loops_keep_or_refuse_other_structure_changes(wrap, edit):
+    agrees_or_is_refused(wrap, editing(edit), editable)
+
+
+@across()
+def test_change_that_does_not_outlast_the_call_is_allowed(wrap, narrow_mode):
+    def f(m, x):
+        m.scratch = Tally(x)
+        y = m(get(m.scratch))
+        del m.scratch
+        return y
+
+    agrees_with_eager(wrap, f, Meter)
+
+
+@across(without=LOOPS)
+def test_detached_variable_has_its_last_value(wrap):
+    model = editable()
+    old = model.old
+    wrap(editing("detach"))(model, ONE)
+    assert get(old) == 1 and "old" not in vars(model)
+
+
+@across()
+def test_shared_variable_is_one_variable(wrap, graph_mode):
+    def f(m, x):
+        bump(m.a.w)
+        bump(m.b.w)
+        return m(x)
+
+    agrees_with_eager(wrap, f, Tied)
+
+
+@across()
+def test_tree_mode_reports_every_path_of_a_shared_variable(wrap):
+    model = Tied()
+    with compat.set_graph_mode(False), refused(model, match=r"(?s)\.a\.w.*\.b\.w"):
+        wrap(call)(model, ONE)
+
+
+class Opaque:
+    value = None
+
+
+LEAKS = {
+    "list": lambda m, x: m.sizes.append(x),
+    "object": lambda m, x: setattr(m.opaque, "value", x),
+    "metadata": lambda m, x: set_metadata(m.w, note=x),
+    "closure": lambda m, x: setattr(m, "later", lambda: x),
+}
+
+
+@across("jit", "grad", "scan", "cond")
+@pytest.mark.parametrize("leak", LEAKS)
+def test_no_tracer_is_left_behind(wrap, leak):
+    model = Box(w=tally(), sizes=[1], opaque=Opaque())
+
+    def f(m, x):
+        LEAKS[leak](m, x)
+        return x
+
+    try:
+        wrap(f)(model, ONE)
+    except compat.CompatError:
+        assert model.sizes == [1]
+    note = model.w.get_metadata().get("note")
+    found = [*model.sizes, model.opaque.value, note, vars(model).get("later", int)()]
+    assert not any(isinstance(value, jax.core.Tracer) for value in found)
+
+
+def test_init_cache_is_kept_or_refused(mode):
+    def make():
+        zeros = nnx.initializers.zeros
+        return nnx.MultiHeadAttention(1, 2, decode=True, kernel_init=zeros, rngs=nnx.Rngs(0))
+
+    model, twin, start = make(), make(), compat.jit(lambda m: m.init_cache((1, 2, 2)))
+    if mode == "legacy":
+        start(model)
+        twin.init_cache((1, 2, 2))
+        assert contents(nnx.state(model, nnx.Cache).to_pure_dict()) == contents(
+            nnx.state(twin, nnx.Cache).to_pure_dict()
+        )
+    else:
+        with refused(model, match="cache"):
+            start(model)
+
+
+def test_broadcast_dropout_draws_a_new_mask_at_each_step(mode):
+    model, twin = (nnx.Dropout(0.5, rngs=nnx.Rngs(0)) for _ in range(2))
+    rows = np.ones((3, 16), np.float32)
+    masks = compat.scan(call, in_axes=(None, 0), out_axes=0)(model, rows)
+    close(masks, np.stack([twin(row) for row in rows]))
+    assert contents(model) == contents(twin)
+
+
+def test_write_in_a_while_predicate_is_refused(mode):
+    model = Meter()
+    with refused(model, match="calls"):
+        compat.while_loop(lambda c: c[0](c[1]) < 9, lambda c: (c[0], c[1] + 1), (model, ONE))
+
+
+CARRIES = {
+    "swap": lambda a, b: (b, a),
+    "repeat": lambda a, b: (a, a),
+    "fresh": lambda a, b: (Gain(get(a.w) + 1), b),
+}
+
+
+@pytest.mark.parametrize("name", CARRIES)
+def test_reshuffled_loop_carry_is_right_or_refused(name, mode):
+    def step(_, pair):
+        bump(pair[0].w)
+        return CARRIES[name](*pair)
+
+    def python_loop(start, stop, body, carry):
+        for index in range(start, stop):
+            carry = body(index, carry)
+        return carry
+
+    def run(loop):
+        def f(pair, x):
+            first, second = loop(0, 3, step, pair)
+            return first(x) + 10 * second(x)
+
+        return f
+
+    def make():
+        return Gain(1.0), Gain(5.0)
+
+    agrees_or_is_refused(lambda _: run(compat.fori_loop), run(python_loop), make)

@@ -1,0 +1,55 @@
+import jax.numpy as jnp
+import pytest
+from support import Box, Meter, Tied, X, close, get, put
+
+import compat
+
+pytestmark = pytest.mark.usefixtures("mode")
+
+
+@pytest.fixture(params=["jit_partial", "cached_partial"])
+def bind(request):
+    if request.param == "jit_partial":
+        return compat.jit_partial
+    return lambda f, *args, **flags: compat.cached_partial(compat.jit(f), *args, **flags)
+
+
+def test_writes_reach_the_bound_model_with_one_trace(bind):
+    model, traces = Meter(), []
+    f = bind(lambda m, x: traces.append(1) or m(x), model)
+    for count in (1, 2, 3):
+        close(f(X), 2 * X)
+        assert get(model.calls) == count
+    assert len(traces) == 1
+
+
+def test_never_stale(bind):
+    model = Box(layer=Meter(), shift=0)
+    f = bind(lambda m, x: m.layer(x) + m.shift, model)
+    f(X)
+    put(model.layer.w, jnp.asarray(3.0))
+    close(f(X), 3 * X)
+    model.shift = 1
+    close(f(x=X), 3 * X + 1)
+    model.layer = Meter(5.0)
+    close(f(X), 5 * X + 1)
+    assert get(model.layer.calls) == 1
+
+
+def test_tree_mode_keyword_refuses_sharing_at_once(bind):
+    with pytest.raises(compat.AliasError):
+        bind(lambda m: m(1.0), Tied(), graph=False)
+
+
+def test_partial_is_lifted_by_an_outer_transform(bind):
+    model = Meter()
+    close(compat.grad(bind(lambda m, x: m(x), model))(1.0), 2.0)
+    assert get(model.calls) == 1
+
+
+def test_jit_partial_takes_options_and_has_stages():
+    model = Meter()
+    f = compat.jit_partial(lambda m, name, x: m(x) * len(name), model, static_argnums=1)
+    close(f("abc", X), 6 * X)
+    close(f.lower("ab", X).compile()(X), 4 * X)
+    assert get(model.calls) == 2
