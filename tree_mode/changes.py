@@ -59,8 +59,12 @@ class Changes:
             yield EditedKey(owner + step, was.get(key), now.get(key))
 
     def edit_descriptions(self, index: int) -> list[str]:
-        lines = [f"`{key.name}` was {key.verb}" for key in self.edited_keys(index)]
         is_variable = self.before.entries[index].kind in kinds.VARIABLES
+        lines = [
+            f"`{key.name}` "
+            + ("got a value of another structure" if is_variable else f"was {key.verb}")
+            for key in self.edited_keys(index)
+        ]
         what = "metadata" if is_variable else "type, order or contents"
         return lines or [f"`{self.before.name(index)}` changed its {what}"]
 

@@ -54,7 +54,10 @@ class Entry:
     def visible_order(self) -> tuple[Any, ...] | None:
         """Cloning a module sorts its attributes, which must not cost a trace; a mapping's count."""
         is_mapping = self.kind in (kinds.DICT, kinds.MODULE) and issubclass(self.cls, Mapping)
-        return self.order if is_mapping else None
+        # Flax itself sorts the dicts in a Variable's value.
+        return (
+            self.order if is_mapping and (self.kind.is_node or not self.context & OWNED) else None
+        )
 
     def child_contexts(self) -> list[int]:
         """The context of each child, in the order of `keys`."""

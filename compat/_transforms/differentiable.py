@@ -62,7 +62,9 @@ class Differentiable:
         self.selected = selected
         objects = call.flat.objects
         # JAX differentiates values, so a ref is read before and written after.
-        self._refs = [index for index in selected if jax_adapter.is_ref(objects[index])]
+        self._refs = dict.fromkeys(
+            index for index in selected if jax_adapter.is_ref(objects[index])
+        )
         self.primals = [objects[i][...] if i in self._refs else objects[i] for i in selected]
 
     def _invoke(self, function: Callable[..., Any], roots: list[Any]) -> Any:
