@@ -13,6 +13,23 @@ if TYPE_CHECKING:
         StateAxes as StateAxes,
         StateSharding as StateSharding,
     )
+    from compat._graph.splitting import (
+        clone as clone,
+        flatten as flatten,
+        get_abstract_model as get_abstract_model,
+        graphdef as graphdef,
+        merge as merge,
+        split as split,
+        state as state,
+    )
+    from compat._graph.views import view as view, view_info as view_info
+    from compat._graph.visiting import (
+        iter_children as iter_children,
+        iter_graph as iter_graph,
+        iter_modules as iter_modules,
+        recursive_map as recursive_map,
+    )
+    from compat._graph.writing import pop as pop, update as update
     from compat._mode import (
         set_graph_mode as set_graph_mode,
         set_graph_updates as set_graph_updates,
@@ -26,6 +43,8 @@ if TYPE_CHECKING:
         split_rngs as split_rngs,
         with_rngs as with_rngs,
     )
+    from compat._shims.containers import Dict as Dict, List as List, data as data
+    from compat._shims.optimizer import Optimizer as Optimizer
     from compat._transforms.abstract import eval_shape as eval_shape, make_jaxpr as make_jaxpr
     from compat._transforms.branches import cond as cond, switch as switch
     from compat._transforms.checkify import checkify as checkify
@@ -61,6 +80,18 @@ if TYPE_CHECKING:
 
 _NAMES_BY_MODULE = {
     "compat._flax_names": ["Carry", "DiffState", "StateAxes", "StateSharding"],
+    "compat._graph.splitting": [
+        "clone",
+        "flatten",
+        "get_abstract_model",
+        "graphdef",
+        "merge",
+        "split",
+        "state",
+    ],
+    "compat._graph.views": ["view", "view_info"],
+    "compat._graph.visiting": ["iter_children", "iter_graph", "iter_modules", "recursive_map"],
+    "compat._graph.writing": ["pop", "update"],
     "compat._mode": ["set_graph_mode", "set_graph_updates"],
     "compat._prefix": ["prefix"],
     "compat._rngs": [
@@ -71,6 +102,8 @@ _NAMES_BY_MODULE = {
         "split_rngs",
         "with_rngs",
     ],
+    "compat._shims.containers": ["Dict", "List", "data"],
+    "compat._shims.optimizer": ["Optimizer"],
     "compat._transforms.abstract": ["eval_shape", "make_jaxpr"],
     "compat._transforms.branches": ["cond", "switch"],
     "compat._transforms.checkify": ["checkify"],

@@ -1,0 +1,1 @@
+"""The graph functions: taking objects apart, writing to them, and visiting them."""

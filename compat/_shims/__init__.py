@@ -1,0 +1,1 @@
+"""Classes that differ between Flax releases, in one form for all of them."""
