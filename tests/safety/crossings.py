@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from support import close, contents
+from support import MODES, close, contents
 
 import compat
 
@@ -80,12 +80,26 @@ CROSSINGS = {
 }
 LOOPS = ("scan", "scan_carry", "fori_loop", "while_loop")
 CACHED = ("jit", "remat", "scan", "cond", "switch", "fori_loop", "while_loop")
+NARROW, GRAPH = ("shared", "tree"), ("legacy", "shared")
 
 
 def across(*names, without=()):
     """Gives the test a `wrap` for each named transform, or for all of them."""
     chosen = [name for name in names or CROSSINGS if name not in without]
     return pytest.mark.parametrize("wrap", [CROSSINGS[name] for name in chosen], ids=chosen)
+
+
+def across_modes(*names, without=(), modes=tuple(MODES)):
+    """As `across`, with the modes taking turns: every combination would take too long."""
+    chosen = [name for name in names or CROSSINGS if name not in without]
+
+    def parametrize(test):
+        turns = enumerate(chosen, len(test.__name__))  # so that tests start from different modes
+        pairs = [(name, modes[turn % len(modes)]) for turn, name in turns]
+        cases = [pytest.param(CROSSINGS[n], mode, id=f"{n}-{mode}") for n, mode in pairs]
+        return pytest.mark.parametrize(("wrap", "mode"), cases, indirect=["mode"])(test)
+
+    return parametrize
 
 
 def call(m, x):

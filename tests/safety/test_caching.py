@@ -6,7 +6,7 @@ import enum
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from safety.crossings import CACHED, ONE, across
+from safety.crossings import CACHED, ONE, across, across_modes
 from support import Box, Gain, Meter, Tied, close, get, put, set_metadata
 
 import compat
@@ -73,7 +73,7 @@ def test_new_alias_is_seen(wrap):
     close(wrapped(model, ONE), 5 * 5 * ONE)
 
 
-@across(*CACHED)
+@across_modes(*CACHED)
 def test_fresh_objects_of_the_same_structure_do_not_trace_again(wrap, mode):
     traces = []
 

@@ -11,8 +11,8 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from safety.crossings import ONE, across
-from support import Box, Meter, Tally, close, get, put, refused
+from safety.crossings import NARROW, ONE, across, across_modes
+from support import Box, Meter, Tally, X, close, get, put, refused
 
 import compat
 
@@ -59,7 +59,7 @@ def total(tree):
     return sum(leaf.astype(np.float32) for leaf in jax.tree.leaves(tree))
 
 
-@across()
+@across_modes()
 def test_foreign_arguments_and_values(wrap, mode):
     def f(parts, x):
         plain, variable = parts
@@ -80,8 +80,8 @@ def test_module_inside_a_foreign_pytree_is_updated(wrap):
     assert get(record.value.calls) == 1
 
 
-@across()
-def test_reading_keeps_a_foreign_value_itself(wrap, narrow_mode):
+@across_modes(modes=NARROW)
+def test_reading_keeps_a_foreign_value_itself(wrap, mode):
     value = Padded(ONE)
     model = Box(v=Tally(value))
     close(wrap(lambda m, x: x * get(m.v).value)(model, ONE), ONE * ONE)
@@ -98,25 +98,34 @@ def test_changed_static_field_is_seen(mode):
     assert [f(Box(q=Tally(Quantised(ONE, ONE, bits)))) for bits in (8, 4)] == [8, 4]
 
 
-def ref_variable():
+def ref_variable(value):
     for keyword in ("ref", "use_ref"):
-        variable = Tally(jnp.asarray(1.0), **{keyword: True})
+        variable = Tally(jnp.asarray(value), **{keyword: True})
         if any("Ref" in type(leaf).__name__ for leaf in jax.tree.leaves(variable)):
             return variable
     pytest.skip("this Flax has no Ref Variables")
 
 
-@across()
+@across(without=("vmap",))  # JAX refuses writes to a ref that is not mapped
 def test_ref_variables_are_updated(wrap):
     def f(m, x):
         m.v[...] = m.v[...] + 1
         return x * m.v[...]
 
-    model = Box(v=ref_variable())
+    model = Box(v=ref_variable(1.0))
     wrapped = wrap(f)
     close(wrapped(model, ONE), 2 * ONE)
     close(wrapped(model, ONE), 3 * ONE)
     close(model.v[...], 3.0)
+
+
+def test_mapped_ref_variable_is_updated():
+    def add(m, x):
+        m.v[...] = m.v[...] + x
+
+    model = Box(v=ref_variable(X))
+    compat.vmap(add)(model, X)
+    close(model.v[...], 2 * X)
 
 
 @across()

@@ -5,7 +5,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from safety.crossings import LOOPS, ONE, across, agrees_or_is_refused, agrees_with_eager, call
+from safety.crossings import (
+    GRAPH,
+    LOOPS,
+    NARROW,
+    ONE,
+    across,
+    across_modes,
+    agrees_or_is_refused,
+    agrees_with_eager,
+    call,
+)
 from support import (
     Box,
     Gain,
@@ -22,6 +32,8 @@ from support import (
 )
 
 import compat
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using 'Module.sow")
 
 
 def bump(variable):
@@ -58,7 +70,7 @@ def test_variables_in_plain_arguments_are_kept(wrap):
     agrees_with_eager(wrap, f, lambda: {"items": [tally()], "single": tally()})
 
 
-@across()
+@across_modes()
 def test_change_to_a_plain_argument_is_kept_or_refused(wrap, mode):
     def f(parts, x):
         parts.append(tally())
@@ -72,7 +84,7 @@ def tag(m, x):
     return m(x)
 
 
-@across(without=LOOPS)
+@across_modes(without=LOOPS)
 def test_metadata_is_kept(wrap, mode):
     agrees_with_eager(wrap, tag, Meter, calls=2)
 
@@ -117,8 +129,8 @@ def test_legacy_mode_keeps_structure_changes(wrap, edit):
     agrees_with_eager(wrap, editing(edit), editable)
 
 
-@across()
-def test_other_modes_refuse_structure_changes_by_name(wrap, narrow_mode):
+@across_modes(modes=NARROW)
+def test_other_modes_refuse_structure_changes_by_name(wrap, mode):
     for edit, (_, name) in EDITS.items():
         model = editable()
         with refused(model, match=name):
@@ -139,8 +151,8 @@ def test_loops_keep_or_refuse_other_structure_changes(wrap, edit):
     agrees_or_is_refused(wrap, editing(edit), editable)
 
 
-@across()
-def test_change_that_does_not_outlast_the_call_is_allowed(wrap, narrow_mode):
+@across_modes(modes=NARROW)
+def test_change_that_does_not_outlast_the_call_is_allowed(wrap, mode):
     def f(m, x):
         m.scratch = Tally(x)
         y = m(get(m.scratch))
@@ -158,8 +170,8 @@ def test_detached_variable_has_its_last_value(wrap):
     assert get(old) == 1 and "old" not in vars(model)
 
 
-@across()
-def test_shared_variable_is_one_variable(wrap, graph_mode):
+@across_modes(modes=GRAPH)
+def test_shared_variable_is_one_variable(wrap, mode):
     def f(m, x):
         bump(m.a.w)
         bump(m.b.w)
@@ -214,9 +226,8 @@ def test_init_cache_is_kept_or_refused(mode):
     if mode == "legacy":
         start(model)
         twin.init_cache((1, 2, 2))
-        assert contents(nnx.state(model, nnx.Cache).to_pure_dict()) == contents(
-            nnx.state(twin, nnx.Cache).to_pure_dict()
-        )
+        for name in ("cached_key", "cached_value", "cache_index"):
+            assert contents(getattr(model, name)) == contents(getattr(twin, name))
     else:
         with refused(model, match="cache"):
             start(model)

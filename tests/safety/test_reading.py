@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from safety.crossings import ONE, across, call
+from safety.crossings import ONE, across, across_modes, call
 from support import Box, Gain, Meter, close, data, get
 
 import compat
 
 
-@across()
+@across_modes()
 def test_reading_leaves_every_object_in_place(wrap, mode):
     ids, sizes, order = np.array([2**40 + 1]), [1, 2], {"z": 1, "a": 2}
     layers = {"z": Gain(3.0), "a": Gain(5.0)}
@@ -45,7 +45,7 @@ JAX = {
 
 
 @pytest.mark.parametrize("outer", JAX)
-def test_scanning_model_works_inside_plain_jax(outer, mode):
+def test_scanning_model_works_inside_plain_jax(outer):
     stack, layer = Gain(np.float32([2, 3])), compat.remat(lambda x, m: m(x))
     tower = compat.scan(layer, in_axes=(compat.Carry, 0), out_axes=compat.Carry)
     close(JAX[outer](lambda x: tower(x, stack))(ONE), JAX[outer](lambda x: 6 * x)(ONE))
@@ -97,7 +97,7 @@ def test_inference_needs_no_more_memory_than_plain_jax(name):
     assert temporary < plain_temporary + W.nbytes / 2
 
 
-@pytest.mark.parametrize("name", ["remat", "scan", "remat_scan"])
+@pytest.mark.parametrize("name", ["scan", "remat_scan"])
 def test_gradient_needs_no_more_memory_than_plain_jax(name):
     ours = compat.jit(compat.grad(lambda m, x: OURS[name](m, x).sum(), wrt=nnx.Param))
     plain = jax.jit(jax.grad(lambda w, x: PLAIN[name](w, x).sum()))

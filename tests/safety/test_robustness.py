@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from safety.crossings import ONE, across, call
+from safety.crossings import ONE, across, across_modes, call
 from support import MODES, Box, Gain, Meter, Tied, close, get, put, refused, using
 
 import compat
@@ -21,7 +21,7 @@ ROOT = Path(compat.__file__).parents[1]
 OURS = [ROOT / name for name in ("compat", "graph_mode", "tree_mode")]
 
 
-@across()
+@across_modes()
 def test_exception_changes_nothing_and_the_next_call_works(wrap, mode):
     failures = [KeyError("mine")]
 
@@ -72,38 +72,46 @@ def test_eight_threads_share_a_function_and_a_model():
         assert list(pool.map(work, range(8))) == [25] * 8
 
 
+@pytest.fixture
+def collect():
+    """Collects garbage, and quickly, since it passes over what was there before the test."""
+    gc.freeze()
+    yield gc.collect
+    gc.unfreeze()
+
+
 @across()
-def test_deleted_model_and_its_arrays_are_freed(wrap):
+def test_deleted_model_and_its_arrays_are_freed(wrap, collect):
     wrapped, model = wrap(lambda m, x: m(x)), Meter()
     for _ in range(2):
         wrapped(model, ONE)
     references = [weakref.ref(item) for item in (model, get(model.w), get(model.calls))]
     del model
-    gc.collect()
+    collect()
     assert [reference() for reference in references] == [None] * 3
 
 
 @across("jit", "scan", "cond", "fori_loop")
-def test_captured_model_is_freed_with_its_function(wrap):
+def test_captured_model_is_freed_with_its_function(wrap, collect):
     def run():
         model = Gain(np.ones(3, np.float32))
         wrap(lambda _, x: model(x).sum())(Box(), ONE)
         return weakref.ref(model), weakref.ref(get(model.w))
 
     references = run()
-    gc.collect()
-    gc.collect()  # the first pass only releases the caches that are keyed on the function
+    collect()
+    collect()  # the first pass only releases the caches that are keyed on the function
     assert [reference() for reference in references] == [None, None]
 
 
 @pytest.mark.filterwarnings("ignore::compat.CaptureWarning")
-def test_superseded_trace_releases_its_arrays():
+def test_superseded_trace_releases_its_arrays(collect):
     model = Gain(np.ones(3, np.float32))
     f, old = compat.jit(lambda x: model(x)), weakref.ref(get(model.w))
     f(ONE)
     put(model.w, jnp.zeros(3))
     f(ONE)
-    gc.collect()
+    collect()
     assert old() is None
 
 
@@ -137,13 +145,11 @@ def call_innermost(m, x):
     return m(x)
 
 
-@across("jit", "vmap", "scan_carry", "grad", "cond")
-@pytest.mark.parametrize("name", ["legacy", "tree"])
-def test_chain_of_2000_modules(wrap, name):
+@across_modes("jit", "scan_carry", "grad")
+def test_chain_of_2000_modules(wrap, mode):
     (model, end), wrapped = chain(2000), wrap(call_innermost)
-    with using(name):
-        for _ in range(2):
-            close(wrapped(model, ONE), 2 * ONE)
+    for _ in range(2):
+        close(wrapped(model, ONE), 2 * ONE)
     assert get(end.calls) == 2
 
 

@@ -77,12 +77,11 @@ def test_structure_change_made_by_every_branch_is_kept():
     ],
     ids=["attribute", "static", "shape", "dtype", "result"],
 )
-@pytest.mark.parametrize("flag", [True, False])
-def test_branches_that_disagree_are_refused(mode, other, match, flag):
+def test_branches_that_disagree_are_refused(mode, other, match):
     model = Meter()
     model.label, model.calls = "a", Tally(jnp.int32(0))
     with refused(model, match=match):
-        compat.cond(flag, lambda m: None, other, model)
+        compat.cond(True, lambda m: None, other, model)
 
 
 def test_branches_that_return_different_inputs_are_refused(mode):

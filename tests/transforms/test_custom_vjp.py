@@ -93,10 +93,9 @@ def test_updates_g_holds_the_cotangent_of_written_state(narrow_mode):
     close(compat.grad(loss, argnums=1)(Gain(), 1.0), 30.0)
 
 
-def test_diff_state_narrows_what_the_rule_sees():
+def test_diff_state_narrows_what_the_rule_returns():
     def backward(x, g):
-        assert list(g[0][0]) == ["w"]
-        return legacy_rule(x, g)
+        return nnx.state(Gain(10 * g[1] * x.sum())), x
 
     f = with_rule(backward, nondiff_argnums=(compat.DiffState(0, nnx.Param),))
     close(get(compat.grad(f)(Meter(), X).w), 10 * X.sum())

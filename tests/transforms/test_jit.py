@@ -56,6 +56,7 @@ def test_module_built_inside_is_usable_outside():
     assert get(model.calls) == 1
 
 
+@pytest.mark.filterwarnings("ignore:Variable hooks")
 def test_hooks_run_as_often_as_in_python():
     class Doubling(nnx.Variable):
         def on_set_value(self, value):

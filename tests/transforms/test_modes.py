@@ -122,7 +122,7 @@ def test_returned_input_is_refused_in_the_other_modes(narrow_mode, pick):
         return pick(model)
 
     model = Meter()
-    with refused(model, error=ValueError, match=r"model\.w"):
+    with refused(model, error=ValueError, match=r"(?s)model.*result"):
         compat.jit(f)(model)
 
 

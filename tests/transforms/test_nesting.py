@@ -77,7 +77,7 @@ LAYERS = {
     "vmap": lambda f: lambda m, x: compat.vmap(f, in_axes=(None, 0))(m, x[None])[0],
     "scan": lambda f: compat.scan(f, in_axes=(None, Carry), out_axes=Carry, length=1),
     "grad": lambda f: lambda m, x: compat.value_and_grad(f, argnums=1)(m, x)[0],
-    "cond": lambda f: lambda m, x: compat.cond(x > 0, f, lambda m, x: x, m, x),
+    "cond": lambda f: lambda m, x: compat.cond(get(m.w) > 0, f, lambda m, x: x, m, x),
     "fori": lambda f: lambda m, x: compat.fori_loop(0, 1, lambda _, c: (c[0], f(*c)), (m, x))[1],
 }
 # The modes take turns, so that each transform meets each mode on the inside and on the outside.

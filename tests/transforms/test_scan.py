@@ -75,6 +75,7 @@ def test_modules_built_by_the_steps_are_stacked(mode):
     close(get(compat.scan(lambda x: Gain(2 * x), in_axes=0, out_axes=0)(X).w), 2 * X)
 
 
+@pytest.mark.filterwarnings("ignore:Using 'Module.sow")
 def test_values_sown_in_scanned_layers_are_stacked():
     def layer(h, m):
         m.sow(nnx.Intermediate, "seen", h)
@@ -134,7 +135,7 @@ def grow(model, x):
         (grow, {"length": 2}, "length"),
     ],
 )
-def test_misuse_is_explained(mode, step, options, match):
+def test_misuse_is_explained(step, options, match):
     model = Meter()
     with refused(model, error=(ValueError, TypeError), match=match):
         compat.scan(step, **options)(model, X)

@@ -97,7 +97,7 @@ compat.remat(step)("a")  # wrong
 compat.grad(step)("a")  # wrong
 compat.value_and_grad(has_aux=True)(step)("a")  # wrong
 compat.custom_vjp(step)("a")  # wrong
-compat.vmap(step, in_axis=0)  # wrong
+compat.grad(step, argnum=0)  # wrong
 Model().run("a")  # wrong
 bad: str = compat.jit(step)(1)  # wrong
 compat.jitt  # wrong

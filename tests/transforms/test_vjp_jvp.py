@@ -47,7 +47,7 @@ def test_vjp_takes_a_module_as_the_cotangent_of_a_module(mode):
 
 def test_vjp_refuses_a_cotangent_of_another_shape(mode):
     _, pull = compat.vjp(f, Gain(), X)
-    with pytest.raises((ValueError, TypeError), match=r"shape|type"):
+    with pytest.raises(compat.CompatError, match=r"float32\[2\].*float32\[3\]"):
         pull(X[:2])
 
 

@@ -73,6 +73,7 @@ def test_nested_maps(mode):
     close(get(model.total), 2 * GRID)
 
 
+@pytest.mark.filterwarnings("ignore:Using 'Module.sow")
 def test_sown_values_are_stacked():
     model = Gain(X)
     compat.vmap(lambda m: m.sow(nnx.Intermediate, "seen", m(2.0)) and None)(model)
@@ -99,7 +100,7 @@ def test_sharing_survives(graph_mode):
     ],
     ids=str,
 )
-def test_bad_axes_are_explained(mode, options, match):
+def test_bad_axes_are_explained(options, match):
     model = Meter(X)
     with refused(model, error=(ValueError, TypeError), match=match):
         compat.vmap(lambda model, x: model(x), **options)(model, X)
