@@ -99,9 +99,10 @@ def test_changed_static_field_is_seen(mode):
 
 
 def ref_variable(value):
-    for keyword in ("ref", "use_ref"):
+    for keyword in ("ref", "use_ref", "mutable"):
         variable = Tally(jnp.asarray(value), **{keyword: True})
-        if any("Ref" in type(leaf).__name__ for leaf in jax.tree.leaves(variable)):
+        kinds = {type(leaf).__name__ for leaf in jax.tree.leaves(variable)}
+        if kinds & {"Ref", "ArrayRef", "MutableArray"}:
             return variable
     pytest.skip("this Flax has no Ref Variables")
 

@@ -179,3 +179,51 @@ def test_module_inside_a_plain_object_is_not_lost(wrap):
     holder = Holder()
     with refused(holder.meter):
         wrap(lambda m, x: m.holder.meter(x))(Box(holder=holder), ONE)
+
+
+HOLDERS = {
+    "default": lambda m: compat.jit(lambda x, m=m: m(x)),
+    "variable": lambda m: (lambda w: compat.jit(lambda x: get(w) * x))(m.w),
+    "list": lambda m: (lambda layers: compat.jit(lambda x: layers[0](x)))([m]),
+    "our_transform": lambda m: compat.jit(compat.remat(lambda x: m(x))),
+    "jax_transform": lambda m: compat.jit(jax.grad(lambda x: m(x) * x / 2)),
+    "jax_transform_of_method": lambda m: compat.jit(jax.named_call(m.__call__)),
+    "jax_checkpoint": lambda m: compat.jit(jax.checkpoint(m.__call__)),
+    "tree_partial": lambda m: compat.jit(jax.tree_util.Partial(call, m)),
+    "static_module": lambda m: functools.partial(compat.jit(call, static_argnums=0), m),
+    "static_method": lambda m: functools.partial(compat.jit(call, static_argnums=0), m.__call__),
+    "static_lambda": lambda m: functools.partial(
+        compat.jit(call, static_argnums=0), lambda x: m(x)
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore::compat.CaptureWarning")
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_new_weights_are_seen_however_the_module_is_held(holder):
+    model = Gain(1.0)
+    f = HOLDERS[holder](model)
+    close(f(ONE), ONE)
+    put(model.w, jnp.asarray(4.0))
+    close(f(ONE), 4 * ONE)
+
+
+STORED = {
+    "partial": lambda m: functools.partial(call, m),
+    "jit": compat.jit,
+    "remat": lambda m: compat.remat(m.__call__),
+    "jax_checkpoint": lambda m: jax.checkpoint(m.__call__),
+    "jax_vmap": lambda m: jax.vmap(m),
+}
+
+
+@pytest.mark.parametrize("stored", STORED)
+def test_stored_wrapper_of_a_layer_gets_its_gradient_or_is_refused(stored):
+    layer = Gain()
+    model = Box(layer=layer, run=STORED[stored](layer))
+    try:
+        grads = compat.grad(lambda m: m.run(X).sum(), wrt=nnx.Param)(model)
+    except compat.CaptureError as error:
+        assert "layer" in str(error)
+    else:
+        close(jax.tree.leaves(grads), [X.sum()])

@@ -1,5 +1,9 @@
 """Each write is kept as eager Python keeps it, or refused with nothing changed."""
 
+import collections
+import dataclasses
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -276,3 +280,31 @@ def test_reshuffled_loop_carry_is_right_or_refused(name, mode):
         return Gain(1.0), Gain(5.0)
 
     agrees_or_is_refused(lambda _: run(compat.fori_loop), run(python_loop), make)
+
+
+@dataclasses.dataclass
+class Settings:
+    k: int = 0
+
+
+STATIC_WRITES = {
+    "set": (lambda: {0}, lambda held: held.add(len(held))),
+    "deque": (collections.deque, lambda held: held.append(1)),
+    "dataclass": (Settings, lambda held: setattr(held, "k", held.k + 1)),
+    "namespace": (lambda: types.SimpleNamespace(k=0), lambda held: setattr(held, "k", held.k + 1)),
+    "order": (lambda: {"a": 1, "b": 2}, lambda d: d.update({(k := next(iter(d))): d.pop(k)})),
+}
+
+
+@pytest.mark.parametrize("name", STATIC_WRITES)
+def test_write_inside_a_static_value_is_kept_or_refused(name, mode):
+    make, write = STATIC_WRITES[name]
+    held, twin, f = make(), make(), compat.jit(lambda m: write(m.held))
+    for _ in range(3):
+        if mode == "legacy":
+            f(Box(held=held))
+            write(twin)
+        else:
+            with pytest.raises(compat.StructureError, match="held"):
+                f(Box(held=held))
+        assert repr(held) == repr(twin)

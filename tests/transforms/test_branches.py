@@ -100,3 +100,8 @@ def test_disable_jit_runs_one_branch(mode):
     with jax.disable_jit():
         close(compat.cond(True, count, reset, model, X), 2 * X)
     assert (get(model.calls), get(model.w)) == (1, 2.0)
+
+
+def test_results_that_differ_in_a_static_value_are_named(mode):
+    with pytest.raises(compat.ControlFlowError, match=r"\.depth"):
+        compat.cond(True, lambda: Box(depth=1), lambda: Box(depth=1.0))

@@ -1,4 +1,4 @@
-"""`eval_shape`, `make_jaxpr` and `checkify`."""
+"""`eval_shape`, `make_jaxpr`, `checkify` and `nnx.capture`."""
 
 import jax
 import jax.numpy as jnp
@@ -68,3 +68,12 @@ def test_checkify_returns_the_error_and_keeps_writes(mode, outer):
 def test_checkify_sees_through_jit_with_float_checks(mode):
     f = compat.checkify(compat.jit(lambda m: jnp.log(m(-1.0))), errors=checkify.float_checks)
     assert "nan" in f(Meter())[0].get()
+
+
+@pytest.mark.skipif(not hasattr(nnx, "capture"), reason="this Flax has no capture")
+def test_capture_collects_what_is_sown_inside_a_transform(mode):
+    def f(m, x):
+        m.sow(nnx.Intermediate, "seen", m(x))
+
+    _, found = nnx.capture(compat.jit(f), nnx.Intermediate)(Gain(), X)
+    close(get(found["seen"])[0], 2 * X)
