@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from compat._tools.commands import migrate
+from compat._tools.commands import audit, migrate, run
 from compat._tools.errors import EXIT_ERROR, ToolError
 
-COMMANDS = {"migrate": migrate}
+COMMANDS = {"run": run, "audit": audit, "migrate": migrate}
 EXIT_INTERRUPTED = 130
 
 
@@ -23,6 +23,7 @@ def build_parser() -> argparse.ArgumentParser:
     for name, command in COMMANDS.items():
         subparser = subparsers.add_parser(
             name,
+            allow_abbrev=False,
             help=command.HELP,
             description=command.__doc__,
             formatter_class=argparse.RawDescriptionHelpFormatter,

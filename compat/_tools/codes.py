@@ -1,6 +1,6 @@
 """The codes of `compat audit` and `compat migrate`. A released code never changes its meaning.
 
-NC1xx keeps a call out of tree mode, NC2xx changed between Flax 0.10 and 0.12, and NC3xx is about
+NC1xx differs between the modes, NC2xx changed between Flax 0.10 and 0.12, and NC3xx is about
 moving a call to `compat`.
 """
 
@@ -118,6 +118,12 @@ class Code(enum.Enum):
         "from Flax 0.12, a Variable with a sharding annotation is sharded when it is created",
         "create it under jax.set_mesh(mesh), and read the annotation as .out_sharding",
     )
+    LAYER_RNGS = (
+        "NC207",
+        "from Flax 0.11, Dropout and other layers fork the Rngs that they are given, "
+        "which changes the random numbers",
+        "pass rngs= when the layer is called and not when it is made, or accept the new numbers",
+    )
     USE_COMPAT = (
         "NC301",
         "Flax's own transform or graph function does not follow compat's mode",
@@ -161,3 +167,7 @@ def parse_codes(text: str) -> frozenset[Code]:
     if not codes:
         raise ToolError("the list of codes is empty")
     return frozenset(codes)
+
+
+ADVISORY = frozenset({Code.NOT_A_PYTREE, Code.DROPPED_WRITE})
+"""The NC1xx codes that keep no call out of tree mode."""

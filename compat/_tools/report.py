@@ -146,9 +146,16 @@ class ContainerRecord(Location):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LayerRecord(Location):
+    """A call that made one of Flax's layers, which kept the caller's `Rngs` as up to Flax 0.10."""
+
+    class_name: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class FileRecord:
     sha256: str
-    """`content_hash` of the file's bytes when the program loaded it."""
+    """`content_hash` of the file's bytes. Empty if the file changed while the program ran."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,6 +181,7 @@ class Report:
     graph_calls: list[GraphCall] = field(default_factory=list)
     optimizers: list[OptimizerRecord] = field(default_factory=list)
     containers: list[ContainerRecord] = field(default_factory=list)
+    rng_layers: list[LayerRecord] = field(default_factory=list)
     files: dict[str, FileRecord]
     """Every file of the user's that was loaded, by its path from `root`, with forward slashes."""
     root: str = "."
@@ -188,6 +196,7 @@ class Report:
     def locations(self) -> Iterator[Location]:
         """Every record that names a file."""
         yield from (*self.sites, *self.not_exercised, *self.graph_calls, *self.containers)
+        yield from self.rng_layers
         for optimizer in self.optimizers:
             yield from (optimizer, *optimizer.uses)
 

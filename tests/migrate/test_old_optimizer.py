@@ -118,7 +118,7 @@ def two_files(project):
 
 def test_uses_in_several_files_change_together(project, two_files):
     assert "compat.Optimizer(" in project.migrate(two_files).text
-    assert Path("b.py").read_text().endswith("o.update(m, grads=g)\n")
+    assert Path("b.py").read_text().endswith("o.update(m, g)\n")
 
 
 @pytest.mark.parametrize("path", [".", "a.py"])

@@ -1,5 +1,6 @@
 """What an audit says about one file."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,3 +43,9 @@ class Evidence:
     def graph_calls(self, site: SourceSite) -> list[GraphCall]:
         records = self.at(self.report.graph_calls, site.line, site.column)
         return [record for record in records if record.name == site.name]
+
+    def ready_calls(self) -> Counter[str]:
+        """For each function, the number of its sites in the file that can run in tree mode."""
+        sites = (s for s in self.report.sites if s.file == self.file and s.needs == "tree")
+        calls = (c for c in self.report.graph_calls if c.file == self.file and not c.needs_graph)
+        return Counter(s.transform for s in sites) + Counter(call.name for call in calls)

@@ -39,7 +39,8 @@ def old_update_call(source: Source, node: cst.Attribute) -> cst.Call | None:
         return None
     keywords = {argument.keyword.value for argument in call.args if argument.keyword}
     count = len(inference.positional(call.args)) + len(keywords & {"model", "grads"})
-    return call if count == 1 else None
+    first = call.args[0].keyword if call.args else None
+    return call if count == 1 and (first is None or first.value == "grads") else None
 
 
 def possible_old_uses(source: Source) -> list[cst.Attribute]:

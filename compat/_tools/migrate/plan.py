@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from compat._tools.migrate.evidence import Evidence, audited_names
 from compat._tools.migrate.notebook import Notebook
 from compat._tools.migrate.rewrite import Note, Rewrite
 from compat._tools.migrate.rules import RULES
+from compat._tools.migrate.rules.pin_mode import open_sites
 from compat._tools.report import Location, Report, content_hash
 from compat._tools.source import Source, SourceError, check_syntax
 
@@ -51,20 +53,27 @@ class Planner:
         text = _read(path).replace(b"\0", b"").replace(b"\\n", b"\n")
         return self.audited_name(path) in self._recorded or _MENTION.search(text) is not None
 
-    def inspect(self, path: Path) -> Rewrite:
-        """The file, before any rule has run."""
+    def inspect(self, path: Path) -> Rewrite | None:
+        """The file, before any rule has run. None if the audit no longer describes it."""
         content = _read(path)
-        return self._start(path, content, _open(path, content), {})
+        if self._is_stale(path, content):
+            return None
+        return self._start(_open(path, content), self._evidence(path), {})
 
     def plan(self, path: Path, held_optimizers: Mapping[Location, str]) -> Plan:
         old = _read(path)
         document = _open(path, old)
-        rewrite = self._start(path, old, document, held_optimizers)
+        is_stale = self._is_stale(path, old)
+        rewrite = self._start(document, None if is_stale else self._evidence(path), held_optimizers)
         for code, rule in RULES.items():
             if code in self._codes:
                 rule(rewrite)
         # What an __init__.py imports, other modules may import from it.
         edits = rewrite.finish(may_prune=path.name != "__init__.py")
+        if is_stale:  # As it is after an earlier run with the same audit.
+            if edits or self._lacks_pins(path, rewrite):
+                raise SourceError("has changed since the audit; run `compat audit` again")
+            return Plan(path, document, [], [], old, old)
         new = document.edited(edits) if edits else old
         if edits:
             try:
@@ -73,18 +82,31 @@ class Planner:
                 raise SourceError(f"was not rewritten, because the result {error}") from error
         return Plan(path, document, edits, sorted(rewrite.notes), old, new)
 
-    def _start(
-        self, path: Path, content: bytes, document: Document, held: Mapping[Location, str]
-    ) -> Rewrite:
+    def _evidence(self, path: Path) -> Evidence | None:
+        return Evidence(self._report, self.audited_name(path)) if self._report else None
+
+    def _is_stale(self, path: Path, content: bytes) -> bool:
         name = self.audited_name(path)
-        if self._report and name and self._report.files[name].sha256 != content_hash(content):
-            raise SourceError("has changed since the audit; run `compat audit` again")
+        if self._report is None or name is None:
+            return False
+        return self._report.files[name].sha256 != content_hash(content)
+
+    def _lacks_pins(self, path: Path, rewrite: Rewrite) -> bool:
+        """Whether more calls follow the context than the audit found ready for tree mode."""
+        evidence = self._evidence(path)
+        assert evidence is not None
+        unpinned = Counter(site.name for site in open_sites(rewrite))
+        return Code.PIN_MODE in self._codes and bool(unpinned - evidence.ready_calls())
+
+    def _start(
+        self, document: Document, evidence: Evidence | None, held: Mapping[Location, str]
+    ) -> Rewrite:
         if len(document.code) > MAX_CODE_CHARACTERS:
             raise SourceError(f"has more code than the limit of {MAX_CODE_CHARACTERS:,} characters")
         return Rewrite(
             Source(document.code),
             codes=self._codes,
-            evidence=Evidence(self._report, name) if self._report else None,
+            evidence=evidence,
             held_optimizers=held,
             hidden_code=document.hidden_code,
         )

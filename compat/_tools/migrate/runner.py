@@ -83,7 +83,7 @@ class _Run:
                 return plans
 
     def _each(
-        self, files: list[Path], action: Callable[[Path], T], title: str = "Reading"
+        self, files: list[Path], action: Callable[[Path], T | None], title: str = "Reading"
     ) -> Iterator[tuple[Path, T]]:
         for path in with_progress([f for f in files if f not in self.failures], title):
             if (result := self.attempt(path, partial(action, path))) is not None:

@@ -11,10 +11,11 @@ from compat._tools.api_names import OPTIMIZER, Origin
 from compat._tools.codes import Code
 from compat._tools.migrate import inference, optimizer_uses
 from compat._tools.migrate.arguments import prepend_argument
-from compat._tools.migrate.edits import insertion
+from compat._tools.migrate.edits import Edit, insertion
 from compat._tools.migrate.evidence import place
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.sites import Form, SourceSite
+from compat._tools.source import Span
 
 _KEPT_ATTRIBUTES = frozenset({"step", "opt_state", "tx", "wrt"})
 
@@ -82,7 +83,11 @@ def _construct(rewrite: Rewrite, site: SourceSite) -> None:
 
 def _pass_model(rewrite: Rewrite, use: cst.Attribute, model: str) -> None:
     if call := optimizer_uses.old_update_call(rewrite.source, use):
-        rewrite.edits += prepend_argument(rewrite.source, call, model)
+        source, grads = rewrite.source, call.args[0]
+        rewrite.edits += prepend_argument(source, call, model)
+        if grads.keyword:  # It has become positional-only.
+            keyword = Span(source.span(grads).start, source.outer_span(grads.value).start)
+            rewrite.edits.append(Edit(keyword, ""))
     else:
         rewrite.replace(use, model)
 

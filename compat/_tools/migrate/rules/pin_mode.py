@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import libcst as cst
 
 from compat._tools.api_names import GRAD_TRANSFORMS, MODELESS_FUNCTIONS, OPTIMIZER, TRANSFORMS
-from compat._tools.codes import Code
+from compat._tools.codes import ADVISORY, Code
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.report import GraphCall, Mode, Site, widest
 from compat._tools.sites import Form, SourceSite
@@ -44,6 +44,12 @@ def apply(rewrite: Rewrite) -> None:
         rewrite.note(site.node, Code.NOT_EXERCISED, problem, fix)
 
 
+def open_sites(rewrite: Rewrite) -> list[SourceSite]:
+    """The calls of `compat` that follow the context, and could be pinned."""
+    sites = (s for s in rewrite.sites if rewrite.is_compat(s) and _is_open(rewrite, s))
+    return [site for site in sites if not rewrite.keyword_obstacle(site)]
+
+
 def pin(rewrite: Rewrite, site: SourceSite, mode: Mode) -> None:
     rewrite.add_keyword(site, "graph", "True")
     if site.name in TRANSFORMS:
@@ -79,7 +85,7 @@ def _explain(rewrite: Rewrite, site: SourceSite, runs: Sequence[Site | GraphCall
     for finding in (finding for run in runs for finding in run.findings):
         code = _CODES.get(finding.code)
         # The codes that have a rule of their own are reported by it.
-        if code and code.id.startswith("NC1") and code is not Code.GRAD_WRT:
+        if code and code.id.startswith("NC1") and code not in (Code.GRAD_WRT, *ADVISORY):
             paths = f" ({', '.join(finding.paths[:3])})" if finding.paths else ""
             problem = f"{site.name} is pinned: {finding.message or code.meaning}{paths}"
             rewrite.note(site.node, code, problem, finding.fix)

@@ -1,0 +1,1 @@
+"""`compat audit`: watch a program run, then tie what it did to its source."""

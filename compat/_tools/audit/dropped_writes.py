@@ -1,0 +1,39 @@
+"""The writes that Flax's own transforms lose in legacy mode."""
+
+from collections.abc import Iterator
+
+from compat._core.boundary import Outcome
+from compat._tools.audit.diagnosis import ancestors
+from compat._tools.audit.journal import Observation
+from compat._tools.codes import Code
+from tree_mode import kinds
+from tree_mode.prefixes import ANY
+
+_LOOPS = ("scan", "while_loop", "fori_loop")
+"""For these, a new value in a plain container is the next carry."""
+
+
+def find(transform: str, outcome: Outcome) -> Iterator[Observation]:
+    changes, layout = outcome.changes, outcome.changes.before
+
+    def dropped(index: int, what: str) -> Observation:
+        message = f"Flax's {transform} drops a write to {what}, and compat keeps it"
+        return Observation(Code.DROPPED_WRITE, "tree", (layout.name(index),), message=message)
+
+    def is_in_plain_container(index: int) -> bool:
+        holders = [layout.entries[above] for above in (index, *ancestors(layout, index))]
+        return not any(holder.kind.is_node for holder in holders)
+
+    for index in changes.writes:
+        spec = outcome.prefixes.specs[index] if outcome.prefixes else ANY
+        if transform == "scan" and spec is None:
+            yield dropped(index, "broadcast state")
+        elif transform not in _LOOPS and is_in_plain_container(index):
+            yield dropped(index, "a plain list or dict")
+    for index in changes.edits:
+        if is_in_plain_container(index):
+            yield dropped(index, "a plain list or dict")
+        elif transform == "jit" and layout.entries[index].kind in kinds.VARIABLES:
+            old, new = layout.entries[index], changes.after.entries[index]
+            if old.kind.tag(old.aux, old.keys) != new.kind.tag(new.aux, new.keys):
+                yield dropped(index, "a Variable's metadata")

@@ -1,0 +1,62 @@
+"""What has been seen so far, by running position. It holds none of the program's objects."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from compat._tools.audit.frames import Spot
+from compat._tools.codes import Code
+from compat._tools.report import GradFacts, Mode
+
+
+class Observation(NamedTuple):
+    code: Code
+    needs: Mode
+    paths: tuple[str, ...] = ()
+    fix: str = ""
+    message: str = ""
+
+
+@dataclass(eq=False)
+class Calls:
+    """Of one transform or graph function, from one spot."""
+
+    count: int = 0
+    function: str = ""
+    observations: dict[Observation, None] = field(default_factory=dict)
+    gradients: set[GradFacts] = field(default_factory=set)
+    optimizers: set[Spot] = field(default_factory=set)
+
+    def observe(self, observations: Iterable[Observation]) -> None:
+        self.observations.update(dict.fromkeys(observations))
+
+
+class Use(NamedTuple):
+    spot: Spot
+    kind: Literal["update", "model", "carrier"]
+
+
+@dataclass
+class OldOptimizer:
+    subclass: str | None = None
+    uses: dict[Use, list[str]] = field(default_factory=dict)
+    """With the names that the model has there."""
+
+
+class Container(NamedTuple):
+    spot: Spot
+    class_name: str
+    attribute: str
+    kind: Literal["list", "dict", "other"]
+
+
+@dataclass
+class Journal:
+    calls: dict[tuple[Spot, str], Calls] = field(default_factory=lambda: defaultdict(Calls))
+    optimizers: dict[Spot, OldOptimizer] = field(default_factory=lambda: defaultdict(OldOptimizer))
+    containers: set[Container] = field(default_factory=set)
+    rng_layers: set[tuple[Spot, str]] = field(default_factory=set)
+    files: set[str] = field(default_factory=set)
+    """Files that ran, but that may be in no module by the end."""
+    flax_copies_state: bool = False

@@ -1,0 +1,176 @@
+"""Watch the transforms: each call is tied to the spot that named the transform."""
+
+import functools
+import weakref
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from compat._core.boundary import Outcome
+from compat._core.lifting import lift
+from compat._core.modes import Flags, Mode
+from compat._tools.api_names import GRAD_TRANSFORMS
+from compat._tools.audit import diagnosis, dropped_writes, gradients
+from compat._tools.audit.arguments import ArgumentWatcher
+from compat._tools.audit.frames import Spot
+from compat._tools.audit.journal import Calls, Journal, Observation
+from compat._tools.codes import Code
+from compat._tools.stand_ins import Function
+from tree_mode import flax_adapter
+from tree_mode.layout import Flat, Layout
+from tree_mode.prefixes import Prefix
+from tree_mode.walk import walk
+
+_RNG_TRANSFORMS = ("split_rngs", "fork_rngs", "with_rngs")
+
+
+@dataclass(eq=False)
+class _Token:
+    """One use of a transform, such as one `jit(f)`."""
+
+    spot: Spot
+    name: str
+    calls: Calls
+    options: dict[str, Any]
+    hidden: int
+    last: tuple[Layout, Mode] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bool, ()  # a function that is pickled is watched no more
+
+
+class TransformWatcher:
+    """The `Observer` of the core."""
+
+    def __init__(self, journal: Journal, arguments: ArgumentWatcher) -> None:
+        self._journal, self._arguments = journal, arguments
+        self._current: ContextVar[_Token | None] = ContextVar("audited", default=None)
+        self._running: dict[int, _Token | None] = {}
+        self._seen: weakref.WeakKeyDictionary[Outcome, set[Calls]] = weakref.WeakKeyDictionary()
+
+    def wrap(self, spot: Spot | None, name: str, transform: Function) -> Function:
+        if spot and name in _RNG_TRANSFORMS:
+            return functools.partial(self._split, spot, name, transform)
+        return functools.partial(self._apply, spot, name, transform, {})
+
+    def _apply(
+        self,
+        spot: Spot | None,
+        name: str,
+        transform: Function,
+        earlier: dict[str, Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        __tracebackhide__ = True
+        token = None
+        options = earlier | {key: kwargs[key] for key in ("argnums", "wrt") if key in kwargs}
+        if spot:
+            is_derivative = name in (*GRAD_TRANSFORMS, "vjp") and args and callable(args[0])
+            hidden = len(lift(args[0]).args) if is_derivative else 0
+            token = _Token(spot, name, self._journal.calls[spot, name], options, hidden)
+            if name == "cached_partial" and args:  # it only binds arguments
+                _count(token.calls, args[:1])
+        reset = self._current.set(token)
+        try:
+            result = transform(*args, **kwargs)
+        finally:
+            self._current.reset(reset)
+        if type(result) is functools.partial and name != "eval_shape" and len(args) < 2:
+            return functools.partial(self._apply, spot, name, result, options)  # `jit(option=...)`
+        return result
+
+    def created(self, transformed: Any) -> Any:
+        return self._current.get() or False
+
+    def called(
+        self,
+        token: Any,
+        functions: Sequence[Any],
+        flat: Flat,
+        mode: Mode,
+        prefixes: Sequence[Prefix],
+    ) -> None:
+        token = self._current.get() if token is None else token
+        self._running[id(flat)] = token or None
+        if not token:
+            return
+        calls = token.calls
+        _count(calls, functions)
+        if token.last == (flat.layout, mode):
+            return
+        token.last = flat.layout, mode
+        self._arguments.see(token.spot, calls, flat)
+        calls.observe(diagnosis.of_prefixes(prefixes))
+        is_legacy = mode.backend.graph_updates and token.options.get("wrt") is None
+        if token.name in GRAD_TRANSFORMS:
+            facts, found = gradients.UNCHANGED, list[Observation]()
+            if is_legacy:
+                facts, found = gradients.of_grad(flat, token.hidden, token.options)
+            calls.gradients.add(facts)
+            calls.observe(found)
+        elif token.name == "vjp" and is_legacy:
+            calls.observe(gradients.of_vjp(flat.layout, token.hidden))
+        elif token.name == "custom_vjp" and is_legacy:
+            calls.observe([Observation(Code.LEGACY_CUSTOM_VJP, "legacy")])
+
+    def finished(self, flat: Flat, outcome: Outcome) -> None:
+        token = self._running.pop(id(flat), None)
+        if token is None or token.name == "transform_metadata":  # the enclosing one has the rules
+            return
+        seen = self._seen.setdefault(outcome, set())
+        if token.calls not in seen:
+            seen.add(token.calls)
+            token.calls.observe(diagnosis.of_changes(outcome.changes))
+            token.calls.observe(dropped_writes.find(token.name, outcome))
+            self._arguments.see_result(token.calls, outcome.changes)
+
+    def _split(self, spot: Spot, name: str, split: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """These do not cross the boundary, so the core does not report them."""
+        __tracebackhide__ = True
+        calls = self._journal.calls[spot, name]
+        flags = Flags(kwargs.get("graph"), kwargs.get("graph_updates"))
+
+        def is_in_place() -> bool:
+            return name != "with_rngs" and flags.mode().backend.graph_updates
+
+        if args:
+            calls.count += 1
+            self._arguments.see_node(spot, calls, args[0])
+            calls.observe([Observation(Code.IN_PLACE_RNG_SPLIT, "legacy")] * is_in_place())
+            return split(*args, **kwargs)
+        decorate = split(**kwargs)
+
+        def decorate_and_watch(function: Function) -> Function:
+            decorated = decorate(function)
+
+            @functools.wraps(decorated)
+            def watched(*args: Any, **kwargs: Any) -> Any:
+                _count(calls, [function])
+                result = decorated(*args, **kwargs)
+                if is_in_place() and (paths := _returned_streams((args, kwargs), result)):
+                    message = "the result holds the Rngs that was split, which legacy mode restores"
+                    fix = "give the result Rngs of its own, or pass rngs= at call time"
+                    found = Observation(Code.RETURNED_INPUT, "legacy", paths, fix, message)
+                    calls.observe([found])
+                return result
+
+            return watched
+
+        return decorate_and_watch
+
+
+def _count(calls: Calls, functions: Sequence[Any]) -> None:
+    calls.count += 1
+    if not calls.function:
+        names = (getattr(f, "func", f) for f in functions)
+        calls.function = ", ".join(getattr(f, "__name__", type(f).__name__) for f in names)
+
+
+def _returned_streams(arguments: Any, result: Any) -> tuple[str, ...]:
+    layout, objects, _ = walk([result], ["result"])
+    keys = [at for at, obj in enumerate(objects) if isinstance(obj, flax_adapter.nnx.RngKey)]
+    given = set(map(id, walk([arguments], ["arguments"]).objects)) if keys else set()
+    return tuple(layout.name(at).removesuffix(".key") for at in keys if id(objects[at]) in given)

@@ -1,0 +1,88 @@
+"""Run a script or a module in this process, as `python` would."""
+
+import argparse
+import builtins
+import importlib.machinery
+import importlib.util
+import os
+import runpy
+import sys
+import types
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import compat
+from compat._tools.errors import ToolError
+
+USAGE = "(SCRIPT | -m MODULE) [ARGS...]"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
+    add("script", metavar="SCRIPT", nargs=argparse.REMAINDER, help="the program and its arguments")
+
+
+@dataclass(frozen=True)
+class Program:
+    target: str
+    arguments: list[str]
+    is_module: bool
+
+    @classmethod
+    def from_arguments(cls, args: argparse.Namespace) -> "Program":
+        words = [*(args.module or ()), *args.script]
+        words = words[1:] if words[:1] == ["--"] else words
+        if not words:
+            raise ToolError(f"name the program to run: {USAGE}")
+        return cls(words[0], words[1:], args.module is not None)
+
+    @property
+    def command(self) -> list[str]:
+        return [*["-m"] * self.is_module, self.target, *self.arguments]
+
+    def prepare(self) -> None:
+        """Set `sys.argv` and `sys.path`. Raises ToolError if there is no such program."""
+        sys.argv = [self.target, *self.arguments]
+        if not getattr(sys.flags, "safe_path", False):
+            sys.path[0] = str(Path.cwd() if self.is_module else Path(self.target).resolve().parent)
+        # pytest warns about a plugin's package that was imported before it, unless it says this.
+        compat.__doc__ = f"{compat.__doc__}\nPYTEST_DONT_REWRITE"
+        if self.is_module:
+            package = self.target.partition(".")[0]
+            if not package or importlib.util.find_spec(package) is None:
+                raise ToolError(f"no module named {self.target!r}")
+        elif not os.access(self.target, os.R_OK):
+            cause = "permission denied" if os.path.exists(self.target) else "no such file"
+            raise ToolError(f"cannot open {self.target}: {cause}")
+
+    def run(self) -> int:
+        """Returns the exit status. A failure is printed as Python prints it."""
+        try:
+            self._execute()
+        except SystemExit as stop:
+            if stop.code is None or isinstance(stop.code, int):
+                return stop.code or 0
+            print(stop.code, file=sys.stderr)
+            return 1
+        except BaseException as error:
+            trace = error.__traceback__
+            while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+                trace = trace.tb_next
+            sys.excepthook(type(error), error.with_traceback(trace), trace)
+            return 130 if isinstance(error, KeyboardInterrupt) else 1
+        return 0
+
+    def _execute(self) -> None:
+        if self.is_module:
+            runpy.run_module(self.target, run_name="__main__", alter_sys=True)
+        elif os.path.isdir(self.target) or zipfile.is_zipfile(self.target):
+            runpy.run_path(os.path.abspath(self.target), run_name="__main__")
+        else:
+            # `runpy` would leave `__file__` relative, and take `__main__` away before `atexit`.
+            path = os.path.abspath(self.target)
+            main = sys.modules["__main__"] = types.ModuleType("__main__")
+            loader = importlib.machinery.SourceFileLoader("__main__", path)
+            vars(main).update(__file__=path, __loader__=loader, __builtins__=builtins)
+            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
