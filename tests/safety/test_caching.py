@@ -21,7 +21,7 @@ class Level(enum.IntEnum):
     LOW = 1
 
 
-@across(*CACHED)
+@across("jit", "remat", "cond")
 def test_equal_statics_of_different_types_trace_apart(wrap):
     seen = []
 
@@ -37,7 +37,7 @@ def test_equal_statics_of_different_types_trace_apart(wrap):
         assert seen[-1] == repr(value)
 
 
-@across(*CACHED)
+@across("jit", "remat", "scan", "while_loop")
 def test_changes_in_place_are_seen(wrap):
     model = Box(sizes=[1], table={"k": 1}, config=Config([1]), tags={1}, layer=Gain())
     set_metadata(model.layer.w, scale=[1])

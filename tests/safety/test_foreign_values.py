@@ -99,10 +99,11 @@ def test_changed_static_field_is_seen(mode):
 
 
 def ref_variable(value):
-    for keyword in ("ref", "use_ref", "mutable"):
+    # Not the older `mutable=True`: Flax itself sets such a Variable to None when it is traced.
+    for keyword in ("ref", "use_ref"):
         variable = Tally(jnp.asarray(value), **{keyword: True})
         kinds = {type(leaf).__name__ for leaf in jax.tree.leaves(variable)}
-        if kinds & {"Ref", "ArrayRef", "MutableArray"}:
+        if kinds & {"Ref", "ArrayRef"}:
             return variable
     pytest.skip("this Flax has no Ref Variables")
 

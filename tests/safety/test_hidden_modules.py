@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
-from safety.crossings import CACHED, ONE, across, call
+from safety.crossings import CACHED, ONE, across, across_modes, call
 from support import Box, Gain, Meter, X, close, get, put, refused
 
 import compat
@@ -52,7 +52,7 @@ def test_fori_loop_lifts_its_body(mode):
     assert get(model.calls) == 3
 
 
-@across()
+@across_modes()
 def test_write_to_a_closure_names_the_variable_and_the_remedy(wrap, mode):
     counter = Meter()
     with refused(counter, match=r"(?s)counter.*argument") as caught:

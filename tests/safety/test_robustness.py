@@ -133,10 +133,13 @@ def test_pickled_function_keeps_its_options_and_its_module():
 
 
 def chain(length):
-    model = end = Meter()
+    """Built from the top, since some Flax releases recurse into whatever is assigned."""
+    model = end = Box()
     for _ in range(length):
-        model = Box(inner=model)
-    return model, end
+        end.inner = Box()
+        end = end.inner
+    end.inner = Meter()
+    return model, end.inner
 
 
 def call_innermost(m, x):

@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -22,7 +23,7 @@ def jax_rule(x, g):
 
 def with_rule(rule, **options):
     f = compat.custom_vjp(forward, **options)
-    f.defvjp(lambda m, x: (f(m, x), x), rule)
+    f.defvjp(lambda m, x: (f(m, x), jnp.asarray(x)), rule)
     return f
 
 

@@ -64,11 +64,10 @@ def test_other_modes_return_a_new_node_and_advance_the_old(narrow_mode):
     ],
     ids=["split", "fork", "with"],
 )
-@pytest.mark.parametrize("outer", [lambda f: f, compat.jit], ids=["eager", "jit"])
-def test_decorator_gives_each_member_its_key_and_keeps_writes(mode, decorator, outer):
+def test_decorator_gives_each_member_its_key_and_keeps_writes(mode, decorator):
     model, twin = make(), make()
-    f = outer(decorator()(mapped(model, lambda m: (m.meter(1.0), draw(m))[1])))
-    for _ in range(2):
+    split = decorator()(mapped(model, lambda m: (m.meter(1.0), draw(m))[1]))
+    for f in (split, compat.jit(split)):
         twin.meter(1.0)
         keys = jax.random.split(twin.rngs.noise(), 3)
         assert f(model).tolist() == [bits(jax.random.fold_in(key, 0)) for key in keys]

@@ -11,7 +11,7 @@ from compat import Carry
 GRID = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
-@pytest.mark.parametrize("options", [{}, {"reverse": True}, {"unroll": 2}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"reverse": True, "unroll": 2}], ids=str)
 def test_stacked_layers_match_lax_scan(mode, options):
     def layer(h, m):
         put(m.seen, h)

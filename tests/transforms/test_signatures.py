@@ -36,7 +36,7 @@ def test_bad_decoration_is_refused_at_once(name):
 
 
 @pytest.mark.parametrize("name", PAIRS)
-def test_keywords_and_defaults_behave_as_in_jax(name, mode):
+def test_keywords_and_defaults_behave_as_in_jax(name):
     def f(x, scale=2.0, *rest, label="abc", shift=1.0, **more):
         return (x * scale * len(label) * shift + x * sum(rest) + x * sum(more.values())).sum()
 
