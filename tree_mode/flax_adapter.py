@@ -47,7 +47,13 @@ FLAG_METADATA = frozenset(getattr(Variable, "required_metadata", ()))
 SHARDING_KEYS = ("out_sharding", "sharding_names", "sharding")
 
 raw_value: Callable[[Any], Any] = operator.attrgetter(_VALUE)
-_metadata_slot = operator.attrgetter("_var_metadata")
+
+
+def raw_values(variables: Iterable[Any]) -> list[Any]:
+    # From Python 3.12 a comprehension reads a slot twice as fast as `attrgetter` does.
+    if _VALUE == "_raw_value":
+        return [variable._raw_value for variable in variables]
+    return [variable.raw_value for variable in variables]
 
 
 def _set_value_in_dict(variable: Any, value: Any) -> None:
@@ -69,7 +75,7 @@ def metadata(variable: Any) -> dict[str, Any]:
 def metadata_views(variables: Iterable[Any]) -> list[dict[str, Any]]:
     """For each Variable a dict that holds its metadata, and nothing else that varies."""
     if _IN_SLOTS:
-        return list(map(_metadata_slot, variables))
+        return [variable._var_metadata for variable in variables]
     return list(map(operator.or_, map(vars, variables), repeat(_BLANKS)))
 
 
@@ -151,20 +157,29 @@ def partition_spec(variable: Any) -> Any:
 _STATE = next(name for name in vars(_Probe()) if name.endswith("__state"))
 _DATA = "_pytree__nodes"
 _ModuleState: Any = type(vars(_Probe())[_STATE])
-_FLAGS = tuple(name for name in _ModuleState.__slots__ if name != "_trace_state")
+_FLAGS = sorted(set(_ModuleState.__slots__) - {"_trace_state"})
 
 STATE_KEY, DATA_KEY = _STATE, _DATA
-module_flags: Callable[[Any], Any] = operator.attrgetter(*_FLAGS, _FLAGS[0])
-"""The flags of a module's state entry, always as a tuple."""
 
 Bookkeeping = tuple[Any, Any]
 """A module's flags, and Flax's record of which attributes are data."""
 
 
+def module_flags(states: Sequence[Any]) -> list[Any]:
+    """The flags of these state entries, in one list."""
+    flags: list[Any] = []
+    for name in _FLAGS:
+        flags += map(operator.attrgetter(name), states)
+    return flags
+
+
 def split_module(module: Any) -> tuple[Bookkeeping, dict[Any, Any]]:
     attributes = vars(module).copy()
     state = attributes.pop(_STATE, None) or _ModuleState()
-    return (module_flags(state), attributes.pop(_DATA, None)), attributes
+    return (
+        tuple([getattr(state, name) for name in _FLAGS]),
+        attributes.pop(_DATA, None),
+    ), attributes
 
 
 def data_names(bookkeeping: Bookkeeping, names: Iterable[Any]) -> frozenset[Any]:
@@ -186,7 +201,7 @@ def fill_module(module: Any, bookkeeping: Bookkeeping, items: Iterable[tuple[Any
     flags, record = bookkeeping
     fields = vars(module)
     state = fields.get(_STATE) or _ModuleState()
-    for name, flag in zip(_FLAGS, flags, strict=False):
+    for name, flag in zip(_FLAGS, flags, strict=True):
         setattr(state, name, flag)
     fields.clear()
     fields[_STATE] = state

@@ -139,6 +139,12 @@ class Layout:
         return {index: number for number, index in enumerate(self.leaves)}
 
     @functools.cached_property
+    def callables(self) -> list[Any]:
+        """The static values that can be called, and so can reach objects that no walk sees."""
+        found = {id(value): value for value in filter(callable, self.statics)}
+        return [value for value in found.values() if not isinstance(value, type)]
+
+    @functools.cached_property
     def identities(self) -> list[int]:
         return [index for index, entry in enumerate(self.entries) if entry.has_identity()]
 
@@ -213,3 +219,18 @@ def listing(lines: Iterable[str], limit: int = 12) -> str:
     found = list(lines)
     rest = [f"... and {len(found) - limit} more"] if len(found) > limit else []
     return "".join(f"\n  {line}" for line in found[:limit] + rest) + "\n"
+
+
+def first_difference(old: Layout, new: Layout) -> str:
+    """For a message: where two layouts part."""
+    for index, (was, now) in enumerate(zip(old.entries, new.entries, strict=False)):
+        if was.cls is not now.cls or was.keys != now.keys:
+            return f"`{new.name(index)}` has another structure"
+        for at, (first, second) in enumerate(zip(was.slots, now.slots, strict=True)):
+            if (first < 0) != (second < 0) or (
+                first < 0 and not statics.same(old.statics[~first], new.statics[~second])
+            ):
+                return f"`{new.name_at(index, at)}` has another value"
+        if was.kind in kinds.VARIABLES and was.skeleton() != now.skeleton():
+            return f"`{new.name(index)}` has other metadata"
+    return "they are other objects, or differ in number, sharing or static values"

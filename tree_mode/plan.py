@@ -9,15 +9,15 @@ import operator
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain
+from functools import reduce
+from operator import iadd
 from typing import Any, NamedTuple
 
 from tree_mode import flax_adapter, kinds, statics, walk
 from tree_mode.layout import ARRAYS, NUMBERS, PLAIN, Entry, Flat, Layout
 from tree_mode.picking import Picker, picker
 
-_MODULES, _DICTS, _SEQUENCES, _VARIABLES, _OTHERS = range(5)
-_flatten = chain.from_iterable
+_MODULES, _DICTS, _NUMBERED_DICTS, _SEQUENCES, _VARIABLES, _OTHERS = range(6)
 
 
 def _group(entry: Entry) -> int:
@@ -28,7 +28,7 @@ def _group(entry: Entry) -> int:
     if entry.cls is dict and statics.TEXT_LIKE.issuperset(map(type, entry.keys)):
         return _DICTS
     if entry.cls is dict and {int}.issuperset(map(type, entry.keys)):
-        return _DICTS
+        return _NUMBERED_DICTS
     return _SEQUENCES if entry.cls in (list, tuple) else _OTHERS
 
 
@@ -41,13 +41,6 @@ class _Step(NamedTuple):
     sizes: list[int]
     keys: list[Any]
     """The keys of all dicts in a row, or for `_OTHERS` each object's kind."""
-
-
-class _Gathered(NamedTuple):
-    pool: list[Any]
-    extras: list[Any]
-    """Static values that are not children: auxiliary data, and the types of int keys."""
-    variables: list[Any]
 
 
 class _Shape:
@@ -85,7 +78,7 @@ class _Shape:
         self.pick_statics = picker(static_positions + self._records)
         self.pick_states = picker(self._states)
         self.pick_identities = picker([at[index] for index in layout.identities])
-        self.identity_count = len(layout.identities)
+        self._distinct: list[int] = []  # the last ids that were found to hold no alias
         self.pick_firsts = picker([first for first, _ in self._repeats])
         self.pick_repeats = picker([again for _, again in self._repeats])
         self.leaf_checks = self._leaf_checks(flat)
@@ -114,7 +107,8 @@ class _Shape:
                 keys += names
                 self._place_attributes(entry, names)
             else:
-                keys += entry.order if group == _DICTS else [entry.kind] * (group == _OTHERS)
+                keys += entry.order if entry.cls is dict and group != _OTHERS else ()
+                keys += [entry.kind] if group == _OTHERS else ()
                 self._place(entry.ordered_slots)
             sizes.append(self._size - start)
         positions, types = [self._at[index] for index in members], [e.cls for e in entries]
@@ -146,15 +140,16 @@ class _Shape:
             checks.append((picker([self._at[index] for index in members]), allowed))
         return checks
 
-    def gather(self, roots: Sequence[Any]) -> _Gathered | None:
-        pool, extras, variables = list(roots), list[Any](), list[Any]()
+    def gather(self, roots: Sequence[Any]) -> "_View | None":
+        """None unless the objects have this shape."""
+        pool, extras, metadata = list(roots), list[Any](), list[Any]()
         for group, pick, types, sizes, keys in self.steps:
             members = pick(pool)
             if list(map(type, members)) != types:
                 return None
             if group == _VARIABLES:
-                variables += members
-                pool += map(flax_adapter.raw_value, members)
+                pool += flax_adapter.raw_values(members)
+                metadata += flax_adapter.metadata_views(members)
             elif group == _OTHERS:
                 for kind, member, size in zip(keys, members, sizes, strict=True):
                     aux, children = kind.peek(member)
@@ -162,37 +157,36 @@ class _Shape:
                         return None
                     extras.append(aux)
                     pool += children
-            elif group == _SEQUENCES:
+            else:
+                if group == _MODULES:
+                    members = [module.__dict__ for module in members]
                 if list(map(len, members)) != sizes:
                     return None
-                pool += _flatten(members)
-            else:
-                dicts: Any = list(map(vars, members)) if group == _MODULES else members
-                found = list(_flatten(dicts))
-                if found != keys or list(map(len, dicts)) != sizes:
-                    return None
-                if group == _DICTS:
-                    extras += found  # 1, 1.0 and True are equal as keys
-                pool += _flatten(map(dict.values, dicts))
+                if group != _SEQUENCES:
+                    if (found := reduce(iadd, members, list[Any]())) != keys:
+                        return None
+                    if group == _NUMBERED_DICTS:
+                        extras += found  # their types count too, since 1 == 1.0 == True
+                reduce(iadd, members if group == _SEQUENCES else map(dict.values, members), pool)
         for pick, allowed in self.leaf_checks:
             if not allowed.issuperset(map(type, pick(pool))):
                 return None
-        if len(set(map(id, self.pick_identities(pool)))) != self.identity_count:
-            return None
+        addresses = list(map(id, self.pick_identities(pool)))
+        if addresses != self._distinct:
+            if len(set(addresses)) != len(addresses):
+                return None
+            self._distinct = addresses
         if self._repeats and not kinds.identical(self.pick_firsts(pool), self.pick_repeats(pool)):
             return None
-        return _Gathered(pool, extras, variables)
-
-    def static_view(self, gathered: _Gathered) -> "_View":
-        pool, extras, variables = gathered
         values = [*self.pick_statics(pool), *extras]
-        flags = list(map(flax_adapter.module_flags, self.pick_states(pool)))
-        return _View(values, list(map(type, values)), flags, flax_adapter.metadata_views(variables))
+        flags = flax_adapter.module_flags(self.pick_states(pool))
+        return _View(pool, values, list(map(type, values)), flags, metadata)
 
 
 class _View(NamedTuple):
-    """Everything static about the objects of one call."""
+    """The pool of one call, and everything static in it."""
 
+    pool: list[Any]
     values: list[Any]
     types: list[type]
     flags: list[Any]
@@ -278,11 +272,10 @@ class Planner:
 
     def flatten(self, roots: Sequence[Any]) -> Flat:
         for shape, variants in self._plans:
-            if gathered := shape.gather(roots):
-                view = shape.static_view(gathered)
+            if view := shape.gather(roots):
                 for variant in variants:
                     if variant.matches(view):
-                        pool = gathered.pool
+                        pool = view.pool
                         return Flat(
                             variant.layout, shape.pick_objects(pool), shape.pick_leaves(pool)
                         )
@@ -310,8 +303,7 @@ class Planner:
                     allowed |= earlier
             else:
                 others.append((old, old_variants))
-        if gathered := shape.gather(roots):  # not so for a pytree whose flatten is erratic
-            view = shape.static_view(gathered)
+        if view := shape.gather(roots):  # not so for a pytree whose flatten is erratic
             if not any(variant.matches(view) for variant in variants):
                 variants = [_Variant(view, layout), *variants][: self.VARIANTS]
             self._plans = [(shape, variants), *others][: self.SHAPES]

@@ -96,12 +96,22 @@ class OpaqueGuard:
     """Static objects are the caller's own inside a trace, so a tracer can be stored in them."""
 
     def __init__(self, values: list[Any]) -> None:
+        classes = set(map(type, values)) - statics.ATOMS
+        self.instances = {id(v): v for v in values if type(v) in classes and _is_instance(v)}
         self._saved = [
             (obj, kind, kind.split(obj))
-            for value in {id(v): v for v in values if _is_instance(v)}.values()
+            for value in self.instances.values()
             for obj in (value, *statics.attributes(value).values())
             if (kind := _editable_kind(obj))
         ]
+
+    def hidden_nodes(self) -> dict[str, Any]:
+        """The modules and Variables inside those objects, which no walk reaches."""
+        return {
+            f"<{type(node).__name__} {at} in a {type(value).__name__}>": node
+            for value in self.instances.values()
+            for at, node in enumerate(filter(statics.is_node, statics.nearby(value, True)))
+        }
 
     def undo_leaks(self) -> Any:
         """Restore each object that was given a tracer, and return one of them, or None."""
@@ -126,7 +136,7 @@ def _is_instance(value: Any) -> bool:
 def _editable_kind(obj: Any) -> kinds.Kind | None:
     if type(obj) in (list, dict):
         return kinds.kind_of(obj)
-    return kinds.RECORD if _is_instance(obj) else None
+    return kinds.RECORD if _is_instance(obj) and not statics.is_node(obj) else None
 
 
 def holds_tracer(value: Any) -> bool:

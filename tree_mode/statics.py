@@ -48,6 +48,10 @@ class _ByEquality(_ByIdentity):
             return False
 
 
+def is_node(value: Any) -> bool:
+    return issubclass(type(value), (flax_adapter.Node, flax_adapter.Variable))
+
+
 def is_record(cls: type) -> bool:
     """Whether instances are plain bags of attributes, which can be compared and copied."""
     if cls is types.SimpleNamespace:
@@ -125,7 +129,7 @@ def is_frozen(value: Any) -> bool:
         return all(map(is_frozen, value))
     if isinstance(value, (list, dict, set, deque, bytearray, *jax_adapter.ARRAY_CLASSES)):
         return False
-    if isinstance(value, (flax_adapter.Node, flax_adapter.Variable)):
+    if is_node(value):
         return False
     if is_record(cls):
         return _is_frozen_record(cls) and all(map(is_frozen, attributes(value).values()))
@@ -185,7 +189,7 @@ def nearby(value: Any, any_object: bool = False) -> Iterator[Any]:
     queue, seen = deque([value]), {id(value): value}
     while queue:
         yield (item := queue.popleft())
-        if not isinstance(item, (flax_adapter.Node, flax_adapter.Variable)):
+        if not is_node(item):
             for child in _contents(item, any_object)[: _SEARCH_LIMIT - len(seen)]:
                 if type(child) not in _BARREN and id(child) not in seen:
                     seen[id(child)] = child
@@ -194,5 +198,4 @@ def nearby(value: Any, any_object: bool = False) -> Iterator[Any]:
 
 def holds_nodes(value: Any) -> bool:
     """Whether the value is or contains a module or a Variable."""
-    bases = (flax_adapter.Node, flax_adapter.Variable)
-    return any(issubclass(type(item), bases) for item in nearby(value))
+    return any(map(is_node, nearby(value)))

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from compat._core import tracebacks
-from compat._core.captures import Captures
+from compat._core.captures import Captures, stored_captures
 from tree_mode import kinds, statics
 from tree_mode.errors import CaptureWarning
 from tree_mode.layout import ATTRIBUTE, Flat, Layout
@@ -86,6 +86,23 @@ class Callee:
         if planner is None or planner.names != names:
             planner = self._planner = Planner(names, [ATTRIBUTE] * len(names), walks_first=1)
         return planner.flatten(list(captures.values.values()))
+
+    def program(self, key: Hashable) -> Any:
+        """What `keep` was given, unless a function that the arguments hold has gone stale."""
+        program, stored = self.programs.get(key) or (None, ())
+        for callee in stored:
+            callee.drop_stale_programs(callee.captured())
+            if not callee.programs:
+                program = None
+        return program
+
+    def keep(self, key: Hashable, program: T, layout: Layout) -> T:
+        _, stored = self.programs.pop(key, None) or (None, ())
+        stored = stored or [Callee(function) for function, _ in stored_captures(layout)]
+        for callee in stored:
+            callee.drop_stale_programs(callee.captured())
+            callee.programs[None] = True  # a marker, which goes when its captures change
+        return self.programs.put(key, (program, stored))[0]
 
     def drop_stale_programs(self, captured: Flat | None) -> None:
         version = self._version

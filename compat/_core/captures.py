@@ -7,16 +7,15 @@ import functools
 import inspect
 import operator
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from compat._core.bytecode import Chain, uses
 from tree_mode import flax_adapter, jax_adapter, statics
-from tree_mode.layout import ATTRIBUTE, Flat
+from tree_mode.layout import ATTRIBUTE, Flat, Layout
 from tree_mode.walk import walk
 
 _LIBRARIES = frozenset({"compat", "flax", "functools", "jax", "optax"})
-_NODES = (flax_adapter.Node, flax_adapter.Variable)
 _INERT = (types.ModuleType, type, int, float, str, *jax_adapter.ARRAY_CLASSES)
 _MISSING = object()
 
@@ -76,7 +75,7 @@ class Captures:
             chains = used.locals.get(code.co_varnames[0], ()) if has_self else [()]
             self._follow_all(*owner, chains, None)
         if is_library_function(function):
-            if not owner and (wrapped := vars(function).get("__wrapped__")) is not None:
+            if not owner and (wrapped := _wrapped_by(function)) is not None:
                 self._follow(function.__name__, wrapped, (), None)
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -121,7 +120,7 @@ class Captures:
                 break
             else:
                 return None  # a constant of the class
-        if is_state or issubclass(type(value), _NODES):
+        if is_state or statics.is_node(value):
             self._keep(name, value)
         elif value is not None and not isinstance(value, _INERT):
             self._look_inside(name, value, home)
@@ -138,7 +137,7 @@ class Captures:
                 self._follow(name, value.__self__, (), home)
                 self._follow(name, value.__func__, (), home)
         elif isinstance(value, functools.partial):
-            for part in (value.func, *value.args, *value.keywords.values()):
+            for part in (value.func, *value.args, *value.keywords.values(), _wrapped_by(value)):
                 self._follow(name, part, (), home)
         elif callable(value) and (wrapped := _wrapped_by(value)) is not None:
             self._follow(name, wrapped, (), home)
@@ -149,6 +148,13 @@ class Captures:
                 self._keep(layout.name(index), objects[index])
         elif isinstance(call := getattr(type(value), "__call__", None), types.FunctionType):  # noqa: B004
             self._search(call, (name, value))
+
+
+def stored_captures(layout: Layout) -> Iterator[tuple[Any, Captures]]:
+    """Each function among the static values that captures something."""
+    for function in layout.callables:
+        if (captures := Captures(function)).values:
+            yield function, captures
 
 
 def _wrapped_by(value: Any) -> Any:

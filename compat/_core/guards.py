@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from compat._core.annotations import is_axis
-from compat._core.captures import Captures, is_library_function
+from compat._core.captures import stored_captures
 from tree_mode import flax_adapter, jax_adapter, kinds, statics
 from tree_mode.changes import Changes
 from tree_mode.errors import ArgumentError, CaptureError, StructureError
-from tree_mode.layout import Flat, Layout
+from tree_mode.layout import ATTRIBUTE, Flat, Layout
 from tree_mode.prefixes import Assignment
+from tree_mode.rebuild import roots_of
 from tree_mode.snapshot import OpaqueGuard, Snapshot, holds_tracer
+from tree_mode.walk import walk
 from tree_mode.writeback import CapturedWriteError, plan_of
 
 
@@ -30,15 +32,21 @@ def _target_of(error: Exception) -> Any:
         return error.target
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     owners = (frame.f_locals.get("self") for frame in reversed(frames))
-    bases = (flax_adapter.Node, flax_adapter.Variable)
-    return next((owner for owner in owners if isinstance(owner, bases)), None)
+    return next(filter(statics.is_node, owners), None)
 
 
 @contextlib.contextmanager
 def protecting(captured: Flat | None, layout: Layout) -> Iterator[None]:
     """Undo and refuse writes to captured objects, and tracers put into static ones."""
-    snapshot = Snapshot(captured) if captured else None
     opaque = OpaqueGuard(layout.statics)
+    hidden = opaque.hidden_nodes()
+    for _, captures in stored_captures(layout):
+        hidden |= captures.values
+    if hidden:
+        if captured:
+            hidden = dict(zip(captured.layout.names, roots_of(captured), strict=True)) | hidden
+        captured = walk(list(hidden.values()), list(hidden), [ATTRIBUTE] * len(hidden))
+    snapshot = Snapshot(captured) if captured else None
     try:
         yield
     except flax_adapter.TraceContextError as error:
@@ -70,22 +78,16 @@ def protecting(captured: Flat | None, layout: Layout) -> Iterator[None]:
 
 def check_stored_closures(flat: Flat) -> None:
     """A function that an argument holds would read the caller's Variables, not the traced ones."""
-    functions = {
-        value
-        for value in flat.layout.statics
-        if type(value) is types.FunctionType
-        and (value.__closure__ or value.__defaults__)
-        and not is_library_function(value)
-    }
-    for function in functions:
-        reached = set(map(id, Captures(function).flatten().objects))
-        for index in flat.layout.identities if reached else ():
+    for function, captures in stored_captures(flat.layout):
+        name = getattr(function, "__qualname__", type(function).__name__)
+        reached = set(map(id, captures.flatten().objects))
+        for index in flat.layout.identities:
             if (
                 flat.layout.entries[index].kind in kinds.VARIABLES
                 and id(flat.objects[index]) in reached
             ):
                 raise CaptureError(
-                    f"The arguments hold the function `{function.__qualname__}`, which captures "
+                    f"The arguments hold the function `{name}`, which captures "
                     f"`{flat.layout.name(index)}`. It would miss updates and get no gradient. "
                     "Make it a method of the module, or have it take the module as an argument."
                 )

@@ -30,6 +30,11 @@ class Call(NamedTuple):
     flat: Flat
     captured: Flat | None
 
+    def report(self, outcome: Outcome) -> None:
+        """In place of `finish`, for a call that only traces."""
+        if observer.active:
+            observer.active.finished(self.flat, outcome)
+
     def finish(self, outcome: Outcome, values: Sequence[Any], placed: Any = None) -> Any:
         return boundary.finish(self.flat, (self.captured,), outcome, values, placed)[0]
 
@@ -154,16 +159,18 @@ class Cached(Transformed):
         raise NotImplementedError
 
     def _program(self, call: Call) -> Any:
-        self._callee.drop_stale_programs(call.captured)
-        programs = self._callee.programs
+        callee = self._callee
+        callee.drop_stale_programs(call.captured)
         key: tuple[Any, ...] = (call.form, call.flat.layout, call.mode)
-        program = programs.get(key)
+        program = callee.program(key)
         if program is None:
             self._admit(call)
             prefixes = self._assign(call)
             if prefixes and not prefixes.stable:
                 key += (statics.fingerprint(prefixes.of_leaves()),)
-            program = programs.get(key) or programs.put(key, self._build(call, prefixes))
+            program = callee.program(key) or callee.keep(
+                key, self._build(call, prefixes), call.flat.layout
+            )
         return program
 
 

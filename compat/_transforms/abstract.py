@@ -65,6 +65,7 @@ class _Tracing(Transformed):
 class EvalShape(_Tracing):
     def _run(self, call: Call) -> Any:
         outcome, values = jax.eval_shape(self._flat_function(call), *call.flat.leaves)
+        call.report(outcome)
         result = abstract_result(list(map(to_abstract, call.flat.leaves)), outcome, values)
         _report_shardings(result)
         return result
@@ -92,11 +93,12 @@ class MakeJaxpr(_Tracing):
         self._options = jax_adapter.supported(jax.make_jaxpr, options)
 
     def _run(self, call: Call) -> Any:
-        make: Any = jax.make_jaxpr(self._flat_function(call), **self._options)
-        found = make(*call.flat.leaves)
+        options = self._options | {"return_shape": True}
+        make: Any = jax.make_jaxpr(self._flat_function(call), **options)
+        jaxpr, (outcome, values) = make(*call.flat.leaves)
+        call.report(outcome)
         if not self._options.get("return_shape"):
-            return found
-        jaxpr, (outcome, values) = found
+            return jaxpr
         return jaxpr, abstract_result(list(map(to_abstract, call.flat.leaves)), outcome, values)
 
 

@@ -21,7 +21,7 @@ def require_axes(prefix: Prefix, *also: Any) -> None:
 
 
 def check_sizes(flat: Flat, axes: Sequence[Any], size: int | None = None) -> None:
-    """Called once JAX has refused the arguments, to name the cause if it is their shapes."""
+    """Refuse arguments whose shapes do not fit the axes, by name."""
     sizes = {} if size is None else {size: f"the given length: {size}"}
     for index, leaf, axis in zip(flat.layout.leaves, flat.leaves, axes, strict=True):
         if not is_axis(axis):
@@ -35,6 +35,11 @@ def check_sizes(flat: Flat, axes: Sequence[Any], size: int | None = None) -> Non
             ) from None
         if shape[axis] not in sizes:
             sizes[shape[axis]] = f"{flat.layout.name(index)}: {shape[axis]} on axis {axis}"
+    if not sizes:
+        raise PrefixError(
+            "`in_axes` maps no array, so the size of the axis is unknown. Map an argument, or pass "
+            "`axis_size=` (for `scan`, `length=`)."
+        ) from None
     if len(sizes) > 1:
         raise PrefixError(
             f"The mapped axes have inconsistent sizes:{listing(sizes.values())}"
@@ -51,8 +56,12 @@ def unmapped_but_varying(transform: str, outcome: Outcome, indices: Sequence[int
             f"at {transform} output {name.rpartition('.')[2]!r} (`{name}`), got axis spec None but "
             "output was batched on axis 0"
         )
+    is_result = set(indices) <= set(layout.leaves_below(outcome.changes.result)) - set(
+        outcome.changes.writes
+    )
     return PrefixError(
         f"A value that is not mapped differs along the mapped axis:{listing(lines)}"
-        "Give it an axis (for part of a module, with `compat.prefix`), or reduce it with "
+        f"Give it an axis in `{'out_axes' if is_result else 'in_axes'}` (for part of a module, "
+        "with `compat.prefix`), or reduce it with "
         "`jax.lax.pmean` and `axis_name=`. For BatchNorm in inference, call `eval()` first."
     )

@@ -13,7 +13,7 @@ from compat._transforms.control import ControlFlow, Traced
 from compat._transforms.write_set import WriteSet
 from tree_mode.changes import Changes
 from tree_mode.errors import ArgumentError, ControlFlowError
-from tree_mode.layout import Layout, listing
+from tree_mode.layout import Layout, first_difference, listing
 
 R = TypeVar("R")
 
@@ -26,13 +26,9 @@ def _disagreement(first: Changes, second: Changes) -> ControlFlowError:
             f"{listing(dict.fromkeys(edits))}Which branch runs is not known while tracing. Make "
             "the change outside, or keep the value in a Variable of fixed shape."
         )
-    results = (
-        ", ".join(f"`{c.after.name(i)}`" for i in c.after.leaves_below(c.result)[:6]) or "no array"
-        for c in (first, second)
-    )
     return ControlFlowError(
-        "The branches must return the same structure, static values and objects, but their results "
-        f"hold {' and '.join(results)}. Return arrays, and update modules in place."
+        "The branches must return the same structure, static values and objects, but "
+        f"{first_difference(first.after, second.after)}. Return only arrays."
     )
 
 

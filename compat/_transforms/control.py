@@ -92,12 +92,12 @@ class ControlFlow:
     def _traced(self, callee: Callee, binding: _Binding) -> Traced:
         layout = self.flat.layout
         key = binding, layout, self._mode
-        traced: Traced | None = callee.programs.get(key)
+        traced: Traced | None = callee.program(key)
         if traced is None:
             boundary.admit(self._seen_by(binding), self._mode)
             guards.require_arrays(layout, layout.leaves, self.flat.leaves)
             body = Body(callee, binding.invoke, layout, self._mode)
-            traced = callee.programs.put(key, body.traced_once())
+            traced = callee.keep(key, body.traced_once(), layout)
         return traced
 
     def _seen_by(self, binding: _Binding) -> Flat:

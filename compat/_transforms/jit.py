@@ -15,6 +15,7 @@ from compat._core.transformed import Cached, Call, with_decorator_form
 from compat._transforms import stages
 from compat._transforms.partitioned import Direct, Partition, Partitioned, Variant
 from tree_mode import jax_adapter
+from tree_mode.errors import PrefixError
 from tree_mode.prefixes import ANY, Assignment
 from tree_mode.rebuild import roots_of
 from tree_mode.walk import walk
@@ -55,6 +56,11 @@ class Jit(Cached):
         self._options = jax_adapter.supported(jax.jit, options)
         self._static = self._parameters.select("static_argnums", *static)
         self._donate = self._parameters.select("donate_argnums", *donate)
+        for static_ones, donated in zip(self._static, self._donate, strict=True):
+            if both := set(static_ones) & set(donated):
+                raise PrefixError(
+                    f"Static and donated arguments cannot intersect, but share {both}."
+                )
         self._in_shardings = self._argument_prefix("in_shardings", shardings[0])
         self._out_shardings = self._prefix("out_shardings", shardings[1])
         for position in sorted(set(self._static.positions)):  # `in_shardings` skips these
@@ -103,6 +109,7 @@ class Jit(Cached):
         call = self._enter(args, kwargs)
         program: Program = self._program(call)
         variant, traced = program.compiled.run(lambda v: (v, v.function.trace(*call.flat.leaves)))
+        call.report(traced.out_info[0])
         execute = stages.Execution(self._enter, self._callee, call, program.call, variant)
         return stages.Traced(traced, execute, traced.out_info)
 

@@ -48,7 +48,7 @@ class Pmap(Cached):
         assert prefixes is not None
         in_axes, options = tuple(prefixes.of_leaves()), self._options
         guards.require_arrays(call.flat.layout, call.flat.layout.leaves, call.flat.leaves)
-        axes.check_sizes(call.flat, in_axes)
+        axes.check_sizes(call.flat, in_axes, 1 if all(axis is None for axis in in_axes) else None)
         result_prefix = self._out_axes.spec, "out_axes"
         body = self._body(
             call, prefixes=prefixes, result_prefix=result_prefix, annotations=self._annotations

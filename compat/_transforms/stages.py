@@ -9,9 +9,8 @@ from compat._core.tracebacks import user_facing
 from compat._core.transformed import Call
 from compat._transforms.abstract import abstract_result, to_abstract
 from compat._transforms.partitioned import Variant
-from tree_mode import statics
 from tree_mode.errors import ArgumentError, CaptureError
-from tree_mode.layout import Layout
+from tree_mode.layout import first_difference
 from tree_mode.rebuild import rebuild, roots_of
 
 
@@ -48,7 +47,7 @@ class Execution:
         ):
             raise ArgumentError(
                 f"`{self._callee.name}` was compiled for other arguments: "
-                f"{_difference(self.layout, layout)}. Lower it again for these."
+                f"{first_difference(self.layout, layout)}. Lower it again for these."
             )
         return self._run(call, self._variant, compiled)
 
@@ -74,18 +73,6 @@ class Execution:
         args = tuple(roots[at] for at in range(form.count) if at not in form.static)
         named = enumerate(form.keywords, form.count)
         return args, {name: roots[at] for at, name in named if at not in form.static}
-
-
-def _difference(old: Layout, new: Layout) -> str:
-    for index, (was, now) in enumerate(zip(old.entries, new.entries, strict=False)):
-        if was.cls is not now.cls or was.keys != now.keys:
-            return f"`{new.name(index)}` has another structure"
-        for at, (first, second) in enumerate(zip(was.slots, now.slots, strict=True)):
-            if max(first, second) < 0 and not statics.same(
-                old.statics[~first], new.statics[~second]
-            ):
-                return f"`{new.name_at(index, at)}` has another value"
-    return "their number, sharing, metadata or static values differ"
 
 
 class _Stage:

@@ -9,9 +9,10 @@ import numpy as np
 
 from tree_mode import flax_adapter, jax_adapter, kinds
 from tree_mode.errors import ArgumentError
-from tree_mode.layout import PLAIN, Layout, Slot
+from tree_mode.layout import ATTRIBUTE, PLAIN, Layout, Slot
 from tree_mode.prefixes import state_paths
 from tree_mode.rebuild import rebuild_below
+from tree_mode.walk import walk
 
 State = flax_adapter.nnx.State
 
@@ -114,7 +115,10 @@ def _children(layout: Layout, index: int, tangent: Any) -> list[tuple[Slot, Any]
     given = dict(zip(paths, values, strict=True))
     paths = (flax_adapter.path_key(entry.cls, key) for key in entry.keys)
     slots = dict(zip(paths, entry.slots, strict=True))
-    if kind is not kinds.MODULE and (extra := given.keys() - slots.keys()):
+    extra = given.keys() - slots.keys()
+    if kind is kinds.MODULE:  # its static attributes do not matter
+        extra = {key for key in extra if walk([given[key]], [""], [ATTRIBUTE]).leaves}
+    if extra:
         raise _misfit(layout, index, f"has the unknown keys {sorted(extra, key=str)}")
     return [(slot, given[key]) for key, slot in slots.items() if key in given]
 

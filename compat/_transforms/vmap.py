@@ -45,6 +45,8 @@ class Vmap(Transformed):
         def wrap(function: Callable[..., Any], out_axes: list[Any]) -> Any:
             return jax.vmap(function, in_axes, out_axes, **self._options)
 
+        if self._options["axis_size"] is not None:  # JAX 0.4 would ignore one that does not fit
+            axes.check_sizes(call.flat, leaf_axes, self._options["axis_size"])
         grouped = Grouped(body, call.flat.leaves, mapped)
         likely = {0, None, *in_axes, *self._in_axes.values, *self._out_axes.values}
         try:
