@@ -268,7 +268,7 @@ class NumberedModule(Module):  # type: ignore[misc]
             return super()._graph_node_pop_key(str(key))
 
         def _graph_node_init(self, attributes: Any) -> None:
-            vars(self).update((str(key), value) for key, value in attributes)
+            self.__dict__.update((str(key), value) for key, value in attributes)
 
 
 # Variables

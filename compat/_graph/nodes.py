@@ -72,8 +72,11 @@ def first_match(filters: Sequence[Any]) -> Callable[[Path, Any], int]:
         )
     try:
         predicates = list(enumerate(map(flax_api.to_predicate, filters)))
-    except TypeError as error:
-        raise ArgumentError(f"{error} A filter is a type, a tag, a function or `...`.") from None
+    except (TypeError, ValueError):
+        raise ArgumentError(
+            f"A filter is a type, a tag, a function, `...` or a tuple of these, but got "
+            f"{', '.join(type(test).__name__ for test in filters)}."
+        ) from None
 
     def position(path: Path, leaf: Any) -> int:
         for number, predicate in predicates:

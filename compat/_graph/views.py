@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from compat._core.tracebacks import user_facing
+from compat._graph import nodes
 from compat._graph.splitting import clone
 from compat._graph.visiting import iter_graph
 from tree_mode import flax_adapter, flax_api
@@ -17,10 +18,10 @@ Setter = Callable[..., Any]
 
 
 def _configurable(node: Any, only: Any, graph: bool | None) -> Iterator[tuple[Any, Setter]]:
-    predicate = flax_api.to_predicate(only)
+    position = nodes.first_match([only])
     for path, part in iter_graph(node, graph=graph):
         setter = isinstance(part, flax_adapter.Node) and flax_api.view_setter(type(part))
-        if setter and predicate(path, part):
+        if setter and position(path, part) == 0:
             yield part, setter
 
 

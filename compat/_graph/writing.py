@@ -75,7 +75,8 @@ class Writes:
         for key, value in flax_api.state_items(state):
             if key not in present and str(key).isdigit() and int(key) in present:
                 key = int(key)  # checkpoints store positions as text
-            child, below = present.get(key), (*path, key)
+            child: Any = present.get(key)
+            below = (*path, key)
             if isinstance(child, flax_adapter.Variable):
                 self._add_variable(child, value, below)
             elif nodes.container_kind(child):

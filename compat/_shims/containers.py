@@ -135,7 +135,7 @@ class Dict(flax_api.Module, MutableMapping[Any, A]):  # type: ignore[misc]
         fields = vars(self)
         names = dict.fromkeys((*fields[_ORDER], *fields))
         present = [name for name in names if name in fields and name not in _BOOKKEEPING]
-        return iter([flax_adapter.path_key(type(self), name) for name in present])
+        yield from [flax_adapter.path_key(type(self), name) for name in present]
 
     def __reversed__(self) -> Iterator[Any]:
         return reversed(list(self))

@@ -15,6 +15,7 @@ from tree_mode.errors import ArgumentError, StructureError
 from tree_mode.prefixes import Path, state_paths
 
 _MISSING: Any = object()
+_STATE_CLASSES = (flax_adapter.Variable, *jax_adapter.ARRAY_CLASSES)
 
 
 def _map_leaves(function: Any, *trees: Any) -> Any:
@@ -83,14 +84,11 @@ class Optimizer(flax_api.Optimizer):  # type: ignore[misc]
     def _select(self, model: Any) -> dict[Path, Any]:
         """The same Variables, at the same paths, as `compat.grad(wrt=...)` finds."""
         layout, objects, _ = nodes.checked_walk(model, self.graph, "model")
-        position, classes = (
-            nodes.first_match([self.wrt]),
-            (flax_adapter.Variable, *jax_adapter.ARRAY_CLASSES),
-        )
+        position = nodes.first_match([self.wrt])
         return {
             path: objects[index]
             for index, path in state_paths(layout, layout.roots[0]).items()
-            if isinstance(objects[index], classes) and position(path, objects[index]) == 0
+            if isinstance(objects[index], _STATE_CLASSES) and position(path, objects[index]) == 0
         }
 
     @user_facing
@@ -108,8 +106,9 @@ class Optimizer(flax_api.Optimizer):  # type: ignore[misc]
             updates, opt_state = self.tx.update(
                 gradients, _pure(self.opt_state), params, **_pure(kwargs)
             )
-        variables, structure = jax.tree.flatten(self.opt_state, flax_adapter.is_state_leaf)
-        values = dict(enumerate(structure.flatten_up_to(opt_state)))
+        pairs: list[tuple[Any, Any]] = []
+        _map_leaves(lambda *pair: pairs.append(pair), self.opt_state, opt_state)
+        variables, values = [pair[0] for pair in pairs], dict(enumerate(pair[1] for pair in pairs))
         writes = [
             Writes(model, [optax.apply_updates(params, updates)], "model"),
             Writes(self.step, [nodes.plain_value(self.step) + 1], "optimizer.step"),
