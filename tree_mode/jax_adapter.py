@@ -89,12 +89,18 @@ def trace_level() -> Any:
     return _opaque_trace_state(convention="nnx")
 
 
-with jax.core.eval_context():
-    _TOP_LEVEL = trace_level()
+def _eager_level() -> Any:
+    with jax.core.eval_context():
+        return trace_level()
+
+
+_EAGER = _eager_level()
+# Before JAX's stackless tracing, each eager context is a level of its own.
+_is_clean = None if _eager_level() == _EAGER else _first("jax.core.trace_state_clean")
 
 
 def is_tracing() -> bool:
-    return not trace_level() == _TOP_LEVEL  # noqa: SIM201  (the token defines only `==`)
+    return not (_is_clean() if _is_clean else trace_level() == _EAGER)
 
 
 def flatten_one_level(value: Any) -> tuple[Any, Any] | None:

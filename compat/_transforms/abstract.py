@@ -93,7 +93,7 @@ class MakeJaxpr(_Tracing):
         self._options = jax_adapter.supported(jax.make_jaxpr, options)
 
     def _run(self, call: Call) -> Any:
-        options = self._options | {"return_shape": True}
+        options: dict[str, Any] = self._options | {"return_shape": True}
         make: Any = jax.make_jaxpr(self._flat_function(call), **options)
         jaxpr, (outcome, values) = make(*call.flat.leaves)
         call.report(outcome)

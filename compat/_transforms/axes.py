@@ -1,23 +1,57 @@
-"""What the transforms that map over an axis share: checks and explanations of the axes."""
+"""What the transforms that map over an axis share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from compat._core.annotations import is_axis
-from compat._core.boundary import Outcome
+from compat._core.annotations import AxisAnnotations, is_axis
+from compat._core.boundary import Body, Outcome
+from compat._core.transformed import Call, Transformed
 from tree_mode import jax_adapter
 from tree_mode.errors import PrefixError
 from tree_mode.layout import Flat, listing
-from tree_mode.prefixes import Prefix
+from tree_mode.prefixes import Assignment
 
 
-def require_axes(prefix: Prefix, *also: Any) -> None:
-    for value in prefix.values:
-        if not is_axis(value) and not any(value is other for other in also):
-            allowed = "".join(f", {getattr(other, '__name__', other)}" for other in also)
-            raise PrefixError(f"`{prefix.option}` holds {value!r}, but takes only ints{allowed}.")
+class OverAxis(Transformed):
+    """A transform with `in_axes` and `out_axes`."""
+
+    _markers: tuple[Any, ...] = (None,)
+    """What may stand in place of an axis."""
+
+    def __init__(
+        self,
+        function: Any,
+        in_axes: Any,
+        out_axes: Any,
+        metadata: Mapping[str, Any] | None,
+        *flags: Any,
+    ) -> None:
+        super().__init__(function, *flags)
+        self._in_axes = self._argument_prefix("in_axes", in_axes)
+        self._out_axes = self._prefix("out_axes", out_axes)
+        self._annotations = AxisAnnotations(metadata)
+        for prefix in self._prefixes:
+            for value in prefix.values:
+                if not is_axis(value) and not any(value is marker for marker in self._markers):
+                    allowed = " or ".join(getattr(m, "__name__", "None") for m in self._markers)
+                    raise PrefixError(
+                        f"`{prefix.option}` holds {value!r}, but takes only ints, {allowed}."
+                    )
+
+    def _assign(self, call: Call) -> Assignment:
+        return Assignment.of(call.flat, self._specs(call, self._in_axes, keywords=0), "in_axes")
+
+    def _mapped_body(self, call: Call, prefixes: Assignment, **options: Any) -> Body:
+        result_prefix = self._out_axes.spec, "out_axes"
+        return self._body(
+            call,
+            prefixes=prefixes,
+            result_prefix=result_prefix,
+            annotations=self._annotations,
+            **options,
+        )
 
 
 def check_sizes(flat: Flat, axes: Sequence[Any], size: int | None = None) -> None:

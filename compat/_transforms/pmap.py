@@ -7,7 +7,6 @@ import jax
 import jax.extend
 
 from compat._core import guards
-from compat._core.annotations import AxisAnnotations
 from compat._core.boundary import Outcome, Output
 from compat._core.parameters import Numbers
 from compat._core.transformed import Cached, Call, transform
@@ -17,42 +16,23 @@ from tree_mode import jax_adapter
 from tree_mode.prefixes import Assignment
 
 
-class Pmap(Cached):
+class Pmap(axes.OverAxis, Cached):
     _walks_first = 0
 
     def __init__(
-        self,
-        function: Any,
-        in_axes: Any,
-        out_axes: Any,
-        static: Numbers,
-        donate: Numbers,
-        metadata: Mapping[str, Any] | None,
-        options: dict[str, Any],
-        *flags: Any,
+        self, static: Numbers, donate: Numbers, options: dict[str, Any], *common: Any
     ) -> None:
-        super().__init__(function, *flags)
-        self._in_axes = self._argument_prefix("in_axes", in_axes)
-        self._out_axes = self._prefix("out_axes", out_axes)
-        axes.require_axes(self._in_axes, None)
-        axes.require_axes(self._out_axes, None)
+        super().__init__(*common)
         self._static = self._parameters.select("static_broadcasted_argnums", static)
         self._donate = self._parameters.select("donate_argnums", donate)
-        self._annotations = AxisAnnotations(metadata)
         self._options = jax_adapter.supported(jax.pmap, options)
-
-    def _assign(self, call: Call) -> Assignment:
-        return Assignment.of(call.flat, self._specs(call, self._in_axes, keywords=0), "in_axes")
 
     def _build(self, call: Call, prefixes: Assignment | None) -> Partitioned:
         assert prefixes is not None
         in_axes, options = tuple(prefixes.of_leaves()), self._options
         guards.require_arrays(call.flat.layout, call.flat.layout.leaves, call.flat.leaves)
         axes.check_sizes(call.flat, in_axes, 1 if all(axis is None for axis in in_axes) else None)
-        result_prefix = self._out_axes.spec, "out_axes"
-        body = self._body(
-            call, prefixes=prefixes, result_prefix=result_prefix, annotations=self._annotations
-        )
+        body = self._mapped_body(call, prefixes)
 
         def wrap(function: Callable[..., Any], partition: Partition) -> Any:
             out_axes = 0 if partition.outputs is None else (None, list(partition.outputs))
@@ -135,5 +115,5 @@ def pmap(
         "backend": backend,
         "axis_size": axis_size,
     }
-    static, flags = static_broadcasted_argnums, (graph, graph_updates)
-    return Pmap(f, in_axes, out_axes, static, donate_argnums, transform_metadata, options, *flags)
+    common = f, in_axes, out_axes, transform_metadata, graph, graph_updates
+    return Pmap(static_broadcasted_argnums, donate_argnums, options, *common)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from compat._core import boundary, guards
-from compat._core.annotations import AxisAnnotations, is_axis
+from compat._core.annotations import is_axis
 from compat._core.boundary import Body, Output, Step
 from compat._core.transformed import Cached, Call, transform
 from compat._flax_names import Carry
@@ -83,19 +83,11 @@ def _check_out_axes(prefix: Prefix) -> None:
         raise PrefixError("Cannot broadcast output state. Got None in `out_axes`: give it an axis.")
 
 
-class Scan(Cached):
-    def __init__(
-        self,
-        function: Any,
-        in_axes: Any,
-        out_axes: Any,
-        metadata: Mapping[str, Any] | None,
-        options: dict[str, Any],
-        *flags: Any,
-    ) -> None:
-        super().__init__(function, *flags)
-        self._in_axes = self._argument_prefix("in_axes", in_axes)
-        self._out_axes = self._prefix("out_axes", out_axes)
+class Scan(axes.OverAxis, Cached):
+    _markers = (None, Carry)
+
+    def __init__(self, options: dict[str, Any], *common: Any) -> None:
+        super().__init__(*common)
         self._carry_in, self._carry_out = map(_carry_position, (self._in_axes, self._out_axes))
         if (self._carry_in is None) != (self._carry_out is None):
             raise PrefixError(
@@ -103,11 +95,9 @@ class Scan(Cached):
                 "Without a carry, pass for instance `in_axes=0, out_axes=0`."
             )
         _check_out_axes(self._out_axes)
-        axes.require_axes(self._in_axes, None, Carry)
-        axes.require_axes(self._out_axes, Carry)
         self._in_axes.spec = _with_restarts(self._in_axes.spec)
         self._positions_needed = max(self._positions_needed, self._carry_in == -1)
-        self._annotations, self._options = AxisAnnotations(metadata), options
+        self._options = options
 
     def _assign(self, call: Call) -> Assignment:
         spec, count = self._in_axes.spec, len(call.form.positional)
@@ -147,13 +137,7 @@ class Scan(Cached):
                 )
             return Step(_replace_at(result, position, None), root, result[position])
 
-        body = self._body(
-            call,
-            invoke,
-            prefixes=prefixes,
-            result_prefix=(out_spec, "out_axes"),
-            annotations=self._annotations,
-        )
+        body = self._mapped_body(call, prefixes, invoke=invoke)
         loop = _Loop(body, prefixes, -1 if root is None else layout.roots[root], self._options)
         return jax.jit(body.named(loop), inline=True), prefixes
 
@@ -240,4 +224,4 @@ def scan(
     options: dict[str, Any] = {"length": length, "reverse": reverse, "unroll": unroll}
     if _split_transpose:
         options["_split_transpose"] = True
-    return Scan(f, in_axes, out_axes, transform_metadata, options, graph, graph_updates)
+    return Scan(options, f, in_axes, out_axes, transform_metadata, graph, graph_updates)

@@ -5,39 +5,23 @@ from typing import Any
 
 import jax
 
-from compat._core.annotations import PARTITION_NAME, AxisAnnotations
-from compat._core.transformed import Call, Transformed, transform
+from compat._core.annotations import PARTITION_NAME
+from compat._core.transformed import Call, transform
+from compat._flax_names import Carry
 from compat._transforms import axes
 from compat._transforms.grouping import Grouped
 from tree_mode import jax_adapter
-from tree_mode.prefixes import ANY, Assignment
 
 
-class Vmap(Transformed):
-    def __init__(
-        self,
-        function: Any,
-        in_axes: Any,
-        out_axes: Any,
-        metadata: Mapping[str, Any] | None,
-        options: dict[str, Any],
-        *flags: Any,
-    ) -> None:
-        super().__init__(function, *flags)
-        self._in_axes = self._argument_prefix("in_axes", in_axes)
-        self._out_axes = self._prefix("out_axes", out_axes)
-        axes.require_axes(self._in_axes, None)
-        axes.require_axes(self._out_axes, None)
-        self._annotations = AxisAnnotations(metadata)
+class Vmap(axes.OverAxis):
+    def __init__(self, options: dict[str, Any], *common: Any) -> None:
+        super().__init__(*common)
         self._options = jax_adapter.supported(jax.vmap, options)
 
     def _run(self, call: Call) -> Any:
         self._admit(call)
-        prefixes = Assignment.of(call.flat, self._specs(call, self._in_axes, keywords=0), "in_axes")
-        result_prefix = self._out_axes.spec, "out_axes"
-        body = self._body(
-            call, prefixes=prefixes, result_prefix=result_prefix, annotations=self._annotations
-        )
+        prefixes = self._assign(call)
+        body = self._mapped_body(call, prefixes)
         leaf_axes = prefixes.of_leaves()
         mapped = [at for at, axis in enumerate(leaf_axes) if axis is not None]
         in_axes = tuple(leaf_axes[at] for at in mapped)
@@ -83,28 +67,16 @@ def vmap(
 ) -> Any:
     """Map a function over an axis. State is written back along the axis that it came in on."""
     options |= {"axis_name": axis_name, "axis_size": axis_size, "spmd_axis_name": spmd_axis_name}
-    return Vmap(f, in_axes, out_axes, transform_metadata, options, graph, graph_updates)
+    return Vmap(options, f, in_axes, out_axes, transform_metadata, graph, graph_updates)
 
 
-class TransformMetadata(Transformed):
-    def __init__(
-        self, function: Any, in_axes: Any, out_axes: Any, partition: str | None, *flags: Any
-    ) -> None:
-        super().__init__(function, *flags)
-        self._in_axes = self._argument_prefix("in_axes", in_axes)
-        self._out_axes = self._prefix("out_axes", out_axes)
-        self._annotations = AxisAnnotations({PARTITION_NAME: partition})
+class TransformMetadata(axes.OverAxis):
+    _markers = (None, Carry)
 
     def _run(self, call: Call) -> Any:
         self._admit(call)
-        specs = self._specs(call, self._in_axes, keywords=0, hidden=ANY)
-        body = self._body(
-            call,
-            prefixes=Assignment.of(call.flat, specs, "in_axes"),
-            result_prefix=(self._out_axes.spec, "out_axes"),
-            annotations=self._annotations,
-            returns_only_arrays=False,
-            is_checked=False,
+        body = self._mapped_body(
+            call, self._assign(call), returns_only_arrays=False, is_checked=False
         )
         return call.finish(*body(*call.flat.leaves))
 
@@ -121,4 +93,6 @@ def transform_metadata(
     graph_updates: bool | None = None,
 ) -> Any:
     """Name the axis of an enclosing `vmap` or `scan` in the sharding annotations."""
-    return TransformMetadata(f, in_axes, out_axes, partition, graph, graph_updates)
+    return TransformMetadata(
+        f, in_axes, out_axes, {PARTITION_NAME: partition}, graph, graph_updates
+    )
