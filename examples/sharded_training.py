@@ -88,7 +88,7 @@ def main():
         jax.distributed.initialize(
             *cluster,
             coordinator_bind_address=args.coordinator,
-            cluster_detection_method="deactivate",  # the arguments say everything
+            local_device_ids=[],  # no restriction; with all four given, JAX looks for no cluster
         )
     train(args.steps)
 

@@ -221,8 +221,26 @@ def data(value: Any) -> Any:
     return _data(value) if _data else value
 
 
+class _DataField:
+    """Marks its attribute as data, on the releases whose `data` makes no dataclass fields."""
+
+    def __init__(self, field: Any) -> None:
+        self._field = field
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        setattr(owner, name, self._field)
+        record = getattr(owner, flax_adapter.DATA_KEY, None)
+        if record is not None:
+            marked = (
+                record | {name} if isinstance(record, frozenset) else record.update({name: True})
+            )
+            setattr(owner, flax_adapter.DATA_KEY, marked)
+
+
 def data_field(**options: Any) -> Any:
-    return _data(**options) if _data and _DATA_MAKES_FIELDS else dataclasses.field(**options)
+    if _data and _DATA_MAKES_FIELDS:
+        return _data(**options)
+    return _DataField(dataclasses.field(**options))
 
 
 def _is_state(value: Any) -> bool:

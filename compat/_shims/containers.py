@@ -138,7 +138,7 @@ class Dict(flax_api.Module, MutableMapping[Any, A]):  # type: ignore[misc]
         yield from [flax_adapter.path_key(type(self), name) for name in present]
 
     def __reversed__(self) -> Iterator[Any]:
-        return reversed(list(self))
+        yield from reversed(list(self))
 
     def __len__(self) -> int:
         return len(vars(self).keys() - _BOOKKEEPING)

@@ -71,9 +71,10 @@ def test_another_name_for_the_axis_is_refused(mode):
         compat.vmap(lambda m: get(m.w), transform_metadata={nnx.PARTITION_NAME: "heads"})(stack)
 
 
-def annotated(spelling="sharding"):
+def annotated(spelling="sharding", **metadata):
     return Box(
-        w=nnx.Param(jnp.ones((2, 2)), **{spelling: (None, "model")}), b=nnx.Param(jnp.ones(2))
+        w=nnx.Param(jnp.ones((2, 2)), **{spelling: (None, "model")}, **metadata),
+        b=nnx.Param(jnp.ones(2)),
     )
 
 
@@ -94,7 +95,8 @@ def test_eval_shape_reports_the_stacked_axis(mode, mesh):
 @pytest.mark.parametrize("kind", ["mesh", "explicit_mesh"])
 def test_an_abstract_model_says_where_to_load_each_array(mode, kind, request):
     mesh = request.getfixturevalue(kind)
-    graphdef, abstract = compat.get_abstract_model(annotated, mesh)
+    is_eager = kind == "mesh"  # the Variables of Flax 0.12.0 cannot shard on explicit axes
+    graphdef, abstract = compat.get_abstract_model(lambda: annotated(eager_sharding=is_eager), mesh)
     loaded = jax.tree.map(lambda a: jax.device_put(jnp.ones(a.shape), a.sharding), abstract)
     model = compat.merge(graphdef, loaded)
     assert get(model.w).sharding == NamedSharding(mesh, P(None, "model"))
