@@ -58,9 +58,10 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
         modes = _modes(item)
         items += [] if modes else [item]
         for mode in modes:
-            copy = type(item).from_parent(collector, name=item.name)
+            method = getattr(collector.obj(item.name), item.name)
+            copy = type(item).from_parent(collector, name=f"{item.name}[{mode}]", callobj=method)
+            copy.name = copy.originalname = item.name  # only the test's id has the mode
             copy.stash[_MODE] = mode
-            copy._nodeid += f"[{mode}]"
             items.append(copy)
     report.result = items
 

@@ -61,8 +61,9 @@ class Project:
         result = self.run(".", *options)
         assert result.status in (0, 1), result.err
         result.text = Path("a.py").read_bytes().decode()
-        again = self.run(".", *(option for option in options if not option.startswith("--audit")))
-        assert again.status == 0, again.out + again.err
+        for repeated in {options, tuple(o for o in options if not o.startswith("--audit"))}:
+            again = self.run(".", *repeated)
+            assert again.status == 0, again.out + again.err
         return result
 
     def rewrite(self, text, *options):

@@ -158,6 +158,15 @@ def test_a_file_that_changed_since_its_audit_is_refused(project):
     assert "a.py: error: has changed since the audit" in result.err
 
 
+def test_a_changed_file_that_may_lack_a_pin_is_refused(project):
+    project.write(OLD)
+    audit = project.audit()
+    project.run(".")
+    result = project.run(".", audit)
+    assert result.status == 2
+    assert "a.py: error: has changed since the audit" in result.err
+
+
 def test_an_audit_is_found_from_another_folder(project, monkeypatch):
     project.write(OLD, "src/a.py")
     project.audit()

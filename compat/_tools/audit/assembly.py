@@ -12,7 +12,6 @@ import libcst as cst
 
 from compat._tools import report
 from compat._tools.api_names import MODELESS_FUNCTIONS, OPTIMIZER, TRANSFORMS
-from compat._tools.audit import frames
 from compat._tools.audit.frames import Spot
 from compat._tools.audit.journal import Calls, Journal, Observation
 from compat._tools.audit.locating import File
@@ -39,7 +38,7 @@ class Assembly:
             *(use.spot for optimizer in journal.optimizers.values() for use in optimizer.uses),
         ]
         recorded = {spot.path for spot in spots}
-        paths = sorted(recorded | journal.files | frames.loaded_files())
+        paths = sorted(recorded | journal.files)
         self.files = {path: File(path, root, started, path in recorded) for path in paths}
 
     def build(self, command: list[str], *, completed: bool) -> report.Report:
@@ -119,7 +118,7 @@ class Assembly:
     ) -> report.Site | report.GraphCall:
         observations = list({seen: None for calls in runs for seen in calls.observations})
         needs = report.widest(seen.needs for seen in observations)
-        common = _fields(location) | {
+        common: dict[str, Any] = _fields(location) | {
             "findings": _findings(observations),
             "calls": sum(calls.count for calls in runs),
             "optimizers": _in_order({self._constructor(s) for c in runs for s in c.optimizers}),

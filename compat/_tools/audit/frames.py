@@ -29,6 +29,8 @@ class Spot(NamedTuple):
 @functools.cache
 def is_users(filename: str) -> bool:
     """A Python file that is not installed, and is no part of Python or of this library."""
+    if "site-packages" in filename.split(os.sep):  # most are, and the rest of this is slow
+        return False
     path = Path(filename).resolve()
     return (
         os.path.isfile(path)

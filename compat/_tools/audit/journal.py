@@ -58,5 +58,5 @@ class Journal:
     containers: set[Container] = field(default_factory=set)
     rng_layers: set[tuple[Spot, str]] = field(default_factory=set)
     files: set[str] = field(default_factory=set)
-    """Files that ran, but that may be in no module by the end."""
+    """The user's files that the program loaded."""
     flax_copies_state: bool = False

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import libcst as cst
 
+from compat._tools.api_names import FUNCTIONS, OPTIMIZER
 from compat._tools.audit.frames import Spot
 from compat._tools.migrate import inference
 from compat._tools.migrate.optimizer_uses import last_name
@@ -14,7 +15,11 @@ from compat._tools.report import Location, content_hash
 from compat._tools.sites import Form, SourceSite, find_sites
 from compat._tools.source import Source, SourceError, decode
 
-_MENTION = re.compile(rb"\b(?:flax|compat)\b")
+_MENTIONS = [
+    re.compile(rf"\b(?:{'|'.join(words)})\b".encode())
+    for words in (("flax", "compat"), (*FUNCTIONS, OPTIMIZER))
+]
+"""A file without both has no site, and is spared the parsing."""
 
 
 class File:
@@ -30,7 +35,7 @@ class File:
             if os.path.getmtime(path) > started and os.path.getctime(path) > started:
                 raise SourceError("changed while the program ran")
             self.sha256 = content_hash(content)
-            if has_records or _MENTION.search(content):
+            if has_records or all(words.search(content) for words in _MENTIONS):
                 self.source = Source(decode(content)[0])
         except (SourceError, OSError) as error:
             self.problem = getattr(error, "strerror", None) or str(error)

@@ -38,11 +38,12 @@ def audit(program: Program, output: Path | None, style: str, require: Mode | Non
     make_default("legacy")
     _watch_from_import(journal)
     say(f"compat audit: running {' '.join(program.command)} in legacy mode", sys.stderr)
-    started = time.time()
+    started, preloaded = time.time(), frames.loaded_files()
     with _own_streams(hide_output=style == "json"), _heartbeat(journal):
         status = program.run()
     if os.getpid() != process:  # a fork of the program
         return status
+    journal.files |= frames.loaded_files() - preloaded
     report = _report(journal, program, root, started, completed=status == 0)
     _show(report, style)
     if output:
@@ -74,7 +75,7 @@ def _watch_from_import(journal: Journal) -> None:
 
     def load_after_flax(name: str) -> Any:
         """The watchers cannot be imported from within an import of the core."""
-        if name in compat.__all__ and not name.startswith("set_graph_"):
+        if name in dir(compat) and not name.startswith("set_graph_"):
             importlib.import_module(NNX)
         return vars(compat).get(name) or load(name)
 

@@ -1,0 +1,91 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from compat._tools.audit import runner
+from compat._tools.codes import Code
+from compat._tools.report import content_hash, read_report
+
+MIXED = """
+    nnx.jit(lambda m: 1)(Gain())
+    nnx.jit(lambda m: 1)(Tied())
+    print("result")
+"""
+
+
+@pytest.mark.parametrize(("require", "status"), [("shared", 0), ("tree", 1)])
+def test_require_sets_the_exit_status(shell, require, status):
+    out = shell.audit(MIXED, "--require", require, status=status).out
+    assert out.startswith("result\n")
+    assert out.index("main.py:3") < out.index("main.py:2")
+    assert out.endswith("1 of 2 sites are ready for tree mode (1 needs shared mode).\n")
+
+
+@pytest.mark.slow
+def test_json_has_stdout_to_itself_and_records_hashes(shell):
+    shell.write(MIXED)
+    result = shell.python("-m", "compat", "audit", "--format=json", "--output=a.json", "main.py")
+    assert [site["needs"] for site in json.loads(result.out)["sites"]] == ["tree", "shared"]
+    assert "result" in result.err
+    file = read_report(Path("a.json")).files["main.py"]
+    assert file.sha256 == content_hash(Path("main.py").read_bytes())
+
+
+def test_paths_and_names_stay_text(shell):
+    shell.write("\nnnx.jit(lambda d: 1)(dict.fromkeys(['[red]', '%\\n'], Gain()))", "[b]a,b.py")
+    text = shell.compat("audit", "[b]a,b.py").out
+    assert "[b]a,b.py:2" in text and "d['[red]']" in text
+    annotation, _ = shell.compat("audit", "--format=github", "[b]a,b.py").out.splitlines()
+    assert annotation.startswith("::warning file=[b]a%2Cb.py,line=2,title=Needs shared mode::")
+    assert "d['%25\\n']" in annotation
+
+
+@pytest.mark.parametrize("ending", ["1 / 0", "raise SystemExit(1)", "raise KeyboardInterrupt"])
+def test_a_crash_keeps_the_findings_so_far(shell, ending):
+    result = shell.audit(f"{MIXED}    {ending}\n    nnx.vmap(abs)(X)", status=2)
+    assert (len(result.verdicts), result.idle) == (2, [(6, "vmap")])
+    assert not result.report["completed"]
+    assert "The program failed" in result.out
+
+
+def test_the_program_may_move_and_edit_itself(shell):
+    result = shell.audit("""
+        import os, time
+        time.sleep(0.02)
+        with open(__file__, "a") as own: own.write("# edited")
+        os.mkdir("elsewhere"); os.chdir("elsewhere")
+    """)
+    assert read_report(Path("../audit.json")).files["main.py"].sha256 == ""
+    assert "main.py: changed while the program ran" in result.err
+
+
+@pytest.mark.parametrize("output", ["missing/audit.json", ".", "main.py"])
+def test_a_bad_output_is_refused_before_the_run(shell, output):
+    shell.write(MIXED)
+    result = shell.compat("audit", "--output", output, "main.py")
+    assert (result.status, result.out) == (2, "")
+    assert "the audit" in result.err
+
+
+def test_a_long_run_shows_that_it_is_audited(shell, monkeypatch):
+    monkeypatch.setattr(runner, "HEARTBEAT_SECONDS", 0.01)
+    result = shell.audit("\nnnx.jit(abs)(1); import time; time.sleep(0.3)")
+    assert "still watching, 1 call at 1 site so far" in result.err
+
+
+@pytest.mark.slow
+def test_a_test_suite_can_be_audited(shell):
+    shell.write("\ndef test_it():\n    assert nnx.jit(lambda m: m(1.0))(Tied()) == 9", "test_a.py")
+    options = "-m", "pytest", "-q", "-W", "error::pytest.PytestWarning"
+    result = shell.python("-m", "compat", "audit", "--output=audit.json", *options)
+    assert result.status == 0, result.out + result.err
+    assert result.verdicts == [(3, "jit", "shared", "NC101")]
+
+
+@pytest.mark.parametrize("code", Code, ids=lambda code: code.id)
+def test_each_code_is_explained(code):
+    page = (Path(__file__).parents[2] / "docs/findings.md").read_text("utf-8")
+    sections = dict(re.findall(r"^### (.*)\n\n([^#]+)", page, re.MULTILINE))
+    assert "Fix" in sections[f"{code.id} {code.slug}"]

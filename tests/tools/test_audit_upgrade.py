@@ -1,0 +1,101 @@
+"""What the audit records on Flax 0.10 for the move to later releases."""
+
+import pytest
+
+pytestmark = pytest.mark.usefixtures("old_flax")
+
+
+def uses(optimizer):
+    return [(use["line"], use["kind"], use["model_names"]) for use in optimizer["uses"]]
+
+
+def test_an_optimizers_model_is_named_at_each_use_and_is_no_alias(shell):
+    result = shell.audit("""
+        @nnx.jit
+        def step(opt, net):
+            opt.update(nnx.state(net))
+        class Trainer:
+            def __init__(self):
+                self.net = Gain()
+                self.opt = nnx.Optimizer(self.net, optax.sgd(1.0))
+            def fit(self):
+                step(self.opt, self.net)
+                return self.opt.model
+        Trainer().fit()
+    """)
+    (optimizer,) = result.report["optimizers"]
+    assert (optimizer["line"], optimizer["subclass"]) == (8, None)
+    assert uses(optimizer) == [(4, "update", ["net"]), (11, "model", ["self.net"])]
+    assert result.verdicts == [(2, "jit", "tree")]
+    assert [place["line"] for place in result.report["sites"][0]["optimizers"]] == [8]
+
+
+def test_a_name_must_be_the_model_on_every_visit(shell):
+    report = shell.audit("""
+        first = Gain()
+        for model in (first, Gain()):
+            optimizer = nnx.Optimizer(model, optax.sgd(1.0))
+            optimizer.update(nnx.state(model))
+    """).report
+    assert uses(report["optimizers"][0]) == [(5, "update", ["model"])]
+
+
+def test_an_optimizer_that_carries_its_model_is_recorded(shell):
+    result = shell.audit("""
+        class TrainState(nnx.Optimizer):
+            def __init__(self, model):
+                super().__init__(model, optax.sgd(1.0))
+        state = TrainState(Tied())
+        nnx.jit(lambda state: 1)(state)
+    """)
+    (optimizer,) = result.report["optimizers"]
+    assert (optimizer["line"], optimizer["subclass"]) == (5, "TrainState")
+    assert uses(optimizer) == [(6, "carrier", [])]
+    assert result.verdicts == [(6, "jit", "shared", "NC101")]
+
+
+def test_an_optimizer_made_in_a_transform_is_tied_to_it(shell):
+    result = shell.audit("""
+        @nnx.jit
+        def create():
+            model = Gain()
+            return model, nnx.Optimizer(model, optax.sgd(1.0))
+        create()
+    """)
+    assert result.verdicts == [(2, "jit", "tree")]
+    assert [place["line"] for place in result.report["sites"][0]["optimizers"]] == [5]
+
+
+def test_plain_containers_are_found_however_they_are_filled(shell):
+    report = shell.audit("""
+        class Model(nnx.Module):
+            def __init__(self):
+                self.sizes, self.unused = [1, 2], None
+                self.layers = []
+                self.layers.append(Gain())
+                self.named = {"a": Gain()}
+                self.pair = (Gain(), Gain())
+                self.cache = None
+                self.late = []
+                self.own = nnx.Sequential(Gain())
+        model = Model()
+        model.cache = Tally(X)
+        model.late.append(Gain())
+        nnx.state(model)
+    """).report
+    assert [(c["line"], c["attribute"], c["kind"]) for c in report["containers"]] == [
+        (5, "layers", "list"),
+        (7, "named", "dict"),
+        (8, "pair", "other"),
+        (9, "cache", "other"),
+        (10, "late", "list"),
+    ]
+    assert [f["code"] for f in report["graph_calls"][0]["findings"]] == ["NC203"]
+
+
+def test_layers_that_keep_the_callers_rngs_are_found(shell):
+    report = shell.audit("""
+        nnx.Linear(1, 1, rngs=nnx.Rngs(0)), nnx.Dropout(0.5)
+        nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+    """).report
+    assert [(r["line"], r["class_name"]) for r in report["rng_layers"]] == [(3, "Dropout")]

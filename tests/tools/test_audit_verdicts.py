@@ -1,0 +1,97 @@
+"""A verdict is proved by running the program: it works in that mode, and in no narrower one."""
+
+import pytest
+from flax import nnx
+
+from compat._tools.report import MODES
+
+CASES = {
+    "writes": ("nnx.jit(lambda m: m(1.0))(Meter())", "tree"),
+    "shared arrays": ("a = [X]; nnx.jit(lambda a, b: 1)(a, a)", "tree"),
+    "tied": ("nnx.jit(lambda m: m(1.0))(Tied())", "shared", "NC101"),
+    "tied result": ("nnx.jit(lambda: Tied())()", "shared", "NC101"),
+    "tied shapes": ("nnx.eval_shape(Tied)", "shared", "NC101"),
+    "rngs": ("r = nnx.Rngs(0); nnx.jit(lambda m: 1)(Box(a=r, b=r))", "shared", "NC102"),
+    "twice": ("m = Gain(); nnx.jit(lambda a, b: 1)(m, m)", "shared", "NC103"),
+    "cycle": ("m = Gain(); m.me = m; nnx.jit(lambda m: 1)(m)", "shared", "NC104"),
+    "returned": ("nnx.jit(lambda m: m.w)(Gain())", "legacy", "NC110"),
+    "carry": ("nnx.fori_loop(0, 2, lambda i, m: m, Gain())", "tree"),
+    "new carry": ("nnx.fori_loop(0, 2, lambda i, v: Tally(get(v)), Tally(X))", "legacy", "NC123"),
+    "sow": ("nnx.jit(lambda m: m.sow(Tally, 'h', X))(Gain())", "legacy", "NC120"),
+    "static": ("nnx.jit(lambda m: setattr(m, 'a', 2))(Box(a=1))", "legacy", "NC121"),
+    "lowered": ("nnx.jit(lambda m: setattr(m, 'a', 2)).lower(Box(a=1))", "legacy", "NC121"),
+    "deleted": ("nnx.remat(lambda m: delattr(m, 'w'))(Gain())", "legacy", "NC122"),
+    "replaced": ("nnx.jit(lambda m: setattr(m, 'a', Gain()))(Box(a=Gain()))", "legacy", "NC123"),
+    "filter": (
+        "nnx.vmap(lambda m, x: m(x), in_axes=(nnx.StateAxes({...: None}), 0))(Gain(), X)",
+        *("legacy", "NC130"),
+    ),
+    "prefix": (
+        "nnx.vmap(lambda m, x: x, in_axes=(compat.prefix(Gain(), {...: None}), 0))(Gain(), X)",
+        "tree",
+    ),
+    "array gradient": ("nnx.grad(lambda x, m: m(x))(1.0, Gain())", "tree"),
+    "wrt": ("compat.grad(lambda m: m(1.0), wrt=nnx.Param)(Meter())['w']", "tree"),
+    "no one wrt": (
+        "nnx.grad(lambda m, v: m(get(v)), argnums=(0, 1))(Gain(), Tally(1.0))[0]['w']",
+        *("legacy", "NC140"),
+    ),
+    "vjp": ("compat.vjp(lambda m: m(1.0), Gain())[1](1.0)[0]['w']", "legacy", "NC140"),
+    "in place": ("nnx.restore_rngs(nnx.split_rngs(nnx.Rngs(0), splits=2))", "legacy", "NC150"),
+    "decorator": ("nnx.split_rngs(splits=2)(lambda r: 1)(nnx.Rngs(0))", "tree"),
+    "restored": (
+        "assert nnx.split_rngs(splits=2)(lambda r: r)(nnx.Rngs(0)).default.key.shape == ()",
+        *("legacy", "NC110"),
+    ),
+    "no pytree": (
+        "nnx.jit(lambda m: 1)(type('Plain', (nnx.Object,), {}, **OPTIONS)())",
+        *("tree", "NC160"),
+    ),
+    "broadcast write": (
+        "nnx.scan(lambda m, x: m(x), in_axes=(None, 0), out_axes=0)(Meter(), X)",
+        *("tree", "NC170"),
+    ),
+    "carried write": ("nnx.scan(lambda m, x: (m, m(x)))(Meter(), X)", "tree"),
+    "list write": ("nnx.jit(lambda items: items.append(X))([])", "tree", "NC170"),
+    "metadata": ("nnx.jit(lambda m: set_metadata(m.w, tag='a'))(Gain())", "tree", "NC170"),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_verdict_is_the_narrowest_mode_that_works(shell, case):
+    line, needs, *codes = CASES[case]
+    options = {"pytree": False} if hasattr(nnx, "Pytree") else {}
+    (verdict,) = shell.audit(f"\nOPTIONS = {options}\n{line}").verdicts
+    assert verdict[2:] == (needs, *codes)
+    for mode in MODES[max(MODES.index(needs) - 1, 0) : MODES.index(needs) + 1]:
+        result = shell.compat("run", "--mode", mode, "main.py")
+        assert result.status == (mode != needs), result.err
+
+
+@pytest.mark.parametrize(
+    ("argnums", "facts", "needs"),
+    [
+        ("0", (True, False, True), "tree"),
+        ("2", (False, False, True), "tree"),
+        ("nnx.DiffState(1, nnx.Param)", (True, True, True), "tree"),
+        ("(nnx.DiffState(0, nnx.Param), nnx.DiffState(1, Tally))", (True, True, False), "legacy"),
+    ],
+)
+def test_what_a_gradient_is_taken_of(shell, argnums, facts, needs):
+    program = f"\nnnx.grad(argnums={argnums})(lambda a, b, x: a(b(x)))(Gain(), Gain(), 1.0)"
+    (site,) = shell.audit(program).report["sites"]
+    assert (tuple(site["grad"].values()), site["needs"]) == (facts, needs)
+
+
+def test_graph_functions_and_optimizers_need_graph_mode_for_aliases(shell):
+    report = shell.audit("""
+        compat.state(Gain(), copy=False)
+        compat.merge(
+            *compat.split(Tied(), copy=False), copy=False)
+        model = Box(a=Gain(), b=Gain())
+        optimizer = compat.Optimizer(model, optax.sgd(1.0), wrt=Tally)
+        model.b = model.a
+        optimizer.update(model, {})
+    """).report
+    calls = [(call["name"], call["needs_graph"]) for call in report["graph_calls"]]
+    assert calls == [("state", False), ("merge", True), ("split", True), ("Optimizer", True)]

@@ -1,0 +1,63 @@
+import re
+
+import pytest
+
+TESTS = """
+    import sys, unittest
+    import compat, pytest
+
+    def flags():
+        return compat.set_graph_mode.current_value(), compat.set_graph_updates.current_value()
+
+    @pytest.fixture
+    def at_setup():
+        return flags()
+
+    def test_free(at_setup, request):
+        assert at_setup == flags() and "jax" not in sys.modules
+        print("RAN", request.node.name, *flags())
+
+    @pytest.mark.graph_mode("shared")
+    def test_pinned(request):
+        print("RAN", request.node.name, *flags())
+
+    class Case(unittest.TestCase):
+        def test_method(self):
+            print("RAN", "method", *flags())
+"""
+
+
+@pytest.fixture
+def run(shell, monkeypatch):
+    for name in ("COMPAT_GRAPH_MODE", "COMPAT_GRAPH_UPDATES"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:hypothesispytest -p no:xdist")  # slow to start
+    shell.write(TESTS, "test_it.py", prelude=False)
+    return lambda *options: shell.python("-m", "pytest", "-sq", "--strict-markers", *options)
+
+
+def test_each_test_runs_once_in_each_mode(run):
+    result = run("--graph-mode=legacy,tree", "-rp")
+    assert "PASSED test_it.py::Case::test_method[tree]" in result.out
+    assert result.status == 0, result.out + result.err
+    assert re.findall("RAN (.*)", result.out) == [
+        "test_free[legacy] True True",
+        "test_free[tree] False False",
+        "test_pinned[shared] True False",
+        "method True True",
+        "method False False",
+    ]
+
+
+def test_without_the_option_only_the_marker_counts(run):
+    assert re.findall("RAN (.*)", run().out) == [
+        "test_free True True",
+        "test_pinned[shared] True False",
+        "method True True",
+    ]
+
+
+def test_an_unknown_mode_is_refused(run):
+    result = run("--graph-mode=legacy,graph")
+    assert result.status == pytest.ExitCode.USAGE_ERROR
+    assert "--graph-mode takes some of legacy, shared, tree" in result.err

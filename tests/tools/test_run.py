@@ -1,0 +1,96 @@
+import pytest
+from flax import nnx
+
+SHOW = """
+import atexit, sys
+atexit.register(lambda: print(vars(sys.modules["__main__"]) is globals()))
+print(__name__, sys.argv, __file__, sys.path[0], "jax" in sys.modules)
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "command"),
+    [
+        ("", ["app/main.py", "--mode", "x", "-m", "--", "--help"]),
+        ("sys.exit(3)", ["app/main.py"]),
+        ("sys.exit('no data')", ["app/main.py"]),
+        ("1 / 0", ["app/main.py"]),
+        ("atexit._clear()", ["-m", "app.main", "-h", "--", "a"]),
+    ],
+)
+def test_a_program_behaves_as_under_python(shell, ending, command):
+    shell.write(SHOW + ending, "app/main.py", prelude=False)
+    assert shell.python("-m", "compat", "run", *command) == shell.python(*command)
+
+
+@pytest.mark.parametrize("command", ["run", "audit"])
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [([], "name the program"), (["a.py"], "a.py: no such file"), (["-m", "nil"], "named 'nil'")],
+)
+def test_a_missing_program_is_named(shell, command, arguments, cause):
+    result = shell.compat(command, *arguments)
+    assert result.status == 2
+    assert cause in result.err
+
+
+def test_help_imports_no_jax(shell):
+    result = shell.python("-X", "importtime", "-m", "compat", "--help")
+    assert all(command in result.out for command in ("run", "audit", "migrate"))
+    assert " jax" not in result.err and " libcst" not in result.err
+
+
+def test_every_spelling_is_replaced(shell):
+    shell.write("""
+        import flax.nnx as x
+        from flax.nnx import jit
+        from flax.nnx.transforms.compilation import jit as inner
+        for transform in (nnx.jit, x.jit, jit, inner, nnx.jit(static_argnums=())):
+            print(transform(abs))
+    """)
+    assert shell.compat("run", "main.py").out == "<compat jit of abs>\n" * 5
+
+
+@pytest.mark.parametrize(("mode", "status"), [("legacy", 0), ("shared", 0), ("tree", 1)])
+def test_the_mode_reaches_new_threads(shell, mode, status):
+    shell.write("""
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor() as pool:
+            print(pool.submit(nnx.jit(lambda model: model(1.0)), Tied()).result())
+    """)
+    result = shell.compat("run", "--mode", mode, "main.py")
+    assert result.status == status
+    assert "AliasError" in result.err if status else result.out == "9.0\n"
+
+
+@pytest.mark.skipif(not hasattr(nnx, "compat"), reason="this Flax has no nnx.compat")
+def test_flax_compat_stays_in_legacy_mode(shell):
+    shell.write("\nprint(nnx.compat.jit(lambda model: model(1.0))(Tied()))")
+    assert shell.compat("run", "--mode", "tree", "main.py").out == "9.0\n"
+
+
+def test_flax_keeps_calling_its_own_transforms(shell):
+    shell.write("""
+        caller = {"__name__": "flax.nnx.nn.recurrent", "nnx": nnx}
+        print(repr(eval("nnx.vmap(abs)", caller)).startswith("<compat"))
+    """)
+    assert shell.compat("run", "main.py").out == "False\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "first"), [(["run", "--mode=tree"], "flax.nnx"), (["audit"], "compat")]
+)
+def test_jax_can_be_configured_before_it_is_imported(shell, command, first):
+    program = f"""
+        import os
+        os.environ["JAX_ENABLE_X64"] = "1"
+        from {first} import jit
+        from flax import nnx
+        import jax.numpy as jnp
+        rnn = nnx.RNN(nnx.SimpleCell(1, 2, rngs=nnx.Rngs(0)))
+        print(jit(abs), jnp.ones(1).dtype, rnn(jnp.ones((1, 3, 1), "f4"), rngs=nnx.Rngs(1)).shape)
+    """
+    shell.write(program, prelude=False)
+    result = shell.python("-m", "compat", *command, "main.py")
+    assert result.out.startswith("<compat jit of abs> float64 (1, 3, 2)\n"), result.err
