@@ -7,6 +7,11 @@ from compat._tools import report
 from compat._tools.cli import main
 
 
+def pytest_itemcollected(item):
+    """Migrate never imports Flax, so the rows of the matrix that skip slow tests lose nothing."""
+    item.add_marker(pytest.mark.slow)
+
+
 @dataclass
 class Result:
     status: int

@@ -57,6 +57,7 @@ CASES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Using .Module.sow")
 @pytest.mark.parametrize("case", CASES)
 def test_the_verdict_is_the_narrowest_mode_that_works(shell, case):
     line, needs, *codes = CASES[case]

@@ -2,6 +2,8 @@ import re
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 TESTS = """
     import sys, unittest
     import compat, pytest

@@ -8,6 +8,7 @@ print(__name__, sys.argv, __file__, sys.path[0], "jax" in sys.modules)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "command"),
     [

@@ -31,7 +31,7 @@ class OptimizerWatcher:
             if spot := frames.spot_of(frame):
                 self._arguments.origins(optimizer.tx).add(spot)
                 calls = self._journal.calls[spot, OPTIMIZER]
-                calls.count = calls.count or 1
+                calls.count += 1
                 self._arguments.see_node(spot, calls, model, "model")
                 if holds_model:
                     subclass = None if type(optimizer) is cls else type(optimizer).__name__
