@@ -61,7 +61,7 @@ class Shell:
     """A folder that is the working directory, and the `compat` command run there."""
 
     def __init__(self, capfd):
-        self._capfd = capfd
+        self._capfd, self._folder = capfd, os.getcwd()
 
     def write(self, text, name="main.py", prelude=True):
         """The prelude goes before the first line break, so lines count from 2."""
@@ -90,7 +90,7 @@ class Shell:
             os.environ.update(environment)
             sys.modules["__main__"] = modules["__main__"]
             for name in sys.modules.keys() - modules.keys():
-                if str(vars(sys.modules[name]).get("__file__")).startswith(self.folder):
+                if str(vars(sys.modules[name]).get("__file__")).startswith(self._folder):
                     del sys.modules[name]
         return Result(status, *self._capfd.readouterr())
 
@@ -109,9 +109,7 @@ class Shell:
 def shell(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
-    made = Shell(capfd)
-    made.folder = str(tmp_path)
-    return made
+    return Shell(capfd)
 
 
 @pytest.fixture
