@@ -7,7 +7,8 @@ from compat._core.modes import Flags
 from compat._core.tracebacks import user_facing
 from tree_mode import kinds
 from tree_mode.errors import PrefixError
-from tree_mode.prefixes import FirstMatch, Path, Rule, state_paths
+from tree_mode.paths import Path, state_paths
+from tree_mode.prefixes import FirstMatch, Rule
 from tree_mode.walk import walk
 
 

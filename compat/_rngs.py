@@ -12,7 +12,7 @@ from compat._core.tracebacks import user_facing
 from tree_mode import flax_adapter, jax_adapter
 from tree_mode.errors import ArgumentError
 from tree_mode.layout import Flat
-from tree_mode.prefixes import Path, state_paths
+from tree_mode.paths import Path, state_paths
 from tree_mode.rebuild import rebuild_around
 from tree_mode.walk import walk
 from tree_mode.writeback import check_trace_level

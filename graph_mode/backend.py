@@ -10,7 +10,8 @@ from tree_mode.backend import Backend
 from tree_mode.changes import Changes
 from tree_mode.errors import PrefixError
 from tree_mode.layout import Flat, Layout
-from tree_mode.prefixes import Prefix, Rule, state_paths
+from tree_mode.paths import state_paths
+from tree_mode.prefixes import Prefix, Rule
 from tree_mode.rebuild import rebuild_around
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from tree_mode import flax_adapter
 from tree_mode.errors import PrefixError
-from tree_mode.prefixes import FirstMatch, Path, Rule
+from tree_mode.paths import Path
+from tree_mode.prefixes import FirstMatch, Rule
 
 nnx = flax_adapter.nnx
 

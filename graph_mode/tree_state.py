@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tree_mode.prefixes import Path, Rule
+from tree_mode.paths import Path
+from tree_mode.prefixes import Rule
 
 
 class TreeState(Rule):

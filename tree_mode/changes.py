@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Set
 from typing import Any, NamedTuple
 
 from tree_mode import flax_adapter, jax_adapter, kinds, statics, walk
@@ -98,13 +98,17 @@ class _Match:
 
 
 class _Collector:
-    def __init__(self, snapshot: Snapshot, touched: list[int], renew: bool) -> None:
+    def __init__(
+        self, snapshot: Snapshot, touched: list[int], by_value: Set[int], renew: bool
+    ) -> None:
         self.before, self.inner, _ = snapshot.flat
         self.renew, self.found = renew, _Match()
-        self.touched = set(touched)
-        for index in touched:  # a Variable answers for all of its value
-            while not self.before.entries[index].is_editable():
-                self.touched.add(index := self.before.places[index][0])
+        self.touched, self.by_value = set(touched), by_value
+        for index in touched:  # a whole is touched if a part of it is
+            while self._is_part(index) and (parent := self.before.places[index][0]) >= 0:
+                if index in by_value and parent not in by_value:
+                    break
+                self.touched.add(index := parent)
         self.repeated = {index for index, _ in self.before.repeats}
         self.walker = walk.Walker(self.before.copy(), list(self.inner), unwrap_refs=True)
         self.walker.known = {id(self.inner[index]): index for index in self.before.identities}
@@ -113,12 +117,17 @@ class _Collector:
                 self.walker.known[id(self.inner[index])] = index
         self.edits: dict[int, list[Any]] = {}
 
+    def _is_part(self, index: int) -> bool:
+        """Whether a change to the container counts only through what holds it."""
+        entry = self.before.entries[index]
+        return index in self.by_value or (bool(entry.context & OWNED) and not entry.kind.is_node)
+
     def collect(self, result: Any, carried: Carried | None) -> Changes:
         if carried:
             self._match_carry(carried)
         self.walker.add_root(result, ARGUMENT, "result")
         for index in sorted(self.touched):
-            if self.before.entries[index].is_editable():
+            if not self._is_part(index):
                 self._compare(index)
         writes = tuple(sorted(self.found.writes))
         after = self.walker.layout
@@ -179,8 +188,7 @@ class _Collector:
         if slot < 0:
             return statics.same(self.before.statics[~slot], value)
         old = self.before.entries[slot]
-        is_part = bool(old.context & OWNED) and not old.kind.is_node
-        if value is self.inner[slot] and not (is_part and slot in self.touched):
+        if value is self.inner[slot] and not (slot in self.touched and self._is_part(slot)):
             return True
         if walk.classify(value, old.context) is not old.kind:
             return False
@@ -206,7 +214,13 @@ class _Collector:
 
     def _may_renew(self, index: int, value: Any, fresh: bool | None) -> bool:
         old = self.before.entries[index]
-        if index in self.touched or index in self.repeated or id(value) in self.walker.known:
+        if index in self.by_value:
+            return True
+        if index in self.touched or index in self.repeated:
+            return False
+        if fresh and self.before.is_in_state(index):
+            return True
+        if id(value) in self.walker.known:
             return False
         if fresh is None:
             return not old.kind.is_node and (self.renew or not old.has_identity())
@@ -216,7 +230,9 @@ class _Collector:
         slot = self.before.roots[carried.root]
         if self._match(slot, carried.value, self.found, carried.fresh_variables):
             nodes = [
-                id(v) for i, v in self.found.renewed.items() if self.before.entries[i].kind.is_node
+                id(v)
+                for i, v in self.found.renewed.items()
+                if self.before.entries[i].kind.is_node and not self.before.is_in_state(i)
             ]
             if len(set(nodes)) == len(nodes):
                 return
@@ -236,12 +252,18 @@ def _same_shape(old: Entry, new: Entry) -> bool:
 
 
 def collect(
-    snapshot: Snapshot, result: Any, carried: Carried | None = None
+    snapshot: Snapshot, result: Any, carried: Carried | None = None, sliced: Iterable[int] = ()
 ) -> tuple[Changes, Flat]:
-    """The changes, and the objects of `after` as they are now with the arrays that travel."""
-    touched = snapshot.touched()
+    """The changes, and the objects of `after` as they are now with the arrays that travel.
+
+    Plain containers are the function's own if they are in the carry, which it hands on in its
+    result, or `sliced`, as a Python loop would make new ones for each step.
+    """
+    layout, touched, by_value = snapshot.flat.layout, snapshot.touched(), set(sliced)
+    if carried:
+        by_value.update(layout.plain_containers(layout.roots[carried.root]))
     for renew in (True, False):
-        collector = _Collector(snapshot, touched, renew)
+        collector = _Collector(snapshot, touched, by_value, renew)
         changes = collector.collect(result, carried)
         if not collector.renewal_is_ambiguous():
             break

@@ -15,7 +15,7 @@ import numpy as np
 from tree_mode import flax_adapter, jax_adapter, kinds
 from tree_mode.errors import UnsupportedError
 from tree_mode.flax_adapter import Node, Variable, graphlib, nnx
-from tree_mode.prefixes import Path
+from tree_mode.paths import Path
 from tree_mode.rebuild import rebuild_around
 from tree_mode.walk import walk
 

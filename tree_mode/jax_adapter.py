@@ -73,6 +73,15 @@ def dtype_of(value: Any) -> Any:
     return value.dtype if hasattr(value, "dtype") else jnp.result_type(value)
 
 
+def to_abstract(value: Any) -> Any:
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return value
+    is_traced = isinstance(value, Tracer)
+    sharding = None if is_traced else getattr(value, "sharding", None)
+    shape = value.shape if hasattr(value, "shape") else np.shape(value)
+    return jax.ShapeDtypeStruct(shape, dtype_of(value), sharding=sharding)
+
+
 def describe(value: Any) -> str:
     """An array's type without its contents, such as `float32[3,4]`."""
     if not is_array_like(value):
@@ -169,6 +178,10 @@ def _with_block_mesh() -> Any:
     if _get_mesh:  # Flax, too, ignores `with mesh:` on these releases
         return None
     return _first("jax.interpreters.pxla.thread_resources").env.physical_mesh
+
+
+def jit_is_disabled() -> bool:
+    return bool(jax.config.jax_disable_jit)
 
 
 def hide_from_jax(folder: str) -> None:

@@ -180,6 +180,23 @@ class Layout:
             else:
                 stack.extend(reversed(self.entries[index].slots))
 
+    def plain_containers(self, *slots: Slot) -> Iterator[int]:
+        """The containers that are reached from the slots without entering a module or Variable."""
+        stack = list(slots)
+        while stack:
+            if (index := stack.pop()) >= 0:
+                entry = self.entries[index]
+                if not (entry.kind.is_node or entry.kind is kinds.LEAF) and entry.context & PLAIN:
+                    yield index
+                    stack += entry.slots
+
+    def is_in_state(self, index: int) -> bool:
+        """Whether a `State`, and no module, holds the entry."""
+        while (index := self.places[index][0]) >= 0 and not self.entries[index].kind.is_node:
+            if self.entries[index].cls is flax_adapter.nnx.State:
+                return True
+        return False
+
     def holder(self, index: int) -> int:
         """The Variable whose value includes the entry, or else the entry."""
         while self.entries[index].context & OWNED and not self.entries[index].kind.is_node:

@@ -5,6 +5,7 @@ from typing import Any
 
 from tree_mode import flax_adapter, kinds
 from tree_mode.layout import Flat, Layout, Slot
+from tree_mode.walk import walk
 
 
 def rebuild(layout: Layout, leaves: Sequence[Any]) -> Flat:
@@ -55,3 +56,15 @@ def construct(layout: Layout, objects: list[Any], indices: Iterable[int]) -> Non
 
 def roots_of(flat: Flat) -> list[Any]:
     return [flat.layout.value(slot, flat.objects) for slot in flat.layout.roots]
+
+
+def with_states_copied(result: Any) -> Any:
+    """So that control flow hands a `State` on by value, as on the releases where it is a copy."""
+    flat = walk([result], ["result"])
+    layout = flat.layout
+    nodes = dict.fromkeys(layout.outermost_nodes(layout.roots[0]))
+    kept = [index for index in nodes if not layout.is_in_state(index)]
+    if len(kept) == len(nodes):
+        return result
+    given = {index: flat.objects[index] for index in layout.below(*kept)}
+    return layout.value(layout.roots[0], rebuild_around(flat, given))

@@ -64,6 +64,11 @@ def is_record(cls: type) -> bool:
     )
 
 
+def is_unique(cls: Any) -> bool:
+    """Whether a copy of an instance would not equal it."""
+    return cls.__eq__ is object.__eq__
+
+
 def has_attributes(cls: type) -> bool:
     return bool(cls.__dictoffset__ or flax_adapter.slot_names(cls))
 
@@ -101,7 +106,7 @@ def fingerprint(value: Any, _open: tuple[int, ...] = ()) -> Hashable:
     if isinstance(value, (*jax_adapter.ARRAY_CLASSES, flax_adapter.Variable)):
         return _ByIdentity(value)
     if is_record(cls):
-        return cls, inner(attributes(value))
+        return _ByIdentity(value) if is_unique(cls) else cls, inner(attributes(value))
     return _ByEquality(value)
 
 

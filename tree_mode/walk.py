@@ -58,6 +58,8 @@ def classify(value: Any, context: int) -> kinds.Kind | None:
     if context & PLAIN:
         is_opaque = kind in (kinds.SET, kinds.RECORD) and not statics.holds_nodes(value)
         return kinds.LEAF if is_opaque else kind
+    if kind is kinds.RECORD and statics.is_unique(cls) and not statics.holds_nodes(value):
+        return None
     if kind is kinds.RECORD or not (kind.mutable or context & NUMBERS):
         return None if statics.is_frozen(value) else kind
     return kind

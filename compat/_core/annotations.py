@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from tree_mode import flax_adapter, kinds, statics
+from tree_mode.assignment import Assignment
 from tree_mode.errors import PrefixError
 from tree_mode.layout import Flat
-from tree_mode.prefixes import Assignment
 
 PARTITION_NAME: str = flax_adapter.nnx.PARTITION_NAME
 _Spec = jax.sharding.PartitionSpec

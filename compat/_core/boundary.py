@@ -11,12 +11,15 @@ from typing import Any, NamedTuple
 import jax
 
 from compat._core import guards, observer, placement
-from compat._core.annotations import AxisAnnotations
+from compat._core.annotations import AxisAnnotations, is_axis
 from compat._core.callee import Callee
 from compat._core.modes import Mode
+from compat._core.overlap import Overlap, check_written_captures, remove_tripwires, with_tripwires
+from tree_mode import flax_adapter, kinds
+from tree_mode.assignment import Assignment
 from tree_mode.changes import Carried, Changes, collect
 from tree_mode.layout import Flat, Layout
-from tree_mode.prefixes import ANY, Assignment, Spec
+from tree_mode.prefixes import ANY, Spec
 from tree_mode.rebuild import rebuild, roots_of
 from tree_mode.snapshot import Snapshot
 from tree_mode.writeback import write_back
@@ -54,16 +57,26 @@ class Body:
     invoke: Invoke
     layout: Layout
     mode: Mode
+    overlap: Overlap
+    closures: dict[int, str]
     prefixes: Assignment | None = None
     result_prefix: tuple[Spec, str] = (ANY, "")
     annotations: AxisAnnotations | None = None
     returns_only_arrays: bool = True
+    may_return_captured: bool = False
     is_checked: bool = True
     """False where an enclosing transform applies the mode's rules."""
 
     def __call__(self, *leaves: Any) -> Output:
+        if not self.closures:
+            return self._cross(self.layout, leaves)
+        outcome, values = self._cross(with_tripwires(self.layout, self.closures), leaves)
+        remove_tripwires(outcome.changes, self.closures)
+        return outcome, values
+
+    def _cross(self, layout: Layout, leaves: Sequence[Any]) -> Output:
         backend, captured = self.mode.backend, self.callee.captured()
-        inner = rebuild(self.layout, leaves)
+        inner = rebuild(layout, leaves)
         snapshot = Snapshot(inner)
         annotations = self.annotations
         stripped = annotations.strip(inner, self.prefixes) if annotations and self.prefixes else []
@@ -75,18 +88,40 @@ class Body:
         if isinstance(result, Step):
             carried = Carried(result.carry_root, result.carry, backend.graph_updates)
             result = result.result
-        changes, after = collect(snapshot, result, carried)
+        changes, after = collect(snapshot, result, carried, self._sliced)
         if self.is_checked:
-            guards.check_new_objects(changes, after, captured)
+            guards.check_new_statics(changes)
+            if not self.may_return_captured:
+                guards.check_returned_captures(changes, after, captured)
             backend.check_changes(changes)
         prefixes = self.prefixes and self.prefixes.extend(
             changes, after.objects, *self.result_prefix
         )
         if annotations and prefixes and annotations.add(after, prefixes, len(inner.objects)):
-            changes, after = collect(snapshot, result, carried)
+            changes, after = collect(snapshot, result, carried, self._sliced)
+        if self.overlap and captured:
+            again = dataclasses.replace(self, overlap=())
+            check_written_captures(
+                changes, prefixes, captured, self.overlap, lambda: again(*leaves)[1]
+            )
         if self.returns_only_arrays:
             guards.require_arrays(changes.after, changes.outputs, after.leaves)
         return Outcome(changes, prefixes), list(after.leaves)
+
+    @functools.cached_property
+    def _sliced(self) -> list[int]:
+        """The plain containers that hold mapped arrays, and no state."""
+        layout, prefixes = self.layout, self.prefixes
+        if not (prefixes and self.annotations):
+            return []
+        found = []
+        for container in layout.plain_containers(*layout.roots):
+            below = [(layout.entries[i], prefixes.specs[i]) for i in layout.below(container)]
+            if any(e.kind.is_node or flax_adapter.is_state_leaf_class(e.cls) for e, _ in below):
+                continue
+            if any(entry.kind is kinds.LEAF and is_axis(axis) for entry, axis in below):
+                found.append(container)
+        return found
 
     def named(self, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
         """The body, or a function of the same arrays, under the names that JAX's messages use."""
@@ -125,15 +160,8 @@ class Retry(Exception):
     """
 
 
-def admit(flat: Flat, mode: Mode) -> None:
-    """The checks on the arguments, which hold for every call with their layout."""
-    mode.backend.check_inputs(flat.layout)
-    guards.check_stored_closures(flat)
-
-
 def finish(
     flat: Flat,
-    captured: Sequence[Flat | None],
     outcome: Outcome,
     values: Sequence[Any],
     placed: Mapping[int, Any] | None = None,
@@ -144,9 +172,6 @@ def finish(
     """
     if observer.active:
         observer.active.finished(flat, outcome)
-    for objects in captured:
-        if objects:
-            guards.check_written_captures(flat, outcome.changes, objects, outcome.prefixes)
     if placed:
         flat = placement.place_unwritten(flat, outcome.changes, placed)
     return write_back(flat, outcome.changes, values)

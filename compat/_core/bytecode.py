@@ -14,12 +14,14 @@ class Uses(NamedTuple):
     globals: dict[str, set[Chain]]
     locals: dict[str, set[Chain]]
     """Parameters and closure variables, among others."""
+    assigned: set[str]
+    """The globals and closure variables that it rebinds."""
 
 
 @functools.lru_cache(maxsize=4096)
 def uses(code: CodeType) -> Uses:
     """Covers the functions and comprehensions that are defined inside, too."""
-    found = Uses(defaultdict(set), defaultdict(set))
+    found = Uses(defaultdict(set), defaultdict(set), set())
     cells = {*code.co_cellvars, *code.co_freevars}
     chains: set[Chain] | None = None
     chain: Chain = ()
@@ -37,6 +39,8 @@ def uses(code: CodeType) -> Uses:
             chains = found.globals[name]
         elif operation.startswith("LOAD_") and operation.endswith("DEREF"):
             chains = found.locals[name]
+        elif operation in ("STORE_GLOBAL", "STORE_DEREF"):
+            found.assigned.add(name)
         elif "LOAD_FAST" in operation:
             *earlier, last = name if isinstance(name, tuple) else (name,)  # fused instructions
             if earlier and operation.startswith("LOAD") and earlier[0] not in cells:
@@ -46,8 +50,9 @@ def uses(code: CodeType) -> Uses:
     for nested in code.co_consts:
         if isinstance(nested, CodeType):
             inner = uses(nested)
+            found.assigned.update(inner.assigned)
             for name, chains in inner.globals.items():
                 found.globals[name] |= chains
             for name in inner.locals.keys() & set(nested.co_freevars):
                 found.locals[name] |= inner.locals[name]
-    return Uses(dict(found.globals), dict(found.locals))
+    return Uses(dict(found.globals), dict(found.locals), found.assigned)

@@ -11,6 +11,7 @@ import numpy as np
 
 from compat._core import tracebacks
 from compat._core.captures import Captures, stored_captures
+from compat._core.overlap import Overlap, find_overlap
 from tree_mode import kinds, statics
 from tree_mode.errors import CaptureWarning
 from tree_mode.layout import ATTRIBUTE, Flat, Layout
@@ -57,7 +58,11 @@ def _numpy_contents(flat: Flat) -> list[Hashable]:
 
 class Callee:
     def __init__(self, function: Callable[..., Any], weak: bool = False) -> None:
-        """A weak callee can be cached under its function without keeping that alive."""
+        """A weak callee can be cached under its function without keeping that alive.
+
+        Its traces outlive any wrapper that the user could renew, so they also follow the numbers
+        and arrays that the function names.
+        """
         self._weak = weak
         self._function: Any = weakref.ref(function) if weak else function
         self.name: str = getattr(function, "__name__", type(function).__name__)
@@ -65,6 +70,7 @@ class Callee:
         self._captures: Captures | None = None
         self._planner: Planner | None = None
         self._version: _Version | None = None
+        self._constants: list[Any] = []
         self._warned = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -80,6 +86,8 @@ class Callee:
         if captures is None or not captures.are_current():
             captures = Captures(self.function)
             self._captures = None if self._weak else captures
+            if self._weak:
+                self._drop_programs_unless(captures.constants)
         if not captures.values:
             return None
         names, planner = list(captures.values), self._planner
@@ -87,22 +95,22 @@ class Callee:
             planner = self._planner = Planner(names, [ATTRIBUTE] * len(names), walks_first=1)
         return planner.flatten(list(captures.values.values()))
 
-    def program(self, key: Hashable) -> Any:
-        """What `keep` was given, unless a function that the arguments hold has gone stale."""
-        program, stored = self.programs.get(key) or (None, ())
-        for callee in stored:
-            callee.drop_stale_programs(callee.captured())
-            if not callee.programs:
-                program = None
+    def _drop_programs_unless(self, constants: list[Any]) -> None:
+        old, self._constants = self._constants, constants
+        if len(old) != len(constants) or not all(map(statics.same, old, constants)):
+            self.programs = Cache()
+
+    def program(self, key: Hashable, flat: Flat) -> Any:
+        """What `keep` was given, if it still holds for the functions that the arguments hold."""
+        program, stored, basis = self.programs.get(key) or (None, (), ())
+        if stored and not all(map(_is_same_basis, _basis(stored, flat), basis)):
+            return None
         return program
 
-    def keep(self, key: Hashable, program: T, layout: Layout) -> T:
-        _, stored = self.programs.pop(key, None) or (None, ())
-        stored = stored or [Callee(function) for function, _ in stored_captures(layout)]
-        for callee in stored:
-            callee.drop_stale_programs(callee.captured())
-            callee.programs[None] = True  # a marker, which goes when its captures change
-        return self.programs.put(key, (program, stored))[0]
+    def keep(self, key: Hashable, program: T, flat: Flat) -> T:
+        _, stored, _ = self.programs.pop(key, None) or (None, (), ())
+        stored = stored or [Callee(function) for function, _ in stored_captures(flat.layout)]
+        return self.programs.put(key, (program, stored, _basis(stored, flat)))[0]
 
     def drop_stale_programs(self, captured: Flat | None) -> None:
         version = self._version
@@ -119,6 +127,20 @@ class Callee:
                 CaptureWarning,
                 stacklevel=_levels_to_user(),
             )
+
+
+def _basis(stored: list[Callee], flat: Flat) -> list[tuple[Cache, Overlap]]:
+    """For each stored function, a token for its captures, and which of them are passed too."""
+    found = []
+    for callee in stored:
+        callee.drop_stale_programs(captured := callee.captured())
+        callee.programs[None] = True  # as if it had a trace of its own, so that a change warns
+        found.append((callee.programs, find_overlap(flat, captured)))
+    return found
+
+
+def _is_same_basis(first: tuple[Cache, Overlap], second: tuple[Cache, Overlap]) -> bool:
+    return first[0] is second[0] and first[1] == second[1]
 
 
 def _levels_to_user() -> int:

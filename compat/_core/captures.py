@@ -35,10 +35,13 @@ class Captures:
     def __init__(self, function: Any) -> None:
         self.values: dict[str, Any] = {}
         """By the expression that names each."""
+        self.constants: list[Any] = []
+        """The numbers, strings and arrays that it names and does not itself rebind."""
         self._dicts: list[dict[Any, Any]] = []
         self._keys: list[str] = []
         self._items: list[Any] = []
         self._cells: list[tuple[types.CellType, Any]] = []
+        self._empty: list[Any] = []
         self._in_containers = False
         self._searched: set[tuple[int, int]] = set()
         self._follow(getattr(function, "__name__", "self"), function, (), None)
@@ -46,7 +49,11 @@ class Captures:
     def are_current(self) -> bool:
         """Whether a new search is sure to find the same objects."""
         items = map(dict.get, self._dicts, self._keys)
-        if self._in_containers or not all(map(operator.is_, items, self._items)):
+        if (
+            self._in_containers
+            or any(self._empty)
+            or not all(map(operator.is_, items, self._items))
+        ):
             return False
         return not self._cells or all(_cell_value(cell) is value for cell, value in self._cells)
 
@@ -82,6 +89,8 @@ class Captures:
             if not isinstance(value := _cell_value(cell), _INERT):
                 self._cells.append((cell, value))
                 self._follow_all(name, value, used.locals.get(name, ()), None)
+            elif name not in used.assigned:
+                self.constants.append(value)
         positional = reversed(code.co_varnames[: code.co_argcount])
         defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
         for name, value in (defaults | (function.__kwdefaults__ or {})).items():
@@ -90,6 +99,8 @@ class Captures:
             if not isinstance(value := function.__globals__.get(name, 0), _INERT):
                 self._look_up(function.__globals__, name)
                 self._follow_all(name, value, chains, function.__globals__)
+            elif name not in used.assigned:
+                self.constants.append(value)
 
     def _follow_all(self, name: str, value: Any, chains: Iterable[Chain], home: Any) -> None:
         for chain in sorted(chains):
@@ -118,6 +129,8 @@ class Captures:
                 return self._search(member, (name, value))
             elif member is _MISSING or hasattr(type(member), "__get__"):
                 break
+            elif statics.is_node(member):
+                name, value = f"{name}.{attribute}", member
             else:
                 return None  # a constant of the class
         if is_state or statics.is_node(value):
@@ -141,13 +154,29 @@ class Captures:
                 self._follow(name, part, (), home)
         elif callable(value) and (wrapped := _wrapped_by(value)) is not None:
             self._follow(name, wrapped, (), home)
-        elif statics.holds_nodes(value):
-            self._in_containers = True
-            layout, objects, _ = walk([value], [name], [ATTRIBUTE])
-            for index in layout.outermost_nodes(layout.roots[0]):
-                self._keep(layout.name(index), objects[index])
-        elif isinstance(call := getattr(type(value), "__call__", None), types.FunctionType):  # noqa: B004
+        elif not self._look_in_container(name, value, home) and isinstance(
+            call := inspect.getattr_static(type(value), "__call__", None), types.FunctionType
+        ):
             self._search(call, (name, value))
+
+    def _look_in_container(self, name: str, value: Any, home: Any) -> bool:
+        """Returns whether it holds modules or Variables."""
+        if (id(value), -1) in self._searched:
+            return False
+        self._searched.add((id(value), -1))
+        if type(value) in (list, dict) and not value:
+            self._empty.append(value)
+        held = list(statics.nearby(value))
+        for item in held[1:]:
+            if callable(item) and not statics.is_node(item) and not isinstance(item, _INERT):
+                self._look_inside(name, item, home)
+        if not any(map(statics.is_node, held)):
+            return False
+        self._in_containers = True
+        layout, objects, _ = walk([value], [name], [ATTRIBUTE])
+        for index in layout.outermost_nodes(layout.roots[0]):
+            self._keep(layout.name(index), objects[index])
+        return True
 
 
 def stored_captures(layout: Layout) -> Iterator[tuple[Any, Captures]]:

@@ -6,17 +6,15 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from compat._core.annotations import is_axis
 from compat._core.captures import stored_captures
 from tree_mode import flax_adapter, jax_adapter, kinds, statics
 from tree_mode.changes import Changes
 from tree_mode.errors import ArgumentError, CaptureError, StructureError
 from tree_mode.layout import ATTRIBUTE, Flat, Layout
-from tree_mode.prefixes import Assignment
 from tree_mode.rebuild import roots_of
 from tree_mode.snapshot import OpaqueGuard, Snapshot, holds_tracer
 from tree_mode.walk import walk
-from tree_mode.writeback import CapturedWriteError, plan_of
+from tree_mode.writeback import CapturedWriteError
 
 
 def _captured_write(layout: Layout, index: int, target: Any) -> CapturedWriteError:
@@ -76,38 +74,28 @@ def protecting(captured: Flat | None, layout: Layout) -> Iterator[None]:
         )
 
 
-def check_stored_closures(flat: Flat) -> None:
-    """A function that an argument holds would read the caller's Variables, not the traced ones."""
-    for function, captures in stored_captures(flat.layout):
-        name = getattr(function, "__qualname__", type(function).__name__)
-        reached = set(map(id, captures.flatten().objects))
-        for index in flat.layout.identities:
-            if (
-                flat.layout.entries[index].kind in kinds.VARIABLES
-                and id(flat.objects[index]) in reached
-            ):
-                raise CaptureError(
-                    f"The arguments hold the function `{name}`, which captures "
-                    f"`{flat.layout.name(index)}`. It would miss updates and get no gradient. "
-                    "Make it a method of the module, or have it take the module as an argument."
-                )
-
-
-def check_new_objects(changes: Changes, after: Flat, captured: Flat | None) -> None:
-    """What leaves the function must have been made in it, with its tracers where they are seen."""
+def check_returned_captures(changes: Changes, after: Flat, captured: Flat | None) -> None:
     layout, level = changes.after, flax_adapter.TraceState()
     outside = set(map(id, captured.objects)) if captured else set()
-    first_static = len(changes.before.statics)
-    for index in (*changes.edits, *range(len(changes.before.entries), len(layout.entries))):
-        entry, obj = layout.entries[index], after.objects[index]
-        is_variable = entry.kind in kinds.VARIABLES
-        is_new = is_variable and index not in changes.edits
-        if is_new and (id(obj) in outside or flax_adapter.created_at(obj) != level):
+    for index in range(len(changes.before.entries), len(layout.entries)):
+        obj = after.objects[index]
+        # A State is a snapshot on Flax 0.10, so a copy of one is right on every release.
+        if layout.entries[index].kind not in kinds.VARIABLES or layout.is_in_state(index):
+            continue
+        if id(obj) in outside or flax_adapter.created_at(obj) != level:
             raise CaptureError(
                 f"Cannot return captured Variable `{layout.name(index)}`. Cannot extract graph "
                 "node from different trace level: the caller would get a copy, not the "
                 "object. Pass it as an argument, or return `compat.clone` of it."
             )
+
+
+def check_new_statics(changes: Changes) -> None:
+    """A tracer can leave the function only as a leaf."""
+    layout, first_static = changes.after, len(changes.before.statics)
+    for index in (*changes.edits, *range(len(changes.before.entries), len(layout.entries))):
+        entry = layout.entries[index]
+        is_variable = entry.kind in kinds.VARIABLES
         values = [
             layout.statics[~slot] for slot in entry.slots if slot < 0 and ~slot >= first_static
         ]
@@ -121,22 +109,6 @@ def check_new_objects(changes: Changes, after: Flat, captured: Flat | None) -> N
 
 
 _NO_TRACERS = statics.ATOMS - {types.FunctionType}
-
-
-def check_written_captures(
-    flat: Flat, changes: Changes, captured: Flat, prefixes: Assignment | None
-) -> None:
-    """Through a closure the function would not have seen its own writes to an argument."""
-    outside = set(map(id, captured.objects))
-    for index in plan_of(changes).targets:
-        is_slice = prefixes is not None and is_axis(prefixes.specs[index])
-        if id(flat.objects[index]) in outside and not is_slice:
-            other = next(i for i, obj in enumerate(captured.objects) if obj is flat.objects[index])
-            raise CaptureError(
-                f"The function writes to its argument `{flat.layout.name(index)}` and also reaches "
-                f"it by closure, as `{captured.layout.name(other)}`, where the write does not "
-                "show. Use the argument in both places."
-            )
 
 
 def require_arrays(layout: Layout, indices: Any, values: Any) -> None:

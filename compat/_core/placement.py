@@ -7,9 +7,10 @@ from typing import Any
 import jax
 
 from tree_mode import jax_adapter
+from tree_mode.assignment import Assignment
 from tree_mode.changes import Changes, no_changes
 from tree_mode.layout import PLAIN, Flat
-from tree_mode.prefixes import ANY, Assignment
+from tree_mode.prefixes import ANY
 from tree_mode.writeback import write_back
 
 

@@ -11,13 +11,15 @@ from compat._core.boundary import Body, Outcome
 from compat._core.callee import Cache, Callee
 from compat._core.lifting import Bound, lift
 from compat._core.modes import Flags, Mode
+from compat._core.overlap import Overlap, find_overlap, stored_closures
 from compat._core.parameters import Form, Parameters, Selection
 from compat._core.tracebacks import user_facing
 from graph_mode.filters import as_rule
 from tree_mode import statics
+from tree_mode.assignment import Assignment
 from tree_mode.errors import CompatError, PrefixError
 from tree_mode.layout import Flat
-from tree_mode.prefixes import Assignment, Branch, Prefix, Spec
+from tree_mode.prefixes import Branch, Prefix, Spec
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
@@ -29,6 +31,7 @@ class Call(NamedTuple):
     mode: Mode
     flat: Flat
     captured: Flat | None
+    overlap: Overlap
 
     def report(self, outcome: Outcome) -> None:
         """In place of `finish`, for a call that only traces."""
@@ -36,7 +39,7 @@ class Call(NamedTuple):
             observer.active.finished(self.flat, outcome)
 
     def finish(self, outcome: Outcome, values: Sequence[Any], placed: Any = None) -> Any:
-        return boundary.finish(self.flat, (self.captured,), outcome, values, placed)[0]
+        return boundary.finish(self.flat, outcome, values, placed)[0]
 
 
 class Transformed:
@@ -109,17 +112,19 @@ class Transformed:
         flat = form.planner.flatten((*args, *kwargs.values()))
         if observer.active:
             observer.active.called(self._token, [self._callee.function], flat, mode, self._prefixes)
-        return Call(form, mode, flat, self._callee.captured())
+        captured = self._callee.captured()
+        return Call(form, mode, flat, captured, find_overlap(flat, captured))
 
     def _admit(self, call: Call) -> None:
+        """The checks that hold for every call with this layout."""
         for prefix in self._prefixes:
             call.mode.backend.check_prefix(prefix)
-        boundary.admit(call.flat, call.mode)
+        call.mode.backend.check_inputs(call.flat.layout)
 
     def _body(self, call: Call, invoke: boundary.Invoke | None = None, **options: Any) -> Body:
-        return Body(
-            self._callee, invoke or call.form.invoke, call.flat.layout, call.mode, **options
-        )
+        layout, closures = call.flat.layout, stored_closures(call.flat)
+        invoke = invoke or call.form.invoke
+        return Body(self._callee, invoke, layout, call.mode, call.overlap, closures, **options)
 
     def _specs(
         self,
@@ -161,15 +166,15 @@ class Cached(Transformed):
     def _program(self, call: Call) -> Any:
         callee = self._callee
         callee.drop_stale_programs(call.captured)
-        key: tuple[Any, ...] = (call.form, call.flat.layout, call.mode)
-        program = callee.program(key)
+        key: tuple[Any, ...] = (call.form, call.flat.layout, call.mode, call.overlap)
+        program = callee.program(key, call.flat)
         if program is None:
             self._admit(call)
             prefixes = self._assign(call)
             if prefixes and not prefixes.stable:
                 key += (statics.fingerprint(prefixes.of_leaves()),)
-            program = callee.program(key) or callee.keep(
-                key, self._build(call, prefixes), call.flat.layout
+            program = callee.program(key, call.flat) or callee.keep(
+                key, self._build(call, prefixes), call.flat
             )
         return program
 

@@ -7,7 +7,7 @@ from compat._core.modes import Flags
 from tree_mode import flax_adapter, flax_api, jax_adapter, kinds, statics
 from tree_mode.errors import ArgumentError
 from tree_mode.layout import ATTRIBUTE, Flat
-from tree_mode.prefixes import Path
+from tree_mode.paths import Path
 from tree_mode.walk import NUMBER_TYPES, describe, walk
 
 _CHILDLESS = statics.TEXT_LIKE | NUMBER_TYPES | {type(None)}

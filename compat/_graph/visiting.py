@@ -8,7 +8,7 @@ from compat._graph import nodes
 from compat._graph.splitting import clone
 from tree_mode import flax_adapter, flax_api, jax_adapter, kinds
 from tree_mode.errors import AliasError, ArgumentError
-from tree_mode.prefixes import Path
+from tree_mode.paths import Path
 
 _NODES = (flax_adapter.Node, flax_adapter.Variable)
 

@@ -8,7 +8,7 @@ from compat._core.tracebacks import user_facing
 from compat._graph import nodes
 from tree_mode import flax_adapter, flax_api, jax_adapter, kinds
 from tree_mode.errors import ArgumentError, StructureError
-from tree_mode.prefixes import Path, state_paths
+from tree_mode.paths import Path, state_paths
 from tree_mode.walk import walk
 from tree_mode.writeback import check_trace_level
 

@@ -12,7 +12,7 @@ from compat._graph import nodes
 from compat._graph.writing import Writes
 from tree_mode import flax_adapter, flax_api, jax_adapter
 from tree_mode.errors import ArgumentError, StructureError
-from tree_mode.prefixes import Path, state_paths
+from tree_mode.paths import Path, state_paths
 
 _MISSING: Any = object()
 _STATE_CLASSES = (flax_adapter.Variable, *jax_adapter.ARRAY_CLASSES)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from compat._core import guards
 from compat._core.boundary import Outcome
@@ -12,17 +11,9 @@ from compat._core.parameters import Numbers
 from compat._core.tracebacks import user_facing
 from compat._core.transformed import Call, Transformed, reshaping_transform
 from tree_mode import flax_adapter, jax_adapter, kinds
+from tree_mode.jax_adapter import to_abstract
 from tree_mode.rebuild import rebuild_below
 from tree_mode.walk import walk
-
-
-def to_abstract(value: Any) -> Any:
-    if isinstance(value, jax.ShapeDtypeStruct):
-        return value
-    is_traced = isinstance(value, jax_adapter.Tracer)
-    sharding = None if is_traced else getattr(value, "sharding", None)
-    shape = value.shape if hasattr(value, "shape") else np.shape(value)
-    return jax.ShapeDtypeStruct(shape, jax_adapter.dtype_of(value), sharding=sharding)
 
 
 def abstract_result(inputs: Sequence[Any], outcome: Outcome, values: Sequence[Any]) -> Any:
@@ -59,7 +50,7 @@ class _Tracing(Transformed):
     def _flat_function(self, call: Call) -> Callable[..., Any]:
         self._admit(call)
         guards.require_arrays(call.flat.layout, call.flat.layout.leaves, call.flat.leaves)
-        return self._body(call).named()
+        return self._body(call, may_return_captured=True).named()
 
 
 class EvalShape(_Tracing):

@@ -9,9 +9,9 @@ from compat._core.annotations import AxisAnnotations, is_axis
 from compat._core.boundary import Body, Outcome
 from compat._core.transformed import Call, Transformed
 from tree_mode import jax_adapter
+from tree_mode.assignment import Assignment
 from tree_mode.errors import PrefixError
 from tree_mode.layout import Flat, listing
-from tree_mode.prefixes import Assignment
 
 
 class OverAxis(Transformed):

@@ -54,10 +54,10 @@ def _branch(
     written, new = state.settle(attempt, "branches")
     every = [outcome.changes for outcome in state.outcomes]
     renewed = frozenset().union(*(changes.renewed for changes in every))
-    union = dataclasses.replace(
-        every[0], writes=tuple(state.indices), renewed=renewed, write_plan=None
-    )
-    return Outcome(union), [*written, *new]
+    writes = tuple(sorted({index for changes in every for index in changes.writes}))
+    union = dataclasses.replace(every[0], writes=writes, renewed=renewed, write_plan=None)
+    by_index = dict(zip(state.indices, written, strict=True))
+    return Outcome(union), [*(by_index[index] for index in writes), *new]
 
 
 @user_facing

@@ -14,11 +14,12 @@ from compat._core.boundary import Body, Output, Step
 from compat._core.callee import Cache, Callee, cached_under
 from compat._core.lifting import lift
 from compat._core.modes import Mode
+from compat._core.overlap import find_overlap, stored_closures
 from compat._core.parameters import Parameters
 from tree_mode.layout import ARGUMENT, ATTRIBUTE, Flat, Layout
 from tree_mode.picking import picker
 from tree_mode.plan import Planner
-from tree_mode.rebuild import roots_of
+from tree_mode.rebuild import roots_of, with_states_copied
 from tree_mode.walk import walk
 
 Traced = Callable[..., Output]
@@ -34,7 +35,7 @@ class _Binding(NamedTuple):
     def invoke(self, function: Callable[..., Any], roots: list[Any]) -> Any:
         keywords = {name: roots[at] for name, at in self.kwargs}
         result = function(*(roots[at] for at in self.args), **keywords)
-        return result if self.carry is None else Step(None, self.carry, result)
+        return with_states_copied(result) if self.carry is None else Step(None, self.carry, result)
 
 
 class ControlFlow:
@@ -76,9 +77,6 @@ class ControlFlow:
         self.flat: Flat = self._planner.flatten(roots)
         if observer.active:
             observer.active.called(None, self._functions, self.flat, mode, ())
-        self._captured = [callee.captured() for callee in self._callees]
-        for callee, captured in zip(self._callees, self._captured, strict=True):
-            callee.drop_stale_programs(captured)
 
     def _new_planner(self, size: int) -> Planner:
         names = [""] * size
@@ -90,14 +88,17 @@ class ControlFlow:
         return Planner(names, contexts, walks_first=1)
 
     def _traced(self, callee: Callee, binding: _Binding) -> Traced:
-        layout = self.flat.layout
-        key = binding, layout, self._mode
-        traced: Traced | None = callee.program(key)
+        layout, captured = self.flat.layout, callee.captured()
+        callee.drop_stale_programs(captured)
+        overlap = find_overlap(self.flat, captured)
+        key = binding, layout, self._mode, overlap
+        traced: Traced | None = callee.program(key, self.flat)
         if traced is None:
-            boundary.admit(self._seen_by(binding), self._mode)
+            self._mode.backend.check_inputs(self._seen_by(binding).layout)
             guards.require_arrays(layout, layout.leaves, self.flat.leaves)
-            body = Body(callee, binding.invoke, layout, self._mode)
-            traced = callee.keep(key, body.traced_once(), layout)
+            closures = stored_closures(self.flat)
+            body = Body(callee, binding.invoke, layout, self._mode, overlap, closures)
+            traced = callee.keep(key, body.traced_once(), self.flat)
         return traced
 
     def _seen_by(self, binding: _Binding) -> Flat:
@@ -121,7 +122,7 @@ class ControlFlow:
             program = _jitted(combine, layout, traced)
             self._programs.put(key, (traced, program))
         output = program(static, dynamic, list(self.flat.leaves))
-        return boundary.finish(self.flat, self._captured, *output)
+        return boundary.finish(self.flat, *output)
 
 
 def _jitted(combine: Callable[..., Output], layout: Layout, traced: list[Traced]) -> Any:

@@ -13,12 +13,13 @@ from compat._core.lifting import lift, signature_of
 from compat._core.parameters import Names
 from compat._core.transformed import Call, Transformed, with_decorator_form
 from compat._transforms import tangents as forms
-from compat._transforms.abstract import to_abstract
 from compat._transforms.differentiable import Differentiated, argument_numbers
 from tree_mode import jax_adapter, kinds
+from tree_mode.assignment import Assignment
 from tree_mode.errors import ArgumentError, BackwardRuleError
+from tree_mode.jax_adapter import to_abstract
 from tree_mode.layout import PLAIN, Layout
-from tree_mode.prefixes import Assignment, Spec
+from tree_mode.prefixes import Spec
 from tree_mode.rebuild import rebuild, rebuild_below, roots_of
 from tree_mode.walk import walk
 
@@ -144,7 +145,7 @@ class _Rules:
             saved.append(walk([pair[1]], ["residuals"]))
             return pair[0]
 
-        body = dataclasses.replace(self.body, callee=self.fwd, invoke=invoke)
+        body = dataclasses.replace(self.body, callee=self.fwd, invoke=invoke, overlap=())
         values = self._conform(leaves, body(*leaves))
         static = {
             i: leaves[layout.leaf_numbers[i]] for i in layout.leaves_below(*self.static_slots)

@@ -6,10 +6,13 @@ from typing import Any
 from compat._core.boundary import Body, Outcome
 from compat._core.transformed import Call
 from compat._transforms import tangents as forms
+from compat._transforms.refs import RefsByValue
 from tree_mode import flax_adapter, jax_adapter
+from tree_mode.assignment import Assignment
 from tree_mode.errors import ArgumentError, PrefixError, UnsupportedError
 from tree_mode.layout import Layout, Slot
-from tree_mode.prefixes import Assignment, Path, Rule, Spec
+from tree_mode.paths import Path
+from tree_mode.prefixes import Rule, Spec
 from tree_mode.rebuild import rebuild_below
 from tree_mode.snapshot import holds_tracer
 from tree_mode.walk import walk
@@ -59,13 +62,11 @@ class Differentiable:
     ) -> None:
         self._call, self._has_aux = call, has_aux
         self._body = make_body(call, self._invoke, returns_only_arrays=False)
-        self.selected = selected
-        objects = call.flat.objects
-        # JAX differentiates values, so a ref is read before and written after.
-        self._refs = dict.fromkeys(
-            index for index in selected if jax_adapter.is_ref(objects[index])
-        )
-        self.primals = [objects[i][...] if i in self._refs else objects[i] for i in selected]
+        self._mains: list[Any] = []
+        self._positions = [call.flat.layout.leaf_numbers[index] for index in selected]
+        self._refs = RefsByValue.among(call.flat.leaves, self._positions)
+        self._leaves = self._refs.read(call.flat.leaves)
+        self.primals = [self._leaves[at] for at in self._positions]
 
     def _invoke(self, function: Callable[..., Any], roots: list[Any]) -> Any:
         result = self._call.form.invoke(function, roots)
@@ -74,26 +75,25 @@ class Differentiable:
                 f"With `has_aux=True`, `{self._body.callee.name}` must return a pair "
                 f"(value, aux), not {jax_adapter.describe(result)}."
             )
-        self._main = result[0] if self._has_aux else result
+        self._mains.append(result[0] if self._has_aux else result)
         return result
 
     def __call__(self, arrays: Sequence[Any]) -> tuple[Any, list[Any]]:
-        layout, leaves = self._call.flat.layout, list(self._call.flat.leaves)
-        for index, array in zip(self.selected, arrays, strict=True):
-            is_ref = index in self._refs
-            leaves[layout.leaf_numbers[index]] = jax_adapter.new_ref(array) if is_ref else array
-        outcome, values = self._body(*leaves)
-        for index, value in zip(outcome.changes.outputs, values, strict=True):
+        leaves = list(self._leaves)
+        for at, array in zip(self._positions, arrays, strict=True):
+            leaves[at] = array
+        outcome, values = self._refs.call(self._body, leaves)
+        for index, value in zip(outcome.changes.outputs, values, strict=False):
             if not isinstance(value, jax_adapter.Tracer) and holds_tracer(value):
                 raise ArgumentError(
                     f"`{outcome.changes.after.name(index)}` is a {type(value).__name__} that holds "
                     "traced arrays. Register its class as a pytree."
                 )
-        values += [leaves[layout.leaf_numbers[index]][...] for index in self._refs]
         traced = [isinstance(value, jax_adapter.Tracer) for value in values]
         self._outcome: Outcome = outcome
         self._constants = {at: value for at, value in enumerate(values) if not traced[at]}
-        main, self._main = self._main, None
+        main = self._mains[0]  # a guard may have tried the function once more
+        self._mains.clear()
         return main, [value if traced[at] else None for at, value in enumerate(values)]
 
     def flat_output(self, arrays: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -106,11 +106,7 @@ class Differentiable:
     def finish(self, aux: list[Any]) -> Any:
         """Write back, and return the function's own result."""
         values = [self._constants.get(at, value) for at, value in enumerate(aux)]
-        count = len(values) - len(self._refs)
-        result = self._call.finish(self._outcome, values[:count])
-        for index, value in zip(self._refs, values[count:], strict=True):
-            self._call.flat.objects[index][...] = value
-        return result
+        return self._call.finish(self._outcome, self._refs.write(self._call.flat.leaves, values))
 
 
 def select(

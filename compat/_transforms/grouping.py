@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from compat._core.boundary import Body, Outcome, Output, Retry
+from tree_mode import jax_adapter
 
 
 class Grouped:
@@ -12,8 +13,9 @@ class Grouped:
     def __init__(self, body: Body, leaves: Sequence[Any], mapped: Sequence[int]) -> None:
         """Only the leaves at the `mapped` positions go through JAX. The others are captured."""
         self._body, self._leaves, self._mapped = body, leaves, mapped
-        self.output: Output | None = None
-        """As it was inside the trace."""
+        self.outcome: Outcome | None = None
+        self.batched: list[bool] = []
+        """Whether each output varied along a mapped axis."""
 
     def run(
         self,
@@ -36,7 +38,8 @@ class Grouped:
             if any(prefix not in known for prefix in needed):
                 learn(needed)  # only a function of the user's can give a prefix unannounced
                 raise Retry
-            self.output, order[:] = (outcome, values), map(known.index, needed)
+            self.outcome, order[:] = outcome, map(known.index, needed)
+            self.batched = list(map(jax_adapter.is_batched, values))
             groups: list[list[Any]] = [[] for _ in known]
             for group, value in zip(order, values, strict=True):
                 groups[group].append(value)
@@ -49,6 +52,6 @@ class Grouped:
                 groups = wrap(flat, list(known))(*(self._leaves[at] for at in self._mapped))
             except Retry:
                 continue
-            assert self.output is not None
+            assert self.outcome is not None
             remaining = list(map(iter, groups))
-            return self.output[0], [next(remaining[group]) for group in order]
+            return self.outcome, [next(remaining[group]) for group in order]

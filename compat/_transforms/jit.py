@@ -15,8 +15,9 @@ from compat._core.transformed import Cached, Call, with_decorator_form
 from compat._transforms import stages
 from compat._transforms.partitioned import Direct, Partition, Partitioned, Variant
 from tree_mode import jax_adapter
+from tree_mode.assignment import Assignment
 from tree_mode.errors import PrefixError
-from tree_mode.prefixes import ANY, Assignment
+from tree_mode.prefixes import ANY
 from tree_mode.rebuild import roots_of
 from tree_mode.walk import walk
 
@@ -101,6 +102,8 @@ class Jit(Cached):
 
     def _run(self, call: Call) -> Any:
         program: Program = self._program(call)
+        if jax_adapter.jit_is_disabled():  # with no trace cache, a retry would run it twice
+            return call.finish(*self._body(call)(*call.flat.leaves))
         return program.compiled.run(lambda variant: program.call(call, variant, variant.function))
 
     @user_facing

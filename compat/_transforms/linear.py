@@ -9,10 +9,10 @@ import jax
 from compat._core.tracebacks import user_facing
 from compat._core.transformed import Call, Transformed
 from compat._transforms import tangents as forms
-from compat._transforms.abstract import to_abstract
 from compat._transforms.differentiable import Differentiable, refuse_reduce_axes, select
 from tree_mode import jax_adapter
 from tree_mode.errors import ArgumentError
+from tree_mode.jax_adapter import to_abstract
 from tree_mode.layout import PLAIN
 from tree_mode.rebuild import rebuild_below
 

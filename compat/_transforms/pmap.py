@@ -13,7 +13,7 @@ from compat._core.transformed import Cached, Call, transform
 from compat._transforms import axes
 from compat._transforms.partitioned import Partition, Partitioned
 from tree_mode import jax_adapter
-from tree_mode.prefixes import Assignment
+from tree_mode.assignment import Assignment
 
 
 class Pmap(axes.OverAxis, Cached):

@@ -1,5 +1,6 @@
 """`remat`: recompute in the backward pass instead of saving."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,9 @@ import jax
 from compat._core import guards
 from compat._core.parameters import Names, Numbers
 from compat._core.transformed import Cached, Call, transform
+from compat._transforms.refs import RefsByValue
 from tree_mode import jax_adapter
-from tree_mode.prefixes import Assignment
+from tree_mode.assignment import Assignment
 
 
 class Remat(Cached):
@@ -35,10 +37,20 @@ class Remat(Cached):
             )
             each = Assignment.of(call.flat, specs, "prevent_cse").of_leaves()
             prevent_cse = tuple(each) if len(set(each)) > 1 else all(each)
-        return jax.checkpoint(self._body(call).named(), prevent_cse=prevent_cse, **self._options)
+        body = self._body(call)
+
+        @functools.cache
+        def checkpointed(ref_positions: tuple[int, ...]) -> Any:
+            function = body.named(lambda *values: RefsByValue(ref_positions).call(body, values))
+            return jax.checkpoint(function, prevent_cse=prevent_cse, **self._options)
+
+        return checkpointed
 
     def _run(self, call: Call) -> Any:
-        return call.finish(*self._program(call)(*call.flat.leaves))
+        leaves = call.flat.leaves
+        refs = RefsByValue.among(leaves, range(len(leaves)))
+        outcome, values = self._program(call)(refs.positions)(*refs.read(leaves))
+        return call.finish(outcome, refs.write(leaves, values))
 
 
 @transform

@@ -16,8 +16,11 @@ from compat._transforms import axes
 from compat._transforms.write_set import WriteSet, check_loop_edits
 from graph_mode.filters import FilterRule
 from tree_mode import flax_adapter
+from tree_mode.assignment import Assignment
 from tree_mode.errors import ControlFlowError, PrefixError
-from tree_mode.prefixes import Assignment, Branch, Path, Prefix, Spec
+from tree_mode.paths import Path
+from tree_mode.prefixes import Branch, Prefix, Spec
+from tree_mode.rebuild import with_states_copied
 
 
 class _Axis(enum.Enum):
@@ -127,7 +130,7 @@ class Scan(axes.OverAxis, Cached):
         def invoke(function: Callable[..., Any], roots: list[Any]) -> Any:
             result = form.invoke(function, roots)
             if root is None or position is None:
-                return result
+                return with_states_copied(result)
             if position < 0:
                 return Step(None, root, result)
             if not isinstance(result, (tuple, list)) or len(result) != len(out_spec.children):
@@ -135,7 +138,9 @@ class Scan(axes.OverAxis, Cached):
                     f"`out_axes` has {len(out_spec.children)} entries, so `{name}` must return a "
                     "tuple of that many. If it returns only the carry, pass `out_axes=Carry`."
                 )
-            return Step(_replace_at(result, position, None), root, result[position])
+            return Step(
+                with_states_copied(_replace_at(result, position, None)), root, result[position]
+            )
 
         body = self._mapped_body(call, prefixes, invoke=invoke)
         loop = _Loop(body, prefixes, -1 if root is None else layout.roots[root], self._options)
@@ -145,10 +150,10 @@ class Scan(axes.OverAxis, Cached):
         program, prefixes = self._program(call)
         try:
             output = program(*call.flat.leaves)
-        except (TypeError, ValueError, IndexError):
+        except (TypeError, ValueError, IndexError, AssertionError):
             axes.check_sizes(call.flat, prefixes.of_leaves(), self._options["length"])
             raise
-        result, objects = boundary.finish(call.flat, (call.captured,), *output)
+        result, objects = boundary.finish(call.flat, *output)
         root, layout = self._carry_root(call), call.flat.layout
         if root is None or self._carry_out is None:
             return result
@@ -172,7 +177,10 @@ class _Loop:
         self.restarting = {index for index, axis in specs.items() if axis is _Axis.RESTART}
 
     def __call__(self, *leaves: Any) -> Output:
-        numbers, state = self.layout.leaf_numbers, WriteSet(self.layout, leaves, self.carry)
+        numbers, state = (
+            self.layout.leaf_numbers,
+            WriteSet(self.layout, leaves, self.carry, self.mapped),
+        )
         xs = [_move(leaves[numbers[index]], axis, 0) for index, axis in self.mapped.items()]
 
         def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], dict[int, Any]]:
@@ -180,7 +188,7 @@ class _Loop:
             for index, value in zip(self.mapped, slices, strict=True):
                 current[numbers[index]] = value
             state.expect(zip(state.indices, carry, strict=True))
-            carry, outputs = state.step(self.traced, current, stacked=self.mapped)
+            carry, outputs = state.step(self.traced, current)
             check_loop_edits(state.outcomes[-1])
             carried = set(state.indices)
             return carry, {index: value for index, value in outputs.items() if index not in carried}

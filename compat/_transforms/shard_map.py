@@ -10,9 +10,9 @@ from compat._core.boundary import Outcome
 from compat._core.transformed import Call, Transformed, transform
 from compat._transforms.grouping import Grouped
 from tree_mode import jax_adapter
+from tree_mode.assignment import Assignment
 from tree_mode.errors import ArgumentError, PrefixError
 from tree_mode.layout import listing
-from tree_mode.prefixes import Assignment
 
 _REPLICATED = jax.sharding.PartitionSpec()
 
@@ -55,9 +55,9 @@ class ShardMap(Transformed):
         try:
             outcome, values = grouped.run(wrap, [s for s in likely if s is not None], _output_specs)
         except ValueError as error:
-            if grouped.output is None:
+            if grouped.outcome is None:
                 raise
-            outcome = grouped.output[0]
+            outcome = grouped.outcome
             outputs = zip(outcome.changes.outputs, _output_specs(outcome), strict=True)
             lines = [f"{outcome.changes.after.name(index)}: {spec}" for index, spec in outputs]
             raise PrefixError(

@@ -7,9 +7,10 @@ from compat._core.boundary import Output
 from compat._core.callee import Callee
 from compat._core.tracebacks import user_facing
 from compat._core.transformed import Call
-from compat._transforms.abstract import abstract_result, to_abstract
+from compat._transforms.abstract import abstract_result
 from compat._transforms.partitioned import Variant
 from tree_mode.errors import ArgumentError, CaptureError
+from tree_mode.jax_adapter import to_abstract
 from tree_mode.layout import first_difference
 from tree_mode.rebuild import rebuild, roots_of
 
@@ -27,6 +28,7 @@ class Execution:
     ) -> None:
         self._enter, self._callee, self._run, self._variant = enter, callee, run, variant
         self._programs, self.form, self.layout = callee.programs, call.form, call.flat.layout
+        self._overlap = set(call.overlap)
         self.inputs = list(map(to_abstract, call.flat.leaves))
         self.args: tuple[Any, ...] = ()
         self.kwargs: dict[str, Any] = {}
@@ -36,10 +38,10 @@ class Execution:
     def __call__(self, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self._enter(*self._with_statics(self.args + args, self.kwargs | kwargs))
         self._callee.drop_stale_programs(call.captured)
-        if self._callee.programs is not self._programs:
+        if self._callee.programs is not self._programs or not set(call.overlap) <= self._overlap:
             raise CaptureError(
-                f"A module that `{self._callee.name}` captures has changed since it was lowered. "
-                "Lower it again, or pass the module as an argument."
+                f"A module that `{self._callee.name}` captures has changed since it was lowered, "
+                "or is now passed too. Lower it again, or pass the module only as an argument."
             )
         layout = call.flat.layout
         if call.form.keywords != self.form.keywords or (

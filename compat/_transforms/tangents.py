@@ -10,7 +10,7 @@ import numpy as np
 from tree_mode import flax_adapter, jax_adapter, kinds
 from tree_mode.errors import ArgumentError
 from tree_mode.layout import ATTRIBUTE, PLAIN, Layout, Slot
-from tree_mode.prefixes import state_paths
+from tree_mode.paths import state_paths
 from tree_mode.rebuild import rebuild_below
 from tree_mode.walk import walk
 

@@ -36,14 +36,13 @@ class Vmap(axes.OverAxis):
         try:
             output = grouped.run(wrap, likely)
         except (TypeError, ValueError):
-            if grouped.output is None:
+            if (outcome := grouped.outcome) is None:
                 axes.check_sizes(call.flat, leaf_axes, self._options["axis_size"])
                 raise
-            outcome, values = grouped.output
-            found = zip(outcome.changes.outputs, outcome.output_prefixes(), values, strict=True)
-            varying = [
-                i for i, axis, value in found if axis is None and jax_adapter.is_batched(value)
-            ]
+            found = zip(
+                outcome.changes.outputs, outcome.output_prefixes(), grouped.batched, strict=True
+            )
+            varying = [index for index, axis, is_batched in found if axis is None and is_batched]
             if varying:
                 raise axes.unmapped_but_varying("vmap", outcome, varying) from None
             raise

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from compat._core.annotations import is_axis
 from compat._core.boundary import Outcome, Output, Retry
 from tree_mode import jax_adapter, kinds
+from tree_mode.changes import EditedKey
 from tree_mode.errors import ControlFlowError
 from tree_mode.layout import PLAIN, Layout, Slot, listing
 
@@ -16,14 +17,15 @@ T = TypeVar("T")
 class WriteSet:
     """Grows until it covers what the traces write. The other leaves stay constants."""
 
-    def __init__(self, layout: Layout, leaves: Sequence[Any], carry: Slot = -1) -> None:
-        self._layout, self._leaves = layout, leaves
+    def __init__(
+        self, layout: Layout, leaves: Sequence[Any], carry: Slot = -1, stacked: Collection[int] = ()
+    ) -> None:
+        self._layout, self._leaves, self._stacked = layout, leaves, stacked
         # Guessing that the plain arrays of a carry change saves a retry in most loops.
-        self.indices = [
-            index
-            for index in sorted(layout.leaves_below(carry))
-            if layout.entries[index].context & PLAIN and not jax_adapter.is_ref(self._leaf(index))
-        ]
+        guess = [i for i in layout.leaves_below(carry) if layout.entries[i].context & PLAIN]
+        if jax_adapter.jit_is_disabled():  # a retry would run the user's function again
+            guess = [index for index in layout.leaves if index not in stacked]
+        self.indices = sorted(i for i in guess if not jax_adapter.is_ref(self._leaf(i)))
         self._types: dict[int, dict[str, None]] = defaultdict(dict)
         self._in_user_code = False
         self.outcomes: list[Outcome] = []
@@ -45,13 +47,12 @@ class WriteSet:
         self,
         function: Callable[..., Output],
         leaves: Sequence[Any],
-        stacked: Collection[int] = (),
     ) -> tuple[list[Any], dict[int, Any]]:
         """Run the function. Returns the new state, and all its outputs by entry."""
         self._in_user_code = True
         outcome, values = function(*leaves)
         self._in_user_code = False
-        needed = set(outcome.changes.writes).difference(stacked)
+        needed = set(outcome.changes.writes).difference(self._stacked)
         if not needed.issubset(self.indices):
             self.indices = sorted(needed.union(self.indices))
             raise Retry
@@ -86,6 +87,11 @@ class WriteSet:
                 ) from None
 
 
+def _fills_placeholder(key: EditedKey) -> bool:
+    """Whether state takes the place of a static value, as a cache takes that of None."""
+    return key.new is not None and key.old is not None and key.old < 0
+
+
 def check_loop_edits(outcome: Outcome) -> None:
     """A step is traced once, so it can only add or replace state that is stacked over the steps."""
     changes, prefixes = outcome.changes, outcome.prefixes
@@ -108,7 +114,8 @@ def check_loop_edits(outcome: Outcome) -> None:
             is_kept &= old.kind.tag(old.aux, old.keys) == new.kind.tag(new.aux, new.keys)
         else:
             is_kept = all(
-                is_stacked(changes.before, key.old) and is_stacked(changes.after, key.new)
+                is_stacked(changes.after, key.new)
+                and (is_stacked(changes.before, key.old) or _fills_placeholder(key))
                 for key in keys
             )
         if not (keys and is_kept):

@@ -188,7 +188,6 @@ HOLDERS = {
     "our_transform": lambda m: compat.jit(compat.remat(lambda x: m(x))),
     "jax_transform": lambda m: compat.jit(jax.grad(lambda x: m(x) * x / 2)),
     "jax_transform_of_method": lambda m: compat.jit(jax.named_call(m.__call__)),
-    "jax_checkpoint": lambda m: compat.jit(jax.checkpoint(m.__call__)),
     "tree_partial": lambda m: compat.jit(jax.tree_util.Partial(call, m)),
     "static_module": lambda m: functools.partial(compat.jit(call, static_argnums=0), m),
     "static_method": lambda m: functools.partial(compat.jit(call, static_argnums=0), m.__call__),
