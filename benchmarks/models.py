@@ -1,5 +1,7 @@
 """The models of the benchmark. They are narrow, so that overhead shows."""
 
+import functools
+
 import jax.numpy as jnp
 import optax
 from flax import nnx
@@ -49,9 +51,14 @@ def depth(kind, arrays):
     return max(2, round(arrays / ARRAYS_PER_LAYER[kind]))
 
 
-def make_model(kind, arrays, tied=False):
+@functools.cache
+def _initialised(kind, arrays):
     rngs, layer = nnx.Rngs(0), {"mlp": Dense, "transformer": Block}[kind]
-    model = Stack([layer(rngs) for _ in range(depth(kind, arrays))])
+    return Stack([layer(rngs) for _ in range(depth(kind, arrays))])
+
+
+def make_model(kind, arrays, tied=False):
+    model = compat.clone(_initialised(kind, arrays))
     if tied:
         model.layers[1].linear.kernel = model.layers[0].linear.kernel
     return model

@@ -117,6 +117,7 @@ def walks(monkeypatch):
 def test_a_change_misses_the_plan(change, walks):
     planner, m = plan.Planner(["m"], [ARGUMENT]), model()
     before = planner.flatten([m]).layout
+    assert planner.flatten([m]).layout is before
     change(m)
     after = planner.flatten([m])
     assert after.layout != before

@@ -77,8 +77,11 @@ class _Shape:
         static_positions = [at[~number] for number in range(len(layout.statics))]
         self.pick_statics = picker(static_positions + self._records)
         self.pick_states = picker(self._states)
-        self.pick_identities = picker([at[index] for index in layout.identities])
-        self._distinct: list[int] = []  # the last ids that were found to hold no alias
+        unique = [(at[i], layout.entries[i].kind is kinds.VARIABLE) for i in layout.identities]
+        self.pick_variables = picker([position for position, is_plain in unique if is_plain])
+        self.pick_containers = picker([position for position, is_plain in unique if not is_plain])
+        self._distinct_metadata: list[Any] = []
+        self._last_metadata: list[Any] = []
         self.pick_firsts = picker([first for first, _ in self._repeats])
         self.pick_repeats = picker([again for _, again in self._repeats])
         self.leaf_checks = self._leaf_checks(flat)
@@ -142,7 +145,9 @@ class _Shape:
 
     def gather(self, roots: Sequence[Any]) -> "_View | None":
         """None unless the objects have this shape."""
-        pool, extras, metadata = list(roots), list[Any](), list[Any]()
+        pool = list(roots)
+        extras: list[Any] = []
+        metadata: list[Any] = []
         for group, pick, types, sizes, keys in self.steps:
             members = pick(pool)
             if list(map(type, members)) != types:
@@ -163,7 +168,8 @@ class _Shape:
                 if list(map(len, members)) != sizes:
                     return None
                 if group != _SEQUENCES:
-                    if (found := reduce(iadd, members, list[Any]())) != keys:
+                    found: list[Any] = reduce(iadd, members, [])
+                    if found != keys:
                         return None
                     if group == _NUMBERED_DICTS:
                         extras += found  # their types count too, since 1 == 1.0 == True
@@ -171,16 +177,29 @@ class _Shape:
         for pick, allowed in self.leaf_checks:
             if not allowed.issuperset(map(type, pick(pool))):
                 return None
-        addresses = list(map(id, self.pick_identities(pool)))
-        if addresses != self._distinct:
-            if len(set(addresses)) != len(addresses):
-                return None
-            self._distinct = addresses
+        if not self._are_distinct(pool, metadata):
+            return None
         if self._repeats and not kinds.identical(self.pick_firsts(pool), self.pick_repeats(pool)):
             return None
         values = [*self.pick_statics(pool), *extras]
         flags = flax_adapter.module_flags(self.pick_states(pool))
         return _View(pool, values, list(map(type, values)), flags, metadata)
+
+    def _are_distinct(self, pool: list[Any], metadata: list[Any]) -> bool:
+        """Whether no new alias has appeared."""
+        # Variables with different metadata dicts are different, and `is` is cheaper than `id`.
+        if not kinds.identical(metadata, self._distinct_metadata):
+            if not _distinct(self.pick_variables(pool)):
+                return False
+            # Remembering pays only for objects that come again.
+            if kinds.identical(metadata[:1], self._last_metadata) and _distinct(metadata):
+                self._distinct_metadata = metadata
+            self._last_metadata = metadata[:1]
+        return _distinct(self.pick_containers(pool))
+
+
+def _distinct(objects: Sequence[Any]) -> bool:
+    return len(set(map(id, objects))) == len(objects)
 
 
 class _View(NamedTuple):
