@@ -1,6 +1,7 @@
 """examples/legacy is audited on Flax 0.10 and migrated, and then runs on this Flax.
 
 On a later Flax, COMPAT_TEST_LEGACY_PYTHON names a Python that has Flax 0.10 and this package.
+If that Python is missing, the tests are skipped, or fail if the variable CI is set.
 """
 
 import inspect
@@ -59,7 +60,10 @@ class Migration(NamedTuple):
 
 def legacy_python():
     if python := os.environ.get("COMPAT_TEST_LEGACY_PYTHON"):
-        return python
+        if shutil.which(python):
+            return python
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"COMPAT_TEST_LEGACY_PYTHON names {python}, which does not exist")
     if flax_adapter.STATE_HOLDS_VARIABLES:
         pytest.skip("needs Flax 0.10, here or in COMPAT_TEST_LEGACY_PYTHON")
     if "abstracted_axes" not in inspect.signature(jax.jit).parameters:
@@ -98,6 +102,15 @@ def load(migration, monkeypatch):
     yield load
     jax.config.update("jax_threefry_partitionable", setting)
     sys.modules.pop("model", None)
+
+
+@pytest.mark.parametrize(("ci", "outcome"), [("", pytest.skip), ("true", pytest.fail)])
+def test_a_missing_python_fails_only_in_ci(monkeypatch, tmp_path, ci, outcome):
+    monkeypatch.setenv("COMPAT_TEST_LEGACY_PYTHON", str(tmp_path / "python"))
+    monkeypatch.setenv("CI", ci)
+    with pytest.raises((pytest.skip.Exception, pytest.fail.Exception), match="not exist") as caught:
+        legacy_python()
+    assert caught.type is outcome.Exception
 
 
 def assert_same(got, want):
