@@ -1,6 +1,7 @@
 """The `compat` command."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from importlib import metadata
@@ -32,9 +33,20 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(words: list[str]) -> argparse.Namespace:
+    """Python also takes `-mpytest`, after which argparse would go on reading our options."""
+    parser = build_parser()
+    at = next((at for at, word in enumerate(words) if re.match(r"-m\w", word)), None)
+    if at and words[0] in ("run", "audit"):
+        before = parser.parse_args(words[:at])
+        if before.module is None and not before.script:
+            words = [*words[:at], "-m", words[at][2:], *words[at + 1 :]]
+    return parser.parse_args(words)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one subcommand and return its exit status."""
-    args = build_parser().parse_args(argv)
+    args = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         status: int = COMMANDS[args.command].run(args)
     except ToolError as error:

@@ -144,6 +144,12 @@ class Code(enum.Enum):
         "Flax's mode switches and nnx.prefix are for Flax's own transforms",
         "use compat.set_graph_mode, compat.set_graph_updates or compat.prefix",
     )
+    DICT_ORDER = (
+        "NC305",
+        "Flax sorts the keys of a module's dict when it rebuilds the module, and compat keeps "
+        "their order",
+        "if the results depend on the order, loop over sorted(...) to keep Flax's",
+    )
 
     def __init__(self, id: str, meaning: str, fix: str) -> None:
         self.id = id

@@ -49,6 +49,12 @@ class Program:
             sys.path[0] = str(Path.cwd() if self.is_module else Path(self.target).resolve().parent)
         # pytest warns about a plugin's package that was imported before it, unless it says this.
         compat.__doc__ = f"{compat.__doc__}\nPYTEST_DONT_REWRITE"
+        own = importlib.machinery.PathFinder.find_spec("compat", sys.path[:1])
+        if own and own.origin and not os.path.samefile(own.origin, compat.__file__):
+            raise ToolError(
+                f"{own.origin} has the name of nnx-compat's `compat` package, so the program "
+                "could not import it. Rename that module, or move it into a package."
+            )
         if self.is_module:
             package = self.target.partition(".")[0]
             if not package or importlib.util.find_spec(package) is None:
@@ -56,6 +62,8 @@ class Program:
         elif not os.access(self.target, os.R_OK):
             cause = "permission denied" if os.path.exists(self.target) else "no such file"
             raise ToolError(f"cannot open {self.target}: {cause}")
+        elif self.target.lower().endswith(".ipynb"):  # Its JSON may even be valid Python.
+            raise ToolError(f"{self.target} is a notebook: export it to a script, and run that")
 
     def run(self) -> int:
         """Returns the exit status. A failure is printed as Python prints it."""

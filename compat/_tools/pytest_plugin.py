@@ -66,6 +66,16 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
     report.result = items
 
 
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    for item in items:
+        marks = item.callspec.marks if hasattr(item, "callspec") else ()
+        if any(mark.name == "graph_mode" for mark in marks):
+            raise pytest.UsageError(
+                f"{item.nodeid}: the graph_mode marker goes on a test, a class or a module, "
+                "not in pytest.param"
+            )
+
+
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, None]:
     """Around the fixtures too."""

@@ -142,7 +142,8 @@ class ContainerRecord(Location):
     attribute: str
     kind: Literal["list", "dict", "other"]
     """`list`, or `dict` with string keys: exactly that type, with no such container inside.
-    `other`: a tuple, a nested container, other keys, or a None that a module replaces later."""
+    `other`: a tuple, a nested container, other keys, a None that a module replaces later, or
+    state that replaces another static value."""
 
 
 @dataclass(frozen=True, kw_only=True)

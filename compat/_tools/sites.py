@@ -8,6 +8,8 @@ import libcst as cst
 from compat._tools.api_names import FUNCTIONS, OPTIMIZER, Origin
 from compat._tools.source import Source, Span
 
+_UNPACKING = cst.Element | cst.StarredElement | cst.Tuple | cst.List
+
 
 class Form(enum.Enum):
     CALL = "t(f) or @t(...)"
@@ -54,15 +56,15 @@ def find_sites(source: Source) -> list[SourceSite]:
 
 def references(source: Source) -> list[cst.Name | cst.Attribute]:
     """The names and dotted names that are read, not those that are assigned or deleted."""
-    nodes: list[cst.Name | cst.Attribute] = [
-        *source.nodes(cst.Name),
-        *(node for node in source.nodes(cst.Attribute) if not _is_target(source, node)),
-    ]
-    return sorted((node for node in nodes if source.bindings(node)), key=source.span)
+    nodes: list[cst.Name | cst.Attribute] = [*source.nodes(cst.Name), *source.nodes(cst.Attribute)]
+    read = (node for node in nodes if source.bindings(node) and not is_target(source, node))
+    return sorted(read, key=source.span)
 
 
-def _is_target(source: Source, node: cst.CSTNode) -> bool:
-    return getattr(source.parent(node), "target", None) is node
+def is_target(source: Source, node: cst.CSTNode) -> bool:
+    while isinstance(parent := source.parent(node), _UNPACKING):
+        node = parent
+    return isinstance(parent, cst.AsName) or getattr(parent, "target", None) is node
 
 
 def _describe(

@@ -177,3 +177,12 @@ def test_later_and_foreign_optimizers_are_not_reported(project):
     )
     result = project.rewrite(text)
     assert (result.text, result.notes) == (text, [])
+
+
+def test_a_global_is_not_the_model_of_an_optimizer_that_is_passed_in(project):
+    project.write(PROGRAM + "model = Net()\n")
+    result = project.migrate(audit(project, use(project, "opt.^update", names=["model"])))
+    assert_held(result, "has no name for its model")
+    project.write(PROGRAM + "model = Net()\n")
+    update = use(project, "opt.^update", names=["model", "net.model"])
+    assert "opt.update(net.model, grads)" in project.migrate(audit(project, update)).text

@@ -24,8 +24,8 @@ def program(body):
         ("Dict", "self.xs = <{'a': Block()}>"),
         ("Dict", "self.xs = <{}>\nfor i in given: self.xs[f'x{i}'] = Block()"),
         ("data", "self.xs = <{i: Block() for i in given}>"),
-        ("data", "self.xs = <[nnx.relu]>\nself.xs.insert(0, Block())"),
-        ("data", "self.xs = <{'values': Block()}>"),
+        ("List", "self.xs = <[nnx.relu]>\nself.xs.insert(0, Block())"),
+        ("Dict", "self.xs = <{'values': Block()}>"),
         ("data", "self.xs = <(Block(), Block())>"),
         ("data", "self.xs = <[[Block()], [Block()]]>"),
         ("data", "xs = []\nself.xs = <xs>\nxs.append(Block())"),
@@ -89,3 +89,11 @@ def test_the_audit_leads_to_a_file_that_never_mentions_flax(project):
 def test_an_indirect_assignment_is_reported(project, body):
     result = migrate_audited(project, program(body), 5, "list")
     assert (result.text, result.notes) == (program(body), ["a.py:5: NC202"])
+
+
+def test_extending_a_wrapped_container_is_no_finding(project):
+    project.write(program("self.xs = []\nself.xs += given"))
+    fields = {"file": "a.py", "class_name": "Net", "attribute": "xs", "kind": "list"}
+    records = [ContainerRecord(line=line, **fields) for line in (5, 6)]
+    result = project.migrate(project.audit(containers=records))
+    assert (result.notes, "self.xs = compat.data([])" in result.text) == ([], True)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from compat._tools.report import Finding, Site
+
 HEAD = """\
 import jax
 from flax import nnx
@@ -31,3 +33,11 @@ def test_reported_and_left_alone(project, line, code):
     assert (result.text, result.status) == (f"{HEAD}{line}\n", 0)
     assert result.notes == ([f"a.py:5: {code}"] if code else [])
     assert ("Fix: " in result.out) == bool(code)
+
+
+@pytest.mark.parametrize("code", ["NC170", "NC305"])
+def test_a_move_that_may_change_results_is_reported(project, code):
+    project.write("import compat\nfrom flax.nnx import jit, Param\njit(f)\ncompat.jit(f)\n")
+    fields = {"file": "a.py", "transform": "jit", "needs": "tree", "findings": [Finding(code=code)]}
+    audit = project.audit(sites=[Site(line=line, **fields) for line in (3, 4)])
+    assert project.migrate(audit).notes == [f"a.py:3: {code}"]

@@ -69,3 +69,22 @@ def test_flax_legacy_names_stay_legacy(project):
 def test_left_alone(project, text, notes):
     result = project.rewrite(text)
     assert (result.text, result.notes, result.status) == (text, notes, 0)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "nnx.jit = logged(nnx.jit)",
+        "a, nnx.jit = pair; nnx.jit(f)",
+        "with patch() as nnx.jit: nnx.jit(f)",
+        "nnx.graph.flatten(model, ref_index=seen)",
+    ],
+)
+def test_a_function_that_compats_cannot_replace_is_reported(project, body):
+    result = project.rewrite(f"from flax import nnx\n{body}\n")
+    assert (result.status, result.notes) == (0, ["a.py:2: NC301"])
+
+
+def test_a_deleted_name_stays_imported(project):
+    text = project.rewrite("from flax.nnx import jit\njit(f)\ndel jit\n").text
+    assert text == "import compat\nfrom flax.nnx import jit\ncompat.jit(f)\ndel jit\n"

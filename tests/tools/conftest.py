@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import compat
-from compat._core import observer
+from compat._core import boundary, observer
 from compat._tools.api_names import FUNCTIONS
 from compat._tools.cli import main
 from tree_mode import flax_adapter
@@ -53,6 +53,7 @@ def _patched_namespaces():
         (node, {"__setattr__"}),
         (type(node), {"__call__"}),
         (observer, {"active"}),
+        (boundary, {"collect"}),
         (sys, {"argv", "path"}),
     ]
 

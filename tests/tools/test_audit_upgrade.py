@@ -1,6 +1,10 @@
 """What the audit records on Flax 0.10 for the move to later releases."""
 
+import jax
 import pytest
+from flax import nnx
+
+import compat
 
 pytestmark = pytest.mark.usefixtures("old_flax")
 
@@ -82,6 +86,9 @@ def test_plain_containers_are_found_however_they_are_filled(shell):
         model.cache = Tally(X)
         model.late.append(Gain())
         nnx.state(model)
+        model.act = nnx.relu
+        model.act = Gain()
+        model.act = Gain()
     """).report
     assert [(c["line"], c["attribute"], c["kind"]) for c in report["containers"]] == [
         (5, "layers", "list"),
@@ -89,6 +96,7 @@ def test_plain_containers_are_found_however_they_are_filled(shell):
         (8, "pair", "other"),
         (9, "cache", "other"),
         (10, "late", "list"),
+        (17, "act", "other"),
     ]
     assert [f["code"] for f in report["graph_calls"][0]["findings"]] == ["NC203"]
 
@@ -99,3 +107,10 @@ def test_layers_that_keep_the_callers_rngs_are_found(shell):
         nnx.Dropout(0.5, rngs=nnx.Rngs(0))
     """).report
     assert [(r["line"], r["class_name"]) for r in report["rng_layers"]] == [(3, "Dropout")]
+
+
+def test_the_remedy_for_reseed_gives_the_old_random_numbers():
+    old, new = nnx.Rngs(dropout=0), nnx.Rngs(dropout=0)
+    nnx.reseed(old, dropout=1)
+    compat.reseed(new, dropout=1, policy=lambda *_: jax.random.key(1))
+    assert old.dropout() == new.dropout()

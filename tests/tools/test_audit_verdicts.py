@@ -53,7 +53,15 @@ CASES = {
     ),
     "carried write": ("nnx.scan(lambda m, x: (m, m(x)))(Meter(), X)", "tree"),
     "list write": ("nnx.jit(lambda items: items.append(X))([])", "tree", "NC170"),
+    "sliced dict": ("nnx.vmap(lambda d: d.update(a=1.0))({'a': X})", "tree"),
+    "carried dict": ("nnx.fori_loop(0, 2, lambda i, d: d.update(a=-X) or d, {'a': X})", "tree"),
+    "abstract write": ("nnx.eval_shape(lambda d: d.update(a=-X), {'a': X})", "tree"),
     "metadata": ("nnx.jit(lambda m: set_metadata(m.w, tag='a'))(Gain())", "tree", "NC170"),
+    "dict order": (
+        "nnx.jit(lambda m: 1)(Box(d=compat.data({'b': Gain(), 'a': Gain()})))",
+        "tree",
+        "NC305",
+    ),
 }
 
 
@@ -67,6 +75,23 @@ def test_the_verdict_is_the_narrowest_mode_that_works(shell, case):
     for mode in MODES[max(MODES.index(needs) - 1, 0) : MODES.index(needs) + 1]:
         result = shell.compat("run", "--mode", mode, "main.py")
         assert result.status == (mode != needs), result.err
+
+
+@pytest.mark.parametrize(
+    ("line", "verdict"),
+    [
+        ("nnx.jit(lambda s: s)(S)", ("legacy", "NC110")),
+        ("nnx.jit(lambda s: copy(s))(S)", ("tree",)),
+        ("f = nnx.jit(lambda a, b: 1); f(S, copy(S)); f(S, S)", ("shared", "NC103")),
+        ("nnx.jit(lambda s: [copy(s)] * 2)(S)", ("shared", "NC101")),
+        ("nnx.cond(True, lambda s: s, lambda s: s, S)", ("tree",)),
+        ("nnx.scan(lambda s, x: (s, x))(S, X)", ("tree",)),
+    ],
+)
+def test_a_state_gets_the_same_verdict_on_every_flax(shell, line, verdict):
+    """On Flax 0.10 it holds no Variables, but the verdict must hold after the upgrade."""
+    setup = "S, copy = nnx.state(Gain()), functools.partial(jax.tree.map, lambda x: x)"
+    assert [found[2:] for found in shell.audit(f"\n{setup}\n{line}").verdicts] == [verdict]
 
 
 @pytest.mark.parametrize(
@@ -96,3 +121,9 @@ def test_graph_functions_and_optimizers_need_graph_mode_for_aliases(shell):
     """).report
     calls = [(call["name"], call["needs_graph"]) for call in report["graph_calls"]]
     assert calls == [("state", False), ("merge", True), ("split", True), ("Optimizer", True)]
+
+
+def test_a_site_whose_every_call_raised_is_not_ready(shell):
+    assert shell.audit("\nnnx.jit(lambda m: 1 / 0)(Gain())", status=2).verdicts == [
+        (2, "jit", "legacy", "NC303")
+    ]

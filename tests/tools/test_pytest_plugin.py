@@ -63,3 +63,13 @@ def test_an_unknown_mode_is_refused(run):
     result = run("--graph-mode=legacy,graph")
     assert result.status == pytest.ExitCode.USAGE_ERROR
     assert "--graph-mode takes some of legacy, shared, tree" in result.err
+
+
+def test_a_marker_on_one_parameter_is_refused(shell, run):
+    tests = """
+        import pytest
+        @pytest.mark.parametrize("x", [pytest.param(1, marks=pytest.mark.graph_mode("tree"))])
+        def test_it(x): ...
+    """
+    shell.write(tests, "test_it.py", prelude=False)
+    assert "not in pytest.param" in run().err

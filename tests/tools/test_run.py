@@ -95,3 +95,19 @@ def test_jax_can_be_configured_before_it_is_imported(shell, command, first):
     shell.write(program, prelude=False)
     result = shell.python("-m", "compat", *command, "main.py")
     assert result.out.startswith("<compat jit of abs> float64 (1, 3, 2)\n"), result.err
+
+
+@pytest.mark.parametrize("command", ["run", "audit"])
+@pytest.mark.parametrize(
+    ("name", "cause"), [("compat.py", "Rename that module"), ("a.ipynb", "is a notebook")]
+)
+def test_what_would_not_run_as_meant_is_refused(shell, command, name, cause):
+    shell.write("{}", name, prelude=False)
+    result = shell.compat(command, name)
+    assert (result.status, cause in result.err) == (2, True)
+
+
+@pytest.mark.parametrize("program", [["-mmain"], ["-m", "main"], ["main.py"]])
+def test_the_programs_arguments_are_its_own(shell, program):
+    shell.write("import sys; print(*sys.argv[1:])", prelude=False)
+    assert shell.compat("run", *program, "--mode", "-mx", "--", "y").out == "--mode -mx -- y\n"

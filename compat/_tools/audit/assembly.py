@@ -15,6 +15,7 @@ from compat._tools.api_names import MODELESS_FUNCTIONS, OPTIMIZER, TRANSFORMS
 from compat._tools.audit.frames import Spot
 from compat._tools.audit.journal import Calls, Journal, Observation
 from compat._tools.audit.locating import File
+from compat._tools.codes import Code
 from compat._tools.report import Finding, Location, Mode
 from compat._tools.sites import Form
 
@@ -117,6 +118,9 @@ class Assembly:
         self, location: Location, name: str, runs: list[Calls]
     ) -> report.Site | report.GraphCall:
         observations = list({seen: None for calls in runs for seen in calls.observations})
+        if {calls.has_returned for calls in runs} - {None} == {False}:
+            message = "every call raised, so what the function changes is not known"
+            observations.append(Observation(Code.NOT_EXERCISED, "legacy", message=message))
         needs = report.widest(seen.needs for seen in observations)
         common: dict[str, Any] = _fields(location) | {
             "findings": _findings(observations),

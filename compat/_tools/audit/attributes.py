@@ -29,13 +29,17 @@ class AttributeWatcher:
         assign, construct = Node.__setattr__, type(Node).__call__
 
         def watched_assign(node: Any, name: str, value: Any) -> None:
-            was_none = vars(node).get(name, False) is None
+            old = vars(node).get(name, value)
             assign(node, name, value)
             caller = sys._getframe(1)
             if is_internal(caller):
                 return
-            if was_none and _holds_state(value):
-                self._record(node, name, type(None), "other")
+            if old is not value and not _holds_state(old) and _holds_state(value):
+                if old is None:
+                    self._record(node, name, type(None), "other")
+                elif not isinstance(value, _PLAIN) and (at := frames.spot_of(caller)):
+                    # The old value, such as a function, must stay static where it is kept.
+                    self._journal.containers.add(Container(at, type(node).__name__, name, "other"))
             if value is None or isinstance(value, _PLAIN):
                 is_generated = caller.f_code.co_filename == "<string>"  # by `dataclass`
                 if spot := frames.nearest_spot(caller) if is_generated else frames.spot_of(caller):

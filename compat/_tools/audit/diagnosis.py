@@ -7,7 +7,7 @@ from compat._tools.audit.journal import Observation
 from compat._tools.codes import Code
 from tree_mode import aliases, flax_adapter, jax_adapter, kinds
 from tree_mode.changes import Changes, EditedKey, structure_updates
-from tree_mode.layout import Flat, Layout
+from tree_mode.layout import PLAIN, Flat, Layout
 from tree_mode.prefixes import Prefix
 
 nnx = flax_adapter.nnx
@@ -20,6 +20,15 @@ def of_arguments(flat: Flat) -> Iterator[Observation]:
         if entry.kind is kinds.MODULE and not _stays_a_pytree(flat.objects[index]):
             fix = f"derive {entry.cls.__name__} from nnx.Module, without pytree=False"
             yield Observation(Code.NOT_A_PYTREE, "tree", (layout.name(index),), fix)
+        elif _is_unsorted_dict_of_modules(layout, index):
+            yield Observation(Code.DICT_ORDER, "tree", (layout.name(index),))
+
+
+def _is_unsorted_dict_of_modules(layout: Layout, index: int) -> bool:
+    entry = layout.entries[index]
+    if entry.cls is not dict or entry.context & PLAIN or entry.order == entry.keys:
+        return False
+    return any(layout.entries[node].kind is kinds.MODULE for node in layout.outermost_nodes(index))
 
 
 def of_changes(changes: Changes) -> Iterator[Observation]:

@@ -11,10 +11,15 @@ from tree_mode.prefixes import ANY
 
 _LOOPS = ("scan", "while_loop", "fori_loop")
 """For these, a new value in a plain container is the next carry."""
+_ABSTRACT = ("eval_shape", "make_jaxpr")
+"""These write nothing back, in `compat` either."""
 
 
 def find(transform: str, outcome: Outcome) -> Iterator[Observation]:
     changes, layout = outcome.changes, outcome.changes.before
+
+    if transform in _ABSTRACT:
+        return
 
     def dropped(index: int, what: str) -> Observation:
         message = f"Flax's {transform} drops a write to {what}, and compat keeps it"

@@ -23,6 +23,8 @@ class Calls:
     """Of one transform or graph function, from one spot."""
 
     count: int = 0
+    has_returned: bool | None = None
+    """Whether a call that began has returned. None for what the core does not report."""
     function: str = ""
     observations: dict[Observation, None] = field(default_factory=dict)
     gradients: set[GradFacts] = field(default_factory=set)

@@ -11,7 +11,7 @@ from compat._core.boundary import Outcome
 from compat._core.lifting import lift
 from compat._core.modes import Flags, Mode
 from compat._tools.api_names import GRAD_TRANSFORMS
-from compat._tools.audit import diagnosis, dropped_writes, gradients
+from compat._tools.audit import diagnosis, dropped_writes, gradients, state_leaves
 from compat._tools.audit.arguments import ArgumentWatcher
 from compat._tools.audit.frames import Spot
 from compat._tools.audit.journal import Calls, Journal, Observation
@@ -23,6 +23,8 @@ from tree_mode.prefixes import Prefix
 from tree_mode.walk import walk
 
 _RNG_TRANSFORMS = ("split_rngs", "fork_rngs", "with_rngs")
+_CONTROL_FLOW = ("cond", "switch", "while_loop", "fori_loop")
+"""These hand a `State` on by value, on every Flax."""
 
 
 @dataclass(eq=False)
@@ -35,6 +37,8 @@ class _Token:
     options: dict[str, Any]
     hidden: int
     last: tuple[Layout, Mode] | None = None
+    state_leaves: Sequence[int] = ()
+    """Their positions in the last layout."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return bool, ()  # a function that is pickled is watched no more
@@ -99,7 +103,13 @@ class TransformWatcher:
             return
         calls = token.calls
         _count(calls, functions)
-        if token.last == (flat.layout, mode):
+        calls.has_returned = bool(calls.has_returned)
+        is_known = token.last == (flat.layout, mode)
+        if not is_known:
+            token.state_leaves = state_leaves.positions(flat.layout)
+        if token.state_leaves:
+            calls.observe(state_leaves.of_arguments(flat, token.state_leaves))
+        if is_known:
             return
         token.last = flat.layout, mode
         self._arguments.see(token.spot, calls, flat)
@@ -118,12 +128,17 @@ class TransformWatcher:
 
     def finished(self, flat: Flat, outcome: Outcome) -> None:
         token = self._running.pop(id(flat), None)
-        if token is None or token.name == "transform_metadata":  # the enclosing one has the rules
+        if token is None:
+            return
+        token.calls.has_returned = True
+        if token.name == "transform_metadata":  # the enclosing one has the rules
             return
         seen = self._seen.setdefault(outcome, set())
         if token.calls not in seen:
             seen.add(token.calls)
             token.calls.observe(diagnosis.of_changes(outcome.changes))
+            if token.name not in _CONTROL_FLOW:
+                token.calls.observe(state_leaves.of_changes(outcome.changes))
             token.calls.observe(dropped_writes.find(token.name, outcome))
             self._arguments.see_result(token.calls, outcome.changes)
 

@@ -7,7 +7,7 @@ from typing import Any
 import compat
 from compat._core import observer
 from compat._tools.api_names import COPYING_FUNCTIONS, FUNCTIONS, GRAPH_FUNCTIONS, TRANSFORMS
-from compat._tools.audit import frames
+from compat._tools.audit import frames, state_leaves
 from compat._tools.audit.arguments import ArgumentWatcher
 from compat._tools.audit.attributes import AttributeWatcher
 from compat._tools.audit.frames import Spot
@@ -58,4 +58,5 @@ def install(journal: Journal) -> None:
         setattr(compat, name, stand_in(name, function, watch))
     replace_in_flax(FUNCTIONS, watch)
     attributes.install()
+    state_leaves.install()
     observer.install(transforms)

@@ -36,6 +36,15 @@ class Evidence:
     def at(self, records: Iterable[LocationT], line: int, column: int) -> list[LocationT]:
         return [record for record in records if record.covers(self.file, line, column)]
 
+    def elsewhere(self, records: Iterable[LocationT], sites: list[SourceSite]) -> list[LocationT]:
+        """The records in this file that are about none of `sites`."""
+        return [
+            record
+            for record in records
+            if record.file == self.file
+            and not any(record.covers(self.file, site.line, site.column) for site in sites)
+        ]
+
     def transform_runs(self, site: SourceSite) -> list[Site]:
         records = self.at(self.report.sites, site.line, site.column)
         return [record for record in records if record.transform == site.name]

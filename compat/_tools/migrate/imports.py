@@ -1,7 +1,6 @@
 """Add the imports that rewrites need, and prune those that they leave unused."""
 
 import itertools
-import re
 from collections.abc import Iterator
 
 import libcst as cst
@@ -36,9 +35,9 @@ def root_name(node: cst.CSTNode) -> cst.CSTNode:
 class Imports:
     """The changes to one module's imports."""
 
-    def __init__(self, source: Source, hidden_code: str) -> None:
+    def __init__(self, source: Source, used_elsewhere: set[str], reserved: set[str]) -> None:
         self._source = source
-        self._hidden_words = set(re.findall(r"\w+", hidden_code))
+        self._used_elsewhere, self._reserved = used_elsewhere, reserved
         self._bindings: dict[str, list[metadata.BaseAssignment]] = {}
         for binding in (b for scope in source.scopes for b in scope.assignments):
             self._bindings.setdefault(binding.name.partition(".")[0], []).append(binding)
@@ -151,7 +150,7 @@ class Imports:
     def _is_free(self, name: str, module: str) -> bool:
         paths = {imported_path(b) for b in self._bindings.get(name, ())}
         # A name that is read but never bound comes from a star import or a magic.
-        return paths == {module} if paths else name not in self._read_names
+        return paths == {module} if paths else name not in self._read_names | self._reserved
 
     def _without_repeats(self) -> dict[cst.CSTNode, list[str]]:
         """The imports to add, less those that an earlier one in the same scope makes needless."""
@@ -174,7 +173,7 @@ class Imports:
     def _is_unused(self, alias: cst.ImportAlias) -> bool:
         """Whether rewrites removed the last use. An import that was never used is not ours."""
         name = bound_name(alias)
-        if name in self._needed | self._hidden_words or self._is_exported(alias):
+        if name in self._needed | self._used_elsewhere or self._is_exported(alias):
             return False
         uses = {
             root_name(access.node)

@@ -3,9 +3,11 @@
 import re
 
 import libcst as cst
+from libcst import metadata
 
 from compat._tools.api_names import OPTIMIZER, Origin
 from compat._tools.migrate import inference
+from compat._tools.migrate.imports import root_name
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.report import OptimizerRecord
 from compat._tools.sites import Form, SourceSite
@@ -105,12 +107,23 @@ def model_name(rewrite: Rewrite, node: cst.Attribute) -> str | None:
     assert evidence is not None
     all_uses = (use for record in evidence.report.optimizers for use in record.uses)
     uses = [u for u in evidence.at(all_uses, *source.name_position(node)) if u.kind != "carrier"]
-    for name in uses[0].model_names:
+
+    def is_global(name: str) -> bool:
+        bindings = source.scope(node)[name.partition(".")[0]]
+        return any(isinstance(binding.scope, metadata.GlobalScope) for binding in bindings)
+
+    # Another caller may pass another optimizer, whose model is not that global.
+    is_passed = any(
+        isinstance(getattr(binding, "node", None), cst.Param)
+        for binding in source.bindings(root_name(node))
+    )
+    for name in sorted(uses[0].model_names, key=is_global):
         parts = name.split(".")
         if (
             all(name in use.model_names for use in uses)
             and all(part.isidentifier() for part in parts)
             and parts[0] in source.scope(node)
+            and not (is_passed and is_global(name))
             and name != f"{source.text(node.value)}.model"
         ):
             return name

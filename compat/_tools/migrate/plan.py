@@ -11,6 +11,7 @@ from compat._tools.codes import Code
 from compat._tools.migrate.document import Document, PythonFile
 from compat._tools.migrate.edits import Edit
 from compat._tools.migrate.evidence import Evidence, audited_names
+from compat._tools.migrate.neighbours import Neighbours
 from compat._tools.migrate.notebook import Notebook
 from compat._tools.migrate.rewrite import Note, Rewrite
 from compat._tools.migrate.rules import RULES
@@ -41,6 +42,7 @@ class Planner:
     def __init__(self, report: Report | None, codes: frozenset[Code]) -> None:
         self._report = report
         self._codes = codes
+        self._neighbours = Neighbours()
         self._names = audited_names(report) if report else {}
         self._recorded = {record.file for record in report.locations()} if report else set()
 
@@ -48,9 +50,10 @@ class Planner:
         return self._names.get(path.resolve())
 
     def is_relevant(self, path: Path) -> bool:
-        """Whether the file is worth parsing."""
+        """Whether the file is worth parsing. Ask it of every file before planning any."""
         # So that a file saved as UTF-16, and a line inside JSON, match too.
         text = _read(path).replace(b"\0", b"").replace(b"\\n", b"\n")
+        self._neighbours.add(path, text)
         return self.audited_name(path) in self._recorded or _MENTION.search(text) is not None
 
     def inspect(self, path: Path) -> Rewrite | None:
@@ -58,18 +61,18 @@ class Planner:
         content = _read(path)
         if self._is_stale(path, content):
             return None
-        return self._start(_open(path, content), self._evidence(path), {})
+        return self._start(path, _open(path, content), self._evidence(path), {})
 
     def plan(self, path: Path, held_optimizers: Mapping[Location, str]) -> Plan:
         old = _read(path)
         document = _open(path, old)
         is_stale = self._is_stale(path, old)
-        rewrite = self._start(document, None if is_stale else self._evidence(path), held_optimizers)
+        evidence = None if is_stale else self._evidence(path)
+        rewrite = self._start(path, document, evidence, held_optimizers)
         for code, rule in RULES.items():
             if code in self._codes:
                 rule(rewrite)
-        # What an __init__.py imports, other modules may import from it.
-        edits = rewrite.finish(may_prune=path.name != "__init__.py")
+        edits = rewrite.finish(may_prune=not self._neighbours.exports_everything(path))
         if is_stale:  # As it is after an earlier run with the same audit.
             if edits or self._lacks_pins(path, rewrite):
                 raise SourceError("has changed since the audit; run `compat audit` again")
@@ -99,7 +102,11 @@ class Planner:
         return Code.PIN_MODE in self._codes and bool(unpinned - evidence.ready_calls())
 
     def _start(
-        self, document: Document, evidence: Evidence | None, held: Mapping[Location, str]
+        self,
+        path: Path,
+        document: Document,
+        evidence: Evidence | None,
+        held: Mapping[Location, str],
     ) -> Rewrite:
         if len(document.code) > MAX_CODE_CHARACTERS:
             raise SourceError(f"has more code than the limit of {MAX_CODE_CHARACTERS:,} characters")
@@ -109,6 +116,8 @@ class Planner:
             evidence=evidence,
             held_optimizers=held,
             hidden_code=document.hidden_code,
+            exported_names=self._neighbours.imported_from(path),
+            reserved_names=self._neighbours.reserved_names(path),
         )
 
 

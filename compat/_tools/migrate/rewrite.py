@@ -39,13 +39,17 @@ class Rewrite:
         evidence: Evidence | None,
         held_optimizers: Mapping[Location, str],
         hidden_code: str,
+        exported_names: set[str],
+        reserved_names: set[str],
     ) -> None:
         self.source = source
         self.evidence = evidence
         self.held_optimizers = held_optimizers
         """The audited optimizers that must stay as they are, each with the reason."""
         self.hidden_code = hidden_code
-        self.imports = Imports(source, hidden_code)
+        self.imports = Imports(
+            source, {*re.findall(r"\w+", hidden_code), *exported_names}, reserved_names
+        )
         self.edits: list[Edit] = []
         self.notes: set[Note] = set()
         self.all_sites = find_sites(source)
@@ -80,9 +84,12 @@ class Rewrite:
         self.replace(site.node, f"{self.imports.spell('compat', site.node)}.{site.name}")
         self._moved.add(site)
 
+    def is_moved(self, site: SourceSite) -> bool:
+        return site in self._moved
+
     def is_compat(self, site: SourceSite) -> bool:
         """Whether the site will call `compat`, and so takes its keywords."""
-        return site.origin is Origin.COMPAT or site in self._moved
+        return site.origin is Origin.COMPAT or self.is_moved(site)
 
     def has_keyword(self, site: SourceSite, name: str) -> bool:
         return site.keyword(name) is not None or name in self._keywords.get(site, ())

@@ -15,7 +15,7 @@ from compat._tools.migrate.edits import Edit, insertion
 from compat._tools.migrate.evidence import place
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.sites import Form, SourceSite
-from compat._tools.source import Span
+from compat._tools.source import Position, Span
 
 _KEPT_ATTRIBUTES = frozenset({"step", "opt_state", "tx", "wrt"})
 
@@ -32,7 +32,11 @@ def apply(rewrite: Rewrite) -> None:
         if use not in handled:
             problem = f"{rewrite.source.text(use)} relies on the optimizer holding its model"
             rewrite.note(use, Code.OLD_OPTIMIZER, problem)
-    # On Flax 0.10, compat.Optimizer is not an nnx.Optimizer.
+    if evidence := rewrite.evidence:
+        for record in evidence.elsewhere(evidence.report.optimizers, rewrite.all_sites):
+            if reason := rewrite.held_optimizers.get(place(record)):
+                problem = f"left as it is, because {reason}"
+                rewrite.note_at(Position(record.line, 0), Code.OLD_OPTIMIZER, problem)
     if len(rewrite.edits) > edits_before and len(rewrite.notes) == notes_before:
         for site in annotations:
             if not isinstance(rewrite.source.parent(site.node), cst.Subscript):

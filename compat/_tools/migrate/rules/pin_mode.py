@@ -85,7 +85,8 @@ def _explain(rewrite: Rewrite, site: SourceSite, runs: Sequence[Site | GraphCall
     for finding in (finding for run in runs for finding in run.findings):
         code = _CODES.get(finding.code)
         # The codes that have a rule of their own are reported by it.
-        if code and code.id.startswith("NC1") and code not in (Code.GRAD_WRT, *ADVISORY):
+        is_cause = finding.code.startswith("NC1") or code is Code.NOT_EXERCISED
+        if code and is_cause and code not in (Code.GRAD_WRT, *ADVISORY):
             paths = f" ({', '.join(finding.paths[:3])})" if finding.paths else ""
             problem = f"{site.name} is pinned: {finding.message or code.meaning}{paths}"
             rewrite.note(site.node, code, problem, finding.fix)

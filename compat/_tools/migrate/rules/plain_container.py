@@ -13,6 +13,7 @@ from compat._tools.codes import Code
 from compat._tools.migrate import inference
 from compat._tools.migrate.edits import insertion
 from compat._tools.migrate.rewrite import Rewrite
+from compat._tools.report import ContainerRecord
 from compat._tools.source import Position, Source
 
 _STATEFUL = inference.MODULE_CLASSES | inference.VARIABLE_CLASSES
@@ -20,8 +21,9 @@ _WRAPPERS = {"list": "List", "dict": "Dict", "other": "data"}
 _LISTS = cst.List | cst.ListComp
 _DICTS = cst.Dict | cst.DictComp
 _CONTAINERS = _LISTS | _DICTS | cst.Tuple
-# Not insert or pop: Flax's List cannot move a module to a position that held a function.
-_SHARED_METHODS = frozenset({"append", "extend", "get", "items", "keys", "values", "update"})
+_SHARED_METHODS = frozenset(
+    {"append", "extend", "get", "insert", "items", "keys", "pop", "update", "values"}
+)
 _SHARED_BUILTINS = frozenset(
     f"builtins.{name}"
     for name in ("enumerate", "len", "list", "reversed", "sorted", "tuple", "zip")
@@ -45,21 +47,12 @@ def _wrap(rewrite: Rewrite, target: cst.Attribute, kind: str) -> None:
         return
     if not (_is_unshared(source, value) and _is_used_plainly(source, target.attr.value)):
         kind = "other"
-    if kind == "dict" and _hides_a_method(source, value):
-        kind = "other"
     opening = f"{rewrite.imports.spell('compat', target)}.{_WRAPPERS[kind]}("
     closing = ")"
     if isinstance(value, cst.Tuple) and not value.lpar:
         opening, closing = opening + "(", "))"
     start, end = source.outer_span(value)
     rewrite.edits += [insertion(start, opening), insertion(end, closing)]
-
-
-def _hides_a_method(source: Source, value: cst.BaseExpression) -> bool:
-    """`Dict` stores its items as attributes, so the key "values" would replace `.values()`."""
-    display = inference.definition(source, value) or value
-    keys = [key for key, _ in _entries(display)] if isinstance(display, _DICTS) else []
-    return any(isinstance(key, cst.SimpleString) and hasattr(dict, key.raw_value) for key in keys)
 
 
 def _is_wrapped(source: Source, value: cst.BaseExpression) -> bool:
@@ -82,12 +75,25 @@ def _audited(rewrite: Rewrite) -> Iterator[tuple[cst.Attribute, str]]:
             and inference.assigned_value(source, node)
         ]
         yield from ((target, record.kind) for target in targets)
-        if not targets:
+        if not targets and not _extends_container(rewrite, record):
             problem = (
                 f"{record.class_name}.{record.attribute} holds modules or arrays in a plain "
                 "container, and this is no simple assignment"
             )
             rewrite.note_at(Position(record.line, 0), Code.PLAIN_CONTAINER, problem)
+
+
+def _extends_container(rewrite: Rewrite, record: ContainerRecord) -> bool:
+    """`self.xs += ...` needs nothing of its own once the first assignment is wrapped."""
+    assert rewrite.evidence is not None
+    same = (record.class_name, record.attribute)
+    lines = {
+        r.line for r in rewrite.evidence.report.containers if (r.class_name, r.attribute) == same
+    }
+    return len(lines) > 1 and any(
+        rewrite.source.span(node).start.line == record.line
+        for node in rewrite.source.nodes(cst.AugAssign)
+    )
 
 
 def _proved(rewrite: Rewrite) -> Iterator[tuple[cst.Attribute, str]]:
@@ -200,7 +206,7 @@ def _is_used_plainly(source: Source, attribute: str) -> bool:
 
 
 def _is_plain_use(source: Source, node: cst.CSTNode) -> bool:
-    """Whether `List` and `Dict` do here what the builtins do. `+`, `==` and `.copy()` differ."""
+    """Whether `List` and `Dict` do here what the builtins do. They are of other types."""
     use = source.parent(node)
     if isinstance(use, cst.Attribute):
         return use.attr.value in _SHARED_METHODS

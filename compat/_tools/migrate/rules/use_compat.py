@@ -6,12 +6,18 @@ from compat._tools.api_names import FUNCTIONS, MODELESS_FUNCTIONS, Origin, split
 from compat._tools.codes import Code
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.migrate.rules.pin_mode import pin
-from compat._tools.sites import references
+from compat._tools.sites import Form, SourceSite, is_target, references
+from compat._tools.source import Position
 
 
 def apply(rewrite: Rewrite) -> None:
+    source = rewrite.source
+    patched = {source.nnx_name(a) for a in source.nodes(cst.Attribute) if is_target(source, a)}
     for site in rewrite.sites:
         if site.name not in FUNCTIONS or site.origin is Origin.COMPAT:
+            continue
+        if difference := _difference(site, patched):
+            rewrite.note(site.node, Code.USE_COMPAT, f"left as it is, because {difference}")
             continue
         if site.origin is Origin.NNX_LEGACY and site.name not in MODELESS_FUNCTIONS:
             if obstacle := rewrite.keyword_obstacle(site):
@@ -22,6 +28,33 @@ def apply(rewrite: Rewrite) -> None:
             pin(rewrite, site, "legacy")
         rewrite.move_to_compat(site)
     _note_unresolved(rewrite)
+    _note_indirect_calls(rewrite)
+
+
+def _difference(site: SourceSite, patched: set[str | None]) -> str | None:
+    """Why the function of `compat` would not do what this one does."""
+    if site.name in patched:
+        return f"this file replaces nnx.{site.name}"
+    keywords = {argument.keyword.value for argument in site.arguments if argument.keyword}
+    if site.name == "flatten" and (others := sorted(keywords - {"graph", "with_paths"})):
+        return f"compat.flatten takes no {others[0]}="
+    return None
+
+
+def _note_indirect_calls(rewrite: Rewrite) -> None:
+    """The audit sees through names that come from another file, or from `getattr`."""
+    evidence, sites = rewrite.evidence, rewrite.all_sites
+    if evidence is None:
+        return
+    calls = [(r.line, r.transform) for r in evidence.elsewhere(evidence.report.sites, sites)]
+    calls += [(r.line, r.name) for r in evidence.elsewhere(evidence.report.graph_calls, sites)]
+    handed_on = {s.name for s in sites if s.form is not Form.CALL and not s.decorated}
+    noted = {note.position.line for note in rewrite.notes}
+    for line, name in calls:
+        if name in FUNCTIONS - handed_on and line not in noted:
+            problem = f"{name} ran here, under a name that this file does not import from Flax"
+            fix = "import it from Flax or compat in this file, then audit and migrate again"
+            rewrite.note_at(Position(line, 0), Code.USE_COMPAT, problem, fix)
 
 
 def _note_unresolved(rewrite: Rewrite) -> None:

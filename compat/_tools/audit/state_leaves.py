@@ -1,0 +1,76 @@
+"""Aliases among the leaves of a `State`: plain values on Flax 0.10, and Variables afterwards."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from compat._core import boundary
+from compat._tools.audit.journal import Observation
+from compat._tools.codes import Code
+from tree_mode import flax_adapter
+from tree_mode.changes import Changes, collect
+from tree_mode.layout import PLAIN, Flat, Layout
+from tree_mode.snapshot import Snapshot
+
+_CAUSE = "from Flax 0.11 a State holds Variables, and"
+_COPY = "a copy, such as jax.tree.map(lambda x: x, state)"
+
+_found: weakref.WeakKeyDictionary[Changes, list[Observation]] = weakref.WeakKeyDictionary()
+
+
+def install() -> None:
+    """Only the objects inside the trace tell whether a leaf of the result is an argument's."""
+
+    def collect_and_watch(snapshot: Snapshot, *args: Any) -> tuple[Changes, Flat]:
+        changes, after = collect(snapshot, *args)
+        _found[changes] = list(_in_result(after, len(changes.before.entries)))
+        return changes, after
+
+    if not flax_adapter.STATE_HOLDS_VARIABLES:
+        vars(boundary)["collect"] = collect_and_watch
+
+
+def positions(layout: Layout) -> list[int]:
+    return [
+        index
+        for index, entry in enumerate(layout.entries)
+        if entry.context & PLAIN
+        and not entry.kind.is_node
+        and flax_adapter.is_state_leaf_class(entry.cls)
+    ]
+
+
+def of_arguments(flat: Flat, leaves: Sequence[int]) -> Iterator[Observation]:
+    """A layout does not show these aliases, so this is for every call."""
+    for group in _repeated(flat, leaves):
+        message = f"{_CAUSE} one State is passed twice"
+        yield Observation(
+            Code.REPEATED_ARGUMENT, "shared", _names(flat, group), f"pass {_COPY}", message
+        )
+
+
+def of_changes(changes: Changes) -> list[Observation]:
+    return _found.get(changes, [])
+
+
+def _in_result(after: Flat, given: int) -> Iterator[Observation]:
+    for group in _repeated(after, positions(after.layout)):
+        paths, fix = _names(after, group), f"return {_COPY}"
+        if group[0] >= given:
+            message = f"{_CAUSE} one State is returned twice"
+            yield Observation(Code.TIED_WEIGHTS, "shared", paths, fix, message)
+        elif group[-1] >= given:
+            message = f"{_CAUSE} the function returns a State that it was given"
+            yield Observation(Code.RETURNED_INPUT, "legacy", paths, fix, message)
+
+
+def _repeated(flat: Flat, leaves: Sequence[int]) -> list[list[int]]:
+    groups = defaultdict(list)
+    for index in leaves:
+        groups[id(flat.objects[index])].append(index)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _names(flat: Flat, group: list[int]) -> tuple[str, ...]:
+    return tuple(map(flat.layout.name, group))
