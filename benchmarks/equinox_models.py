@@ -3,7 +3,6 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 from models import ADAM, WIDTH, depth
 
 
@@ -83,4 +82,4 @@ def train_step(x, state):
 
     (loss, states), gradients = eqx.filter_value_and_grad(loss_of, has_aux=True)(layers)
     updates, moments = ADAM.update(gradients, moments)
-    return loss, (optax.apply_updates(layers, updates), states, moments)
+    return loss, (eqx.apply_updates(layers, updates), states, moments)

@@ -107,9 +107,9 @@ CHANGES = {
 
 @pytest.fixture
 def walks(monkeypatch):
-    """The roots of each walk that a planner falls back to."""
-    seen, original = [], walk.walk
-    monkeypatch.setattr(plan.walk, "walk", lambda *args: seen.append(args[0]) or original(*args))
+    """One item for each walk that a planner falls back to."""
+    seen, original = [], plan.Planner._learn
+    monkeypatch.setattr(plan.Planner, "_learn", lambda *args: seen.append(1) or original(*args))
     return seen
 
 
