@@ -7,7 +7,7 @@ import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import repeat
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from tree_mode.versions import require_supported_versions
 
@@ -25,6 +25,11 @@ Node: Any = getattr(nnx, "Pytree", None) or nnx.Object
 """The base class of modules, `Rngs` and optimizers."""
 TraceState: Any = nnx.tracers.TraceState
 TraceContextError = flax.errors.TraceContextError
+
+GRAPH_DEFS: tuple[type, ...] = tuple(
+    get_origin(member) or member for member in get_args(nnx.GraphDef) or [nnx.GraphDef]
+)
+"""`GraphDef` is a class, or in some releases a union of generic classes."""
 
 _set = object.__setattr__
 

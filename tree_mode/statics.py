@@ -60,7 +60,7 @@ def is_record(cls: type) -> bool:
         dataclasses.is_dataclass(cls)
         and cls.__new__ is object.__new__
         # A GraphDef is as large as its model, and has its own `==`.
-        and not issubclass(cls, (flax_adapter.Node, flax_adapter.nnx.GraphDef))
+        and not issubclass(cls, (flax_adapter.Node, *flax_adapter.GRAPH_DEFS))
     )
 
 
@@ -139,7 +139,7 @@ def is_frozen(value: Any) -> bool:
     if is_record(cls):
         return _is_frozen_record(cls) and all(map(is_frozen, attributes(value).values()))
     if jax_adapter.flatten_one_level(value) is not None:
-        return isinstance(value, flax_adapter.nnx.GraphDef)
+        return isinstance(value, flax_adapter.GRAPH_DEFS)
     return not (callable(value) and holds_nodes(value))
 
 

@@ -35,7 +35,7 @@ class Vmap(axes.OverAxis):
         likely = {0, None, *in_axes, *self._in_axes.values, *self._out_axes.values}
         try:
             output = grouped.run(wrap, likely)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, IndexError):
             if (outcome := grouped.outcome) is None:
                 axes.check_sizes(call.flat, leaf_axes, self._options["axis_size"])
                 raise
