@@ -151,7 +151,8 @@ def test_flax_switches_are_held_on_in_graph_mode_and_never_turned_off(mode):
     def read():
         return nnx.set_graph_mode.current_value(), nnx.set_graph_updates.current_value()
 
-    assert all(compat.jit(lambda: read())())
+    with nnx.set_graph_mode(True), nnx.set_graph_updates(True):
+        assert all(compat.jit(lambda: read())())
     with nnx.set_graph_mode(False), nnx.set_graph_updates(False):
         assert list(compat.jit(lambda: read())()) == [mode != "tree"] * 2
         assert read() == (False, False)
