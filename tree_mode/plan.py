@@ -1,8 +1,8 @@
 """The fast path: check that objects still have a known layout, without walking them.
 
 A plan gathers everything that can be reached into one list, the pool, a level at a time. Each
-check then compares one selection of the pool with what is expected, as whole lists, so that no
-bytecode runs for each module or Variable. A plan holds classes and static values only.
+check then compares one selection of the pool with what is expected, as whole lists, so that next
+to no bytecode runs for each node. A plan holds classes and static values only.
 """
 
 import operator
@@ -217,7 +217,7 @@ def _equality_suffices(value: Any) -> bool:
     if type(value) in statics.ATOMS:
         return True
     if type(value) is tuple:
-        return statics.TEXT_LIKE.issuperset(map(type, value))
+        return not value
     if isinstance(value, float):
         return value != 0 and value == value
     return statics.is_opaque(value)
@@ -254,8 +254,7 @@ class _Variant:
             (at, key)
             for at, items in enumerate(view.metadata)
             for key, value in items.items()
-            if key not in flax_adapter.FLAG_METADATA
-            and (type(value) in walk.NUMBER_TYPES or not _equality_suffices(value))
+            if key not in flax_adapter.FLAG_METADATA and (type(value) is not tuple or value)
         ]
         self.pick_annotated = picker([at for at, _ in hard_items])
         self.hard_keys = [key for _, key in hard_items]

@@ -109,9 +109,10 @@ def test_type_checkers_see_the_users_signature(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "user.py").write_text(TYPED)
     # Only our own annotations matter here, and reading JAX's takes many times longer.
+    for package in ("compat", "graph_mode", "tree_mode"):
+        (tmp_path / package).symlink_to(Path(compat.__file__).parents[1] / package)
     (tmp_path / "mypy.ini").write_text(
-        f"[mypy]\nmypy_path = {Path(compat.__file__).parents[1]}\nfollow_imports = silent\n"
-        "no_site_packages = True\nignore_missing_imports = True\n"
+        "[mypy]\nfollow_imports = silent\nno_site_packages = True\nignore_missing_imports = True\n"
     )
     command = [sys.executable, "-m", "mypy", "user.py"]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
