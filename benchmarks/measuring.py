@@ -1,9 +1,12 @@
 """Timing peers side by side."""
 
+import dataclasses
 import gc
+import math
 import statistics
 import time
 import tracemalloc
+from collections.abc import Callable
 
 import jax
 
@@ -15,20 +18,43 @@ def _seconds(call, repeats):
     return (time.perf_counter() - start) / repeats
 
 
-def interleaved(calls, rounds, burst=0.02):
-    """The median seconds per call. In each round every peer runs for about `burst` seconds."""
+def interleaved(calls, rounds, burst=0.01):
+    """Seconds per call. In each round every peer runs for about `burst` seconds.
+
+    A machine's speed drifts. So the first peer runs before and after each of the others, and a
+    figure is the median of those ratios times the first peer's median.
+    """
     repeats = {}
     for name, call in calls.items():
-        _seconds(call, 3)  # weak types settle after the first step, which compiles once more
-        repeats[name] = max(1, round(burst / _seconds(call, 1)))
-    samples = {name: [] for name in calls}
+        _seconds(call, 6)  # weak types settle after the first step, and plans after a few
+        repeats[name] = max(1, round(burst / _seconds(call, 3)))
+
+    def sample(name):
+        if repeats[name] > 1:
+            _seconds(calls[name], 1)  # the last peer has filled the processor's caches
+        return _seconds(calls[name], repeats[name])
+
+    first, *others = calls
     gc.collect()
     gc.freeze()  # or each peer would pay for scanning the models of the others
-    for _ in range(rounds):
-        for name, call in calls.items():
-            samples[name].append(_seconds(call, repeats[name]))
+    firsts, ratios = [sample(first)], {name: [] for name in others}
+    for name in others * rounds:
+        seconds = sample(name)
+        firsts.append(sample(first))
+        ratios[name].append(seconds / statistics.mean(firsts[-2:]))
     gc.unfreeze()
-    return {name: statistics.median(times) for name, times in samples.items()}
+    base = statistics.median(firsts)
+    return {first: base} | {name: base * statistics.median(each) for name, each in ratios.items()}
+
+
+@dataclasses.dataclass
+class Timer:
+    rounds: int
+    is_wanted: Callable[[str], bool] = lambda peer: True
+
+    def __call__(self, calls, most_rounds=math.inf):
+        wanted = {peer: call for peer, call in calls.items() if self.is_wanted(peer)}
+        return interleaved(wanted, min(self.rounds, most_rounds))
 
 
 def peak_bytes(call):

@@ -48,7 +48,7 @@ class Stack(nnx.Module):
 
 
 def depth(kind, arrays):
-    return max(2, round(arrays / ARRAYS_PER_LAYER[kind]))
+    return max(1, round(arrays / ARRAYS_PER_LAYER[kind]))
 
 
 @functools.cache

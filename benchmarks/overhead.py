@@ -9,7 +9,10 @@ from pathlib import Path
 
 import jax
 import workloads
+from measuring import Timer
 from peers import FLOOR
+
+from compat_engine.plan import native
 
 WORKLOADS = workloads.TIMES | workloads.BYTES
 
@@ -44,7 +47,8 @@ def parse_arguments():
 def describe_machine():
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("flax", "jax"))
     device = jax.devices()[0].device_kind
-    return f"{versions}, Python {platform.python_version()}, {device}, {os.cpu_count()} cores"
+    python = f"Python {platform.python_version()} ({native.describe()})"
+    return f"{versions}, {python}, {device}, {os.cpu_count()} cores"
 
 
 def print_table(name, columns):
@@ -84,7 +88,7 @@ def main():
     for name in options.workloads:
         limit = options.compile_up_to if name in workloads.COMPILING else max(options.sizes)
         columns = {
-            f"{kind} {size}": WORKLOADS[name](kind, size, options.rounds)
+            f"{kind} {size}": WORKLOADS[name](kind, size, Timer(options.rounds))
             for kind in options.models
             for size in options.sizes
             if size <= limit

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from measuring import interleaved, peak_bytes
 
-from tree_mode.layout import ARGUMENT
-from tree_mode.plan import Planner
-from tree_mode.rebuild import rebuild
+from compat_engine.objects.layout import ARGUMENT
+from compat_engine.objects.rebuild import rebuild
+from compat_engine.plan.planner import Planner
 
 ARRAY = jnp.zeros(())
 

@@ -3,11 +3,13 @@
 import functools
 import itertools
 
+import jax
 import jax.numpy as jnp
 import models
+import numpy as np
 import peers
 from flax import nnx
-from measuring import interleaved, peak_bytes
+from measuring import peak_bytes
 
 import compat
 
@@ -17,17 +19,15 @@ def _objects(kind, arrays, tied=False):
     return model, models.make_optimizer(model)
 
 
-def _step(step, kind, arrays, rounds, **options):
+def _step(step, kind, arrays, timer, **options):
     objects = _objects(kind, arrays, options.get("tied", False))
     if step is models.inference_step:
         objects[0].eval()
     like = None if options.get("tied") else (kind, arrays)
-    return interleaved(
-        peers.calls(step, objects, models.make_input(), like=like, **options), rounds
-    )
+    return timer(peers.calls(step, objects, models.make_input(), like=like, **options))
 
 
-def _in_turn(variants, rounds):
+def _in_turn(variants, timer):
     """An empty step that is given other objects with each call."""
     x = models.make_input()
 
@@ -37,21 +37,21 @@ def _in_turn(variants, rounds):
 
     calls = {peers.FLOOR: peers.calls(models.empty_step, variants[0], x)[peers.FLOOR]}
     calls |= {name: rotating(jit(models.empty_step)) for name, jit in peers.jits().items()}
-    return interleaved(calls, rounds)
+    return timer(calls)
 
 
-def rebuilt(kind, arrays, rounds):
+def rebuilt(kind, arrays, timer):
     """Rebuilding is not timed: each call gets one of three copies that were made ahead."""
     objects = _objects(kind, arrays)
-    return _in_turn([compat.clone(objects) for _ in range(3)], rounds)
+    return _in_turn([compat.clone(objects) for _ in range(3)], timer)
 
 
-def train_and_eval(kind, arrays, rounds):
+def train_and_eval(kind, arrays, timer):
     objects = _objects(kind, arrays)
     training, evaluating = compat.clone(objects), compat.clone(objects)
     training[0].train()
     evaluating[0].eval()
-    return _in_turn([training, evaluating], rounds)
+    return _in_turn([training, evaluating], timer)
 
 
 def _first_calls(kind, arrays):
@@ -63,23 +63,23 @@ def _first_calls(kind, arrays):
     return {name: functools.partial(first_call, jit) for name, jit in peers.jits().items()}
 
 
-def first_call(kind, arrays, rounds):
+def first_call(kind, arrays, timer):
     """A new function each time: planning, tracing and compiling an empty step."""
-    return interleaved(_first_calls(kind, arrays), min(rounds, 5))
+    return timer(_first_calls(kind, arrays), most_rounds=5)
 
 
-def first_call_memory(kind, arrays, rounds):
+def first_call_memory(kind, arrays, timer):
     return {name: peak_bytes(call) for name, call in _first_calls(kind, arrays).items()}
 
 
-def call_memory(kind, arrays, rounds):
+def call_memory(kind, arrays, timer):
     calls = peers.calls(models.empty_step, _objects(kind, arrays), models.make_input())
     for call in calls.values():
         call()
     return {name: peak_bytes(call) for name, call in calls.items()}
 
 
-def _unjitted(name, function, options, kind, arrays, rounds):
+def _unjitted(name, function, options, kind, arrays, timer):
     """The function uses one layer, so that the transform's own cost shows."""
     model = models.make_model(kind, arrays)
     model.eval()
@@ -90,14 +90,93 @@ def _unjitted(name, function, options, kind, arrays, rounds):
         for mode, flags in modes.items():
             transformed = getattr(library, name)(function, **options, **flags)
             calls[f"{label} {mode}"] = functools.partial(transformed, model, models.make_input())
-    return interleaved(calls, rounds)
+    return timer(calls)
 
 
 def _one_layer(model, x):
     return jnp.sum(model.layers[0].linear(x))
 
 
-def compiled_memory(kind, arrays, rounds):
+def captured(kind, arrays, timer):
+    """A function that is passed only its input, and reads the whole model by closure."""
+    model, x = models.make_model(kind, arrays), models.make_input()
+    model.eval()
+    jits = {peers.FLOOR: jax.jit} | peers.jits()
+    calls = {name: functools.partial(jit(lambda x: model(x)), x) for name, jit in jits.items()}
+    return timer(calls)
+
+
+def _cond(kind, arrays, timer):
+    model, x = models.make_model(kind, arrays), models.make_input()
+    calls = {}
+    for library, label, modes in ((compat, "compat", peers.MODES), (nnx, "nnx", peers.FLAX_MODES)):
+        for mode, flags in modes.items():
+            operands = True, _one_layer, _one_layer, model, x
+            calls[f"{label} {mode}"] = functools.partial(library.cond, *operands, **flags)
+    return timer(calls)
+
+
+def first_trace(kind, arrays, timer):
+    """Tracing a new function that runs the whole model, without compiling it."""
+    objects, x = _objects(kind, arrays), models.make_input()
+
+    def trace(jit):
+        return jit(lambda *args: models.train_step(*args)).trace(*objects, x)
+
+    calls = {name: functools.partial(trace, jit) for name, jit in peers.jits().items()}
+    return timer(calls, most_rounds=5)
+
+
+def _graph_function(name, kind, arrays, timer):
+    """Each peer gets its own copy, and the states that its own library makes of another."""
+    objects, calls = _objects(kind, arrays), {}
+    for library, label, modes in ((compat, "compat", peers.MODES), (nnx, "nnx", peers.FLAX_MODES)):
+        for mode, flags in modes.items():
+            flags = {"graph": flags["graph"]} if flags else {}
+            own, (graphdef, state) = compat.clone(objects), library.split(objects, **flags)
+            arguments = {"merge": (graphdef, state), "update": (own, state)}.get(name, (own,))
+            if library is nnx and name in ("merge", "update"):
+                flags = {}  # these follow the GraphDef, or have one way only
+            function = functools.partial(getattr(library, name), *arguments, **flags)
+            calls[f"{label} {mode}"] = functools.partial(_without_result, function)
+    return timer(calls)
+
+
+def _without_result(function):
+    """Waiting for a model would take longer than making it."""
+    function()
+
+
+class Vocabulary(dict):
+    pass
+
+
+def _holding(make_table, kind, arrays, timer):
+    """An empty step on a model that holds a table of 50,000 entries."""
+    objects, x = _objects(kind, arrays), models.make_input()
+    objects[0].table = make_table(range(50_000))
+    steps = {name: jit(models.empty_step) for name, jit in peers.jits().items()}
+    return timer({n: functools.partial(f, *objects, x) for n, f in steps.items()})
+
+
+def captured_tables(kind, arrays, timer):
+    """A captured model, with and without a 60 MB NumPy table and 500,000 words."""
+    calls, x = {}, models.make_input()
+    for label, rows, words in (("without", 1, 1), ("compat", 15_000, 500_000)):
+        model = models.make_model(kind, arrays)
+        model.table = nnx.Variable(np.zeros((rows, 1000), np.float32))
+        model.words = {f"word {n}": n for n in range(words)}
+        for mode, flags in peers.MODES.items():
+            function = compat.jit(_reader_of(model), **flags)
+            calls[f"{label} {mode}"] = functools.partial(function, x)
+    return timer(calls)
+
+
+def _reader_of(model):
+    return lambda x: _one_layer(model, x) + model.table[0, 0] + model.words["word 0"]
+
+
+def compiled_memory(kind, arrays, timer):
     """Bytes of temporaries and outputs in the compiled train step."""
     objects, x = _objects(kind, arrays), models.make_input()
     function, written, constant = peers.flat_jit(models.train_step, objects, True, False)
@@ -117,6 +196,14 @@ TIMES = {
     "train": functools.partial(_step, models.train_step, writes=True),
     "train-donated": functools.partial(_step, models.train_step, writes=True, donate=True),
     "first-call": first_call,
+    "first-trace": first_trace,
+    "captured": captured,
+    "captured-tables": captured_tables,
+    "set": functools.partial(_holding, set),
+    "dict-subclass": functools.partial(_holding, lambda ns: Vocabulary({str(n): n for n in ns})),
+    "tuple-keys": functools.partial(_holding, lambda ns: {(n, n): n for n in ns}),
+    **{n: functools.partial(_graph_function, n) for n in ("split", "state", "merge", "update")},
+    "cond": _cond,
     "vmap": functools.partial(_unjitted, "vmap", _one_layer, _MAPPED),
     "grad": functools.partial(_unjitted, "grad", _one_layer, {}),
     "scan": functools.partial(_unjitted, "scan", _one_layer, _MAPPED),
@@ -126,5 +213,5 @@ BYTES = {
     "first-call-memory": first_call_memory,
     "compiled-memory": compiled_memory,
 }
-COMPILING = ("inference", "train", "train-donated", "compiled-memory")
+COMPILING = ("captured", "inference", "train", "train-donated", "compiled-memory")
 """These compile the whole model for each peer, which takes minutes at the larger sizes."""

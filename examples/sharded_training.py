@@ -60,22 +60,29 @@ def batch(step, mesh):
     return [jax.make_array_from_callback(a.shape, rows, a.__getitem__) for a in arrays]
 
 
-def train(steps):
+def train(steps, resume, save):
     devices = np.array(jax.devices())
     mesh = Mesh(devices.reshape(-1, 1 if devices.size % 2 else 2), ("data", "model"))
     shardings = compat.prefix(
         compat.eval_shape(create), lambda *leaf: NamedSharding(mesh, spec_for(*leaf))
     )
-    model, optimizer = compat.jit(create, out_shardings=shardings)()
+    create_sharded = compat.jit(create, out_shardings=shardings)
+    model, optimizer = compat.eval_shape(create_sharded) if resume else create_sharded()
+    if resume:
+        compat.restore(resume, {"model": model, "optimizer": optimizer})
     print(f"processes: {jax.process_count()}, mesh: {dict(mesh.shape)}")
-    for step in range(steps):
+    for step in range(int(optimizer.step[...]), steps):
         loss = train_step(model, optimizer, *batch(step, mesh))
         print(f"step {step}: loss {float(loss):.6f}")
+    if save:
+        compat.save(save, {"model": model, "optimizer": optimizer})
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--resume", metavar="DIR", help="start from this checkpoint")
+    parser.add_argument("--save", metavar="DIR", help="write a checkpoint at the end")
     parser.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     parser.add_argument("--processes", type=int, help="how many processes take part")
     parser.add_argument("--process-id", type=int, help="this one's number, from 0")
@@ -90,7 +97,7 @@ def main():
             coordinator_bind_address=args.coordinator,
             local_device_ids=[],  # no restriction; with all four given, JAX looks for no cluster
         )
-    train(args.steps)
+    train(args.steps, args.resume, args.save)
 
 
 if __name__ == "__main__":

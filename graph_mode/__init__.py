@@ -1,1 +1,1 @@
-"""What graphs add to trees: shared references, structure updates and filters as prefixes."""
+"""Graph mode: shared references, structure updates and filters as prefixes. Use it via `compat`."""

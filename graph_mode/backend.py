@@ -1,68 +1,87 @@
-"""The two graph backends. Each lifts some of the tree backend's rules."""
+"""The graph backend, without graph updates (shared mode) and with them (legacy mode)."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import NoReturn
 
-from graph_mode.tree_state import TreeState
-from tree_mode import flax_adapter
-from tree_mode.backend import Backend
-from tree_mode.changes import Changes
-from tree_mode.errors import PrefixError
-from tree_mode.layout import Flat, Layout
-from tree_mode.paths import state_paths
-from tree_mode.prefixes import Prefix, Rule
-from tree_mode.rebuild import rebuild_around
+import jax
+
+from compat_engine.adapters import flax_adapter
+from compat_engine.backend import Backend, Placement
+from compat_engine.changes.changes import Changes
+from compat_engine.objects.layout import Flat, Layout
+from compat_engine.prefixes.assignment import Assignment, Conflict
+from compat_engine.prefixes.specs import Prefix, Rule, Spec
+from graph_mode import aliasing_check, legacy_gradients, placement, tree_state
+from tree_mode import no_aliases, no_structure_updates, prefix_trees
 
 
-class SharedBackend(Backend):
-    """Shared mode: references and cycles are kept, but the structure cannot change."""
+class GraphBackend(Backend):
+    """Shared references and cycles are kept."""
 
-    name = "shared"
-    graph = True
+    def check_inputs(self, layout: Layout) -> None:
+        """Every graph is allowed."""
+
+    def check_node(self, find_layout: Callable[[], Layout]) -> None:
+        """Every graph is allowed."""
+
+    def check_prefix(self, prefix: Prefix) -> None:
+        tree_state.refuse_modules(prefix)
+
+    def refuse_conflict(self, conflict: Conflict) -> NoReturn:
+        aliasing_check.refuse(conflict)
+
+    def build_prefix(
+        self, flat: Flat, chosen: Mapping[int, Spec], rule_below: Callable[[int], Rule]
+    ) -> object:
+        return tree_state.build(flat, chosen, rule_below)
 
     def flax_switches(self) -> AbstractContextManager[None]:
         return flax_adapter.legacy_switches()
 
-    def check_inputs(self, layout: Layout) -> None:
-        pass
 
-    def check_outputs(self, changes: Changes) -> None:
-        pass
+class SharedBackend(GraphBackend):
+    """Half way to tree mode: it takes on those of its rules that are not about sharing."""
 
-    def check_prefix(self, prefix: Prefix) -> None:
-        _refuse_modules(prefix)
-        super().check_prefix(prefix)
-
-    def build_prefix(
-        self, flat: Flat, chosen: Mapping[int, Any], rule_below: Callable[[int], Rule]
-    ) -> Any:
-        layout, given = flat.layout, dict(chosen)
-        for index in layout.outermost_nodes(layout.roots[0]):
-            table = {path: chosen[state] for state, path in state_paths(layout, index).items()}
-            given[index] = TreeState(table, rule_below(index))
-        return layout.value(layout.roots[0], rebuild_around(flat, given))
-
-
-class LegacyBackend(SharedBackend):
-    """Legacy mode: every change to the arguments is kept."""
-
-    name = "legacy"
-    graph_updates = True
+    name = "shared"
 
     def check_changes(self, changes: Changes) -> None:
-        pass
+        no_structure_updates.check(changes, self.name)
+        no_aliases.check_returned_inputs(changes, self.name)
+
+    def check_replacements(self, changes: Changes) -> None:
+        no_structure_updates.check_replacements(changes, self.name)
 
     def check_prefix(self, prefix: Prefix) -> None:
-        _refuse_modules(prefix)
+        super().check_prefix(prefix)
+        prefix_trees.refuse_filters(prefix, self.name)
 
 
-def _refuse_modules(prefix: Prefix) -> None:
-    if prefix.foreign_modules:
-        raise PrefixError(
-            f"`{prefix.option}` holds a {prefix.foreign_modules[0]}. Graph nodes are not allowed "
-            "as prefixes in graph mode: build it with `compat.prefix(module, {filter: prefix})`."
-        )
+class LegacyBackend(GraphBackend):
+    """What Flax's transforms have always done."""
+
+    name = "legacy"
+
+    def check_changes(self, changes: Changes) -> None:
+        """Every change is kept."""
+
+    def check_replacements(self, changes: Changes) -> None:
+        """So is every replacement."""
+
+    def default_wrt(self) -> Rule:
+        return legacy_gradients.PARAMS
+
+    def backward_rule_takes_states(self) -> bool:
+        return True
+
+    def placement(self, prefixes: Assignment, mesh: jax.sharding.Mesh | None = None) -> Placement:
+        return placement.of(prefixes, mesh)
+
+    def splits_rngs_in_place(self) -> bool:
+        return True
+
+    def carry_may_replace_variables(self) -> bool:
+        return True
 
 
 SHARED, LEGACY = SharedBackend(), LegacyBackend()

@@ -1,5 +1,7 @@
 import gc
 import os
+import random
+from collections import defaultdict
 
 # Four host devices for the sharding tests. Unoptimised programs compile much faster.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -7,11 +9,36 @@ os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS", "0")
 
+import jax
 import pytest
 
 pytest.register_assert_rewrite("support")
 
 from support import MODES, using  # noqa: E402
+
+from compat._core.transformed import Transformed  # noqa: E402
+
+
+def pytest_configure(config):
+    """The modes, and the rows with one JAX, compile the same programs. Tracing is not cached."""
+    if config.pluginmanager.has_plugin("cacheprovider"):
+        jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("xla")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """With `COMPAT_TEST_SAMPLE=SEED`, each test runs a third of its cases, and at least one."""
+    if not (seed := os.environ.get("COMPAT_TEST_SAMPLE")):
+        return
+    cases, dropped = defaultdict(list), set()
+    for item in items:
+        cases[item.nodeid.partition("[")[0]].append(item)
+    for name, each in cases.items():
+        dropped.update(random.Random(seed + name).sample(each, len(each) * 2 // 3))
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_collection_finish():
@@ -38,3 +65,11 @@ def narrow_mode(request):
     """The modes without structure updates."""
     with using(request.param):
         yield request.param
+
+
+@pytest.fixture(autouse=True)
+def own_retrace_counts(request):
+    """Tests share a file's jitted functions. Which of them ran before must not cause a warning."""
+    for value in vars(request.module).values():
+        if issubclass(type(value), Transformed):
+            value._callee.history._causes.clear()

@@ -1,6 +1,7 @@
 """Small models and checks for the tests. They work on every supported Flax."""
 
 import contextlib
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +14,20 @@ import compat
 MODES = {"legacy": (True, True), "shared": (True, False), "tree": (False, False)}
 X = np.array([0.5, -1.0, 2.0], np.float32)
 
+needs_refs = pytest.mark.skipif(
+    not hasattr(nnx, "var_defaults"), reason="this Flax has no `ref=True`"
+)
+
 
 @contextlib.contextmanager
 def using(mode):
     graph, updates = MODES[mode]
     with compat.set_graph_mode(graph), compat.set_graph_updates(updates):
         yield
+
+
+def line_mesh():
+    return jax.sharding.Mesh(np.array(jax.devices()), ("all",))
 
 
 def get(variable):
@@ -31,14 +40,6 @@ def put(variable, value):
         variable.set_value(value)
     else:
         variable.value = value
-
-
-def set_metadata(variable, **items):
-    for name, value in items.items():
-        if hasattr(type(variable), "set_metadata"):
-            variable.set_metadata(**{name: value})
-        else:
-            setattr(variable, name, value)
 
 
 def data(value):
@@ -65,7 +66,7 @@ def contents(value, seen=None):
             return type(value), dict(value.get_metadata()), contents(get(value), seen)
         names = sorted((n for n in vars(value) if "__" not in str(n)[1:]), key=str)
         return type(value), {name: contents(vars(value)[name], seen) for name in names}
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {key: contents(value[key], seen) for key in sorted(value, key=str)}
     if isinstance(value, (list, tuple)):
         return [contents(item, seen) for item in value]

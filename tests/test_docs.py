@@ -9,12 +9,13 @@ import pytest
 import compat
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 EXPECTATION = re.compile(r"# (raises|warns) (\w+): (.*)")
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # `.value` is what every Flax has
+# `.value` is what every Flax has.
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:example|flax")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
 )

@@ -1,1 +1,1 @@
-"""Objects to flat arrays and back, and the backend that allows no aliases. Use it via `compat`."""
+"""Tree mode: no aliases, no structure updates, plain prefix trees. Use it via `compat`."""

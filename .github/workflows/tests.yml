@@ -42,7 +42,7 @@ jobs:
             3.12
             3.13
       - run: pip install tox tox-uv
-      - name: Build the environment that the migration test starts from
+      - name: Build the environments that the migration and checkpoint tests start from
         if: contains(matrix.name, 'flax0.12.12')
-        run: tox --notest -e py311-flax0.10.7-jax0.6.2
+        run: tox --notest -e py311-flax0.10.7-jax0.6.2,py310-flax0.10.2-jax0.4.35
       - run: tox --skip-missing-interpreters false -e ${{ matrix.name }}

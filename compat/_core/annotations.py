@@ -6,17 +6,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from tree_mode import flax_adapter, kinds, statics
-from tree_mode.assignment import Assignment
-from tree_mode.errors import PrefixError
-from tree_mode.layout import Flat
+from compat_engine.adapters import flax_adapter
+from compat_engine.errors import PrefixError
+from compat_engine.objects import kinds, statics
+from compat_engine.objects.layout import Flat
+from compat_engine.prefixes.assignment import Assignment
 
 PARTITION_NAME: str = flax_adapter.nnx.PARTITION_NAME
 _Spec = jax.sharding.PartitionSpec
 _Stripped = tuple[Any, int, dict[str, Any], dict[str, Any]]
 
 
-def is_axis(prefix: Any) -> bool:
+def is_axis(prefix: object) -> bool:
     return isinstance(prefix, (int, np.integer)) and not isinstance(prefix, bool)
 
 
@@ -44,16 +45,18 @@ class AxisAnnotations:
             if self.is_named or not self.entries.keys().isdisjoint(entry.aux):
                 yield index, flat.objects[index], axis
 
-    def _annotations(self, variable: Any, axis: int) -> Iterator[tuple[str, list[Any], int, int]]:
+    def _annotations(
+        self, variable: object, axis: int
+    ) -> Iterator[tuple[str, list[Any], int, int]]:
         """Each annotation with the Variable's rank, and the axis counted from the front."""
         leaves = jax.tree.leaves(flax_adapter.raw_value(variable))
         rank = max(map(np.ndim, leaves), default=0)
         for key, annotation in list(flax_adapter.metadata(variable).items()):
             if key in self.entries and isinstance(annotation, (tuple, list, _Spec)):
-                yield key, list(annotation), rank, axis % (rank + 1)
+                yield key, list(annotation), rank, axis if axis >= 0 else axis % (rank + 1)
 
     @staticmethod
-    def _set(variable: Any, key: str, entries: list[Any]) -> None:
+    def _set(variable: object, key: str, entries: list[Any]) -> None:
         items = flax_adapter.metadata(variable)
         flax_adapter.set_metadata(variable, items | {key: _like(items[key], entries)})
 
@@ -61,7 +64,7 @@ class AxisAnnotations:
         stripped = []
         for index, variable, axis in self._mapped(inner, prefixes, range(len(inner.objects))):
             for key, entries, rank, at in self._annotations(variable, axis):
-                expected, counts_axis = self.entries[key], len(entries) > rank
+                expected, counts_axis = self.entries[key], len(entries) > max(rank, at)
                 if expected is not None and counts_axis and entries[at] not in (expected, None):
                     raise PrefixError(
                         f"`transform_metadata` names axis {axis} {expected!r}, but "
@@ -93,13 +96,18 @@ class AxisAnnotations:
             self._add(variable, axis)
         return bool(mapped)
 
+    def _counts_axis(self, entries: list[Any], rank: int, added: object) -> bool:
+        if added is None and self.is_named:
+            return len(entries) == rank + 1
+        return len(entries) > rank and (added is None or added in entries)
+
     def _add(self, variable: Any, axis: int) -> None:
         for key, entries, rank, at in self._annotations(variable, axis):
             added = self.entries[key]
-            if len(entries) > rank and (added is None or added in entries):
-                continue  # the annotation already counts the axis
+            if self._counts_axis(entries, rank, added):
+                continue
             if entries or added is not None:
-                entries += [None] * (rank - len(entries))
+                entries += [None] * (max(rank, at) - len(entries))
                 self._set(variable, key, [*entries[:at], added, *entries[at:]])
         if self.is_named:
             variable.add_axis(axis, self.name)

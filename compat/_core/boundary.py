@@ -3,50 +3,88 @@
 import dataclasses
 import functools
 import inspect
+import itertools
 import keyword
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from compat._core import guards, observer, placement
+from compat._core import guards, observer, surprises
 from compat._core.annotations import AxisAnnotations, is_axis
-from compat._core.callee import Callee
+from compat._core.basis.basis import Basis
+from compat._core.basis.overlap import StoredReads, WrittenReads
+from compat._core.basis.recording import Recording
+from compat._core.by_value import Copying, call_by_value
+from compat._core.callee import Callee, Traces
+from compat._core.function import Function
+from compat._core.history import Trace
 from compat._core.modes import Mode
-from compat._core.overlap import Overlap, check_written_captures, remove_tripwires, with_tripwires
-from tree_mode import flax_adapter, kinds
-from tree_mode.assignment import Assignment
-from tree_mode.changes import Carried, Changes, collect
-from tree_mode.layout import Flat, Layout
-from tree_mode.prefixes import ANY, Spec
-from tree_mode.rebuild import rebuild, roots_of
-from tree_mode.snapshot import Snapshot
-from tree_mode.writeback import write_back
+from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.backend import Placement
+from compat_engine.changes.changes import Changes
+from compat_engine.changes.collect import Carried, collect
+from compat_engine.changes.snapshot import Snapshot
+from compat_engine.changes.write_back import write_back
+from compat_engine.objects import kinds
+from compat_engine.objects.layout import Flat, Layout
+from compat_engine.objects.rebuild import rebuild, roots_of
+from compat_engine.prefixes.assignment import Assignment
+from compat_engine.prefixes.specs import ANY, Spec
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(eq=False)
 class Outcome:
     """The static half of a call's output. JAX caches it with the trace that it came from."""
 
     changes: Changes
     prefixes: Assignment | None = None
+    notes: Sequence[Any] = ()
+    """The observer's, from inside the trace."""
 
-    def output_prefixes(self) -> list[Any]:
+    def output_prefixes(self) -> list[Spec]:
         outputs = self.changes.outputs
         return [self.prefixes.specs[i] for i in outputs] if self.prefixes else [ANY] * len(outputs)
 
+    @functools.cached_property
+    def source(self) -> Iterator["Outcome"]:
+        return itertools.repeat(self)
 
+
+# JAX unflattens after it has donated the inputs. Ctrl-C would strike there, and lose the outputs,
+# if that ran any Python code.
+jax.tree_util.register_pytree_node(Outcome, lambda outcome: ((), outcome.source), next)  # type: ignore[arg-type]
+
+T = TypeVar("T")
 Output = tuple[Outcome, list[Any]]
 Invoke = Callable[[Callable[..., Any], list[Any]], Any]
-"""Calls the user's function with the rebuilt roots. Gives its result, or a `Step`."""
+"""Calls the user's function with the rebuilt roots. Gives its result, or a `StepResult`."""
 
 
-class Step(NamedTuple):
+class StepResult(NamedTuple):
+    """What the step of a loop returned, with its carry set apart."""
+
     result: Any
     carry_root: int
     carry: Any
+
+
+_ANY_ARRAYS = inspect.signature(lambda *leaves: None)
+
+arguments: ContextVar[Flat | None] = ContextVar("arguments", default=None)
+"""Those of the innermost call. JAX may trace a body that was built for an earlier one."""
+
+
+def with_arguments(flat: Flat, action: Callable[..., T], *args: object) -> T:
+    """Every call of a `Body` has to be made inside this."""
+    token = arguments.set(flat)
+    try:
+        return action(*args)
+    finally:
+        arguments.reset(token)
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,56 +95,79 @@ class Body:
     invoke: Invoke
     layout: Layout
     mode: Mode
-    overlap: Overlap
-    closures: dict[int, str]
+    traces: Traces | None = None
+    """None if the trace is not kept."""
     prefixes: Assignment | None = None
     result_prefix: tuple[Spec, str] = (ANY, "")
     annotations: AxisAnnotations | None = None
     returns_only_arrays: bool = True
     may_return_captured: bool = False
+    is_loop_step: bool = False
+    writes_back: bool = True
     is_checked: bool = True
     """False where an enclosing transform applies the mode's rules."""
 
     def __call__(self, *leaves: Any) -> Output:
-        if not self.closures:
-            return self._cross(self.layout, leaves)
-        outcome, values = self._cross(with_tripwires(self.layout, self.closures), leaves)
-        remove_tripwires(outcome.changes, self.closures)
-        return outcome, values
+        if self.traces is None or jax_adapter.jit_is_disabled():
+            return self._cross(leaves)
+        trace = Trace(self.layout, list(map(jax_adapter.typeof, leaves)), self.mode)
+        self.callee.history.before(trace, self.traces.replaces, is_new_layout=not self.traces.bases)
+        output = self._cross(leaves, self.traces)
+        self.callee.history.add(trace)
+        return output
 
-    def _cross(self, layout: Layout, leaves: Sequence[Any]) -> Output:
-        backend, captured = self.mode.backend, self.callee.captured()
+    def _cross(self, leaves: Sequence[object], traces: Traces | None = None) -> Output:
+        backend, function, given = self.mode.backend, self.callee.function, arguments.get()
+        if given and given.layout != self.layout:  # a `custom_vjp` rule, after its call is over
+            given = None
+        layout = given.with_own_configs().layout if given and traces else self.layout
         inner = rebuild(layout, leaves)
         snapshot = Snapshot(inner)
         annotations = self.annotations
         stripped = annotations.strip(inner, self.prefixes) if annotations and self.prefixes else []
-        with self.mode.entered(), guards.protecting(captured, self.layout):
-            result = self.invoke(self.callee.function, roots_of(inner))
+        recording = Recording(function, inner, bool(traces), bool(traces) and self.callee.is_exact)
+        copyings: list[Copying] = []
+        container_writes = surprises.container_writes()
+        if self.callee.by_value:
+            function = functools.partial(call_by_value, function, copyings)
+        with self.mode.entered(), guards.protecting(recording, layout, given):
+            result = recording.run(functools.partial(self.invoke, function, roots_of(inner)))
         if annotations:
             annotations.restore(stripped)
-        carried = None
-        if isinstance(result, Step):
-            carried = Carried(result.carry_root, result.carry, backend.graph_updates)
+        carried, is_captured = None, functools.partial(guards.is_captured, recording)
+        if isinstance(result, StepResult):
+            carried = Carried(
+                result.carry_root, result.carry, backend.carry_may_replace_variables()
+            )
             result = result.result
-        changes, after = collect(snapshot, result, carried, self._sliced)
+        changes, after = collect(snapshot, result, carried, self._sliced, is_captured)
         if self.is_checked:
             guards.check_new_statics(changes)
             if not self.may_return_captured:
-                guards.check_returned_captures(changes, after, captured)
+                guards.check_returned_captures(changes, after, recording)
             backend.check_changes(changes)
+            if not self.is_loop_step:
+                backend.check_replacements(changes)
         prefixes = self.prefixes and self.prefixes.extend(
             changes, after.objects, *self.result_prefix
         )
         if annotations and prefixes and annotations.add(after, prefixes, len(inner.objects)):
-            changes, after = collect(snapshot, result, carried, self._sliced)
-        if self.overlap and captured:
-            again = dataclasses.replace(self, overlap=())
-            check_written_captures(
-                changes, prefixes, captured, self.overlap, lambda: again(*leaves)[1]
-            )
+            changes, after = collect(snapshot, result, carried, self._sliced, is_captured)
+        notes = observer.active.collected(changes, after, copyings) if observer.active else ()
+        recording.finish(after.objects[len(inner.objects) :])
+        overlaps: list[StoredReads | WrittenReads] = []
+        if recording.reach.nodes:
+            overlaps = [StoredReads(recording, layout), WrittenReads(recording, changes, prefixes)]
+        if given:
+            for overlap in overlaps:
+                overlap.check(given)
         if self.returns_only_arrays:
-            guards.require_arrays(changes.after, changes.outputs, after.leaves)
-        return Outcome(changes, prefixes), list(after.leaves)
+            guards.require_arrays(changes.after, changes.outputs, after.leaves, "Leave it out")
+        if self.writes_back:
+            surprises.tell_of_container_writes(self.callee, changes, container_writes)
+        if traces:
+            traces.add(Basis(recording, overlaps))
+        return Outcome(changes, prefixes, notes), list(after.leaves)
 
     @functools.cached_property
     def _sliced(self) -> list[int]:
@@ -130,15 +191,25 @@ class Body:
         def flat(*leaves: Any) -> Any:
             return target(*leaves)
 
-        flat.__name__ = flat.__qualname__ = self.callee.name
-        if self._signature:
-            flat.__signature__ = self._signature  # type: ignore[attr-defined]
-        return flat
+        vars(flat)["__signature__"] = self._signature
+        return self.as_users(flat)
+
+    def as_users(self, function: Function) -> Function:
+        """Have JAX's errors give the name, file and line of the user's function."""
+        name, source = self.callee.name, self.callee.function
+        function.__name__ = function.__qualname__ = name
+        while isinstance(source := inspect.unwrap(source), functools.partial):
+            source = source.func
+        if code := getattr(source, "__code__", None):
+            # A stand-in, since JAX's caches would keep the function itself alive.
+            vars(function)["__wrapped__"] = types.SimpleNamespace(__name__=name, __code__=code)
+            vars(function).setdefault("__signature__", _ANY_ARRAYS)
+        return function
 
     @functools.cached_property
-    def _signature(self) -> inspect.Signature | None:
+    def _signature(self) -> inspect.Signature:
         if len(self.layout.leaves) > 64:  # JAX binds signatures slowly
-            return None
+            return _ANY_ARRAYS
         names: list[str] = []
         for index in self.layout.leaves:
             name = re.sub(r"\W+", "_", self.layout.name(index)).strip("_")
@@ -152,26 +223,15 @@ class Body:
         return jax.jit(self.named(), inline=True)
 
 
-class Retry(Exception):
-    """Raised inside a trace that has shown the state to be partitioned wrongly.
-
-    The transform starts over with what it has learnt. The user's function does not run again,
-    since it is `traced_once`.
-    """
-
-
 def finish(
     flat: Flat,
     outcome: Outcome,
-    values: Sequence[Any],
-    placed: Mapping[int, Any] | None = None,
+    values: Sequence[object],
+    placement: Placement | None = None,
 ) -> tuple[Any, Sequence[Any]]:
-    """Update the caller's objects. Returns the result, and the object of each entry.
-
-    `placed` has the sharding that some of the caller's arrays are to be given.
-    """
+    """Update the caller's objects. Returns the result, and the object of each entry."""
     if observer.active:
         observer.active.finished(flat, outcome)
-    if placed:
-        flat = placement.place_unwritten(flat, outcome.changes, placed)
+    if placement:
+        flat = placement(flat, outcome.changes)
     return write_back(flat, outcome.changes, values)

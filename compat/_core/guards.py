@@ -3,24 +3,27 @@
 import contextlib
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from compat._core.captures import stored_captures
-from tree_mode import flax_adapter, jax_adapter, kinds, statics
-from tree_mode.changes import Changes
-from tree_mode.errors import ArgumentError, CaptureError, StructureError
-from tree_mode.layout import ATTRIBUTE, Flat, Layout
-from tree_mode.rebuild import roots_of
-from tree_mode.snapshot import OpaqueGuard, Snapshot, holds_tracer
-from tree_mode.walk import walk
-from tree_mode.writeback import CapturedWriteError
+from compat._core.basis.overlap import StoredReads
+from compat._core.basis.recording import Recording
+from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.changes.changes import Changes
+from compat_engine.changes.snapshot import OpaqueGuard, holds_tracer
+from compat_engine.changes.write_back import CapturedWriteError
+from compat_engine.errors import ArgumentError, CaptureError, StructureError
+from compat_engine.objects import kinds, statics
+from compat_engine.objects.layout import Flat, Layout
 
 
-def _captured_write(layout: Layout, index: int, target: Any) -> CapturedWriteError:
-    name = layout.name(index)
-    variable = name.partition(".")[0].partition("[")[0]
-    error = CapturedWriteError.about(f"`{name}`", f"`{variable}`")
+def _captured_write(recording: Recording, target: object) -> CapturedWriteError:
+    if route := recording.reach.routes.get(id(target)):
+        variable = str(route).partition(".")[0].partition("[")[0]
+        error = CapturedWriteError.about(f"`{route}`", f"`{variable}`")
+    else:
+        subject = f"a {type(target).__name__}" if target is not None else "an object"
+        error = CapturedWriteError.about(subject, "the object that holds it")
     error.target = target
     return error
 
@@ -34,39 +37,25 @@ def _target_of(error: Exception) -> Any:
 
 
 @contextlib.contextmanager
-def protecting(captured: Flat | None, layout: Layout) -> Iterator[None]:
+def protecting(recording: Recording, layout: Layout, arguments: Flat | None) -> Iterator[None]:
     """Undo and refuse writes to captured objects, and tracers put into static ones."""
-    opaque = OpaqueGuard(layout.statics)
-    hidden = opaque.hidden_nodes()
-    for _, captures in stored_captures(layout):
-        hidden |= captures.values
-    if hidden:
-        if captured:
-            hidden = dict(zip(captured.layout.names, roots_of(captured), strict=True)) | hidden
-        captured = walk(list(hidden.values()), list(hidden), [ATTRIBUTE] * len(hidden))
-    snapshot = Snapshot(captured) if captured else None
+    opaque, refusal = OpaqueGuard(layout.statics), None
     try:
         yield
     except flax_adapter.TraceContextError as error:
         target = _target_of(error)
-        for index, obj in enumerate(captured.objects if captured else ()):
-            if captured and obj is target:
-                raise _captured_write(captured.layout, index, target).with_traceback(
-                    error.__traceback__
-                ) from None
-        if isinstance(error, CapturedWriteError):
-            raise
-        subject = f"a {type(target).__name__}" if target is not None else "an object"
-        named = CapturedWriteError.about(subject, "the object that holds it")
-        named.target = target
-        raise named.with_traceback(error.__traceback__) from None
+        is_named = (
+            isinstance(error, CapturedWriteError) and id(target) not in recording.reach.routes
+        )
+        refusal = error if is_named else _captured_write(recording, target)
+        refusal.__traceback__ = error.__traceback__
     finally:
-        touched = snapshot.touched() if snapshot else []
-        if snapshot:
-            snapshot.restore(touched)
+        written = recording.originals.restore(recording.reach) if recording.is_complete else []
         leaked = opaque.undo_leaks()
-    if captured and touched:
-        raise _captured_write(captured.layout, touched[0], captured.objects[touched[0]])
+    if refusal or written:
+        if arguments:  # the better explanation, if it applies
+            StoredReads(recording, layout).check(arguments)
+        raise refusal or _captured_write(recording, written[0]) from None
     if leaked is not None:
         raise StructureError(
             f"The function stored a traced array in a static {type(leaked).__name__} that its "
@@ -74,15 +63,20 @@ def protecting(captured: Flat | None, layout: Layout) -> Iterator[None]:
         )
 
 
-def check_returned_captures(changes: Changes, after: Flat, captured: Flat | None) -> None:
-    layout, level = changes.after, flax_adapter.TraceState()
-    outside = set(map(id, captured.objects)) if captured else set()
+def is_captured(recording: Recording, variable: object) -> bool:
+    if recording.is_complete and recording.is_outside(variable):
+        return True
+    return bool(flax_adapter.created_at(variable) != flax_adapter.TraceState())
+
+
+def check_returned_captures(changes: Changes, after: Flat, recording: Recording) -> None:
+    layout = changes.after
     for index in range(len(changes.before.entries), len(layout.entries)):
         obj = after.objects[index]
         # A State is a snapshot on Flax 0.10, so a copy of one is right on every release.
         if layout.entries[index].kind not in kinds.VARIABLES or layout.is_in_state(index):
             continue
-        if id(obj) in outside or flax_adapter.created_at(obj) != level:
+        if is_captured(recording, obj):
             raise CaptureError(
                 f"Cannot return captured Variable `{layout.name(index)}`. Cannot extract graph "
                 "node from different trace level: the caller would get a copy, not the "
@@ -95,12 +89,10 @@ def check_new_statics(changes: Changes) -> None:
     layout, first_static = changes.after, len(changes.before.statics)
     for index in (*changes.edits, *range(len(changes.before.entries), len(layout.entries))):
         entry = layout.entries[index]
-        is_variable = entry.kind in kinds.VARIABLES
         values = [
             layout.statics[~slot] for slot in entry.slots if slot < 0 and ~slot >= first_static
         ]
-        if is_variable or entry.kind is kinds.PYTREE:
-            values += entry.aux.values() if is_variable else [entry.aux.node_data()[1]]
+        values += entry.aux_values()
         if any(type(value) not in _NO_TRACERS and holds_tracer(value) for value in values):
             raise StructureError(
                 f"`{layout.name(index)}` holds a traced array in a static value or in metadata, "
@@ -111,13 +103,14 @@ def check_new_statics(changes: Changes) -> None:
 _NO_TRACERS = statics.ATOMS - {types.FunctionType}
 
 
-def require_arrays(layout: Layout, indices: Any, values: Any) -> None:
+def require_arrays(
+    layout: Layout,
+    indices: Iterable[int],
+    values: Iterable[object],
+    remedy: str = "Mark the argument static, or capture it",
+) -> None:
     for index, value in zip(indices, values, strict=True):
-        if not isinstance(value, jax_adapter.ARRAY_CLASSES) and not jax_adapter.is_array_like(
-            value
-        ):
-            is_input = not layout.name(index).startswith("result")
-            remedy = "Mark the argument static, or capture it" if is_input else "Leave it out"
+        if not (isinstance(value, jax_adapter.ARRAY_CLASSES) or jax_adapter.is_array_like(value)):
             raise ArgumentError(
                 f"`{layout.name(index)}` is a {type(value).__name__}, which is not a valid JAX "
                 f"type. {remedy}, or register its class as a pytree."

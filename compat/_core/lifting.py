@@ -6,14 +6,21 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tree_mode import statics
-from tree_mode.errors import ArgumentError
+import jax
+
+from compat._core.by_value import ByValue
+from compat_engine.adapters import flax_adapter
+from compat_engine.errors import ArgumentError
+from compat_engine.objects import statics
 
 
 class Lifted(NamedTuple):
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    by_value: bool
+    is_module: bool
+    """Whether the callable was a module, or a transformed one, and nothing more."""
 
 
 def lift(target: Any) -> Lifted:
@@ -25,25 +32,32 @@ def lift(target: Any) -> Lifted:
         )
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = {}
-    while not isinstance(target, (types.FunctionType, type)) and statics.holds_nodes(target):
-        if isinstance(target, functools.partial):
+    by_value = is_module = False
+    while type(target) is ByValue or (
+        not isinstance(target, (types.FunctionType, type)) and statics.holds_nodes(target)
+    ):
+        is_module |= isinstance(target, (flax_adapter.Node, TransformedModule))
+        if type(target) is ByValue:
+            target, by_value = target.function, True
+        elif isinstance(target, functools.partial):
             target, args, kwargs = target.func, target.args + args, target.keywords | kwargs
         elif isinstance(target, types.MethodType):
             target, args = target.__func__, (target.__self__, *args)
         else:
             target, args = type(target).__call__, (target, *args)
-    return Lifted(target, args, kwargs)
+    return Lifted(target, args, kwargs, by_value, is_module and len(args) == 1 and not kwargs)
 
 
 class Bound(functools.partial[Any]):
-    """A transformed function with its first arguments. Stored in a module, it shows them."""
+    """A transformed function with its first arguments. Only our own walk sees them."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") and name not in ("__name__", "__qualname__"):
             raise AttributeError(name)
+        return getattr(self.func, name)
+
+    def _staging(self, name: str) -> Callable[..., Any]:
         found = getattr(self.func, name)
-        if name not in ("lower", "trace", "eval_shape"):
-            return found
 
         def stage(*args: Any, **kwargs: Any) -> Any:
             made = found(*self.args, *args, **self.keywords | kwargs)
@@ -51,8 +65,34 @@ class Bound(functools.partial[Any]):
 
         return stage
 
+    # On the class, where `jax.export` looks for them.
+    trace = property(lambda self: self._staging("trace"))
+    lower = property(lambda self: self._staging("lower"))
+    eval_shape = property(lambda self: self._staging("eval_shape"))
+
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self
+
+
+@flax_adapter.as_data_type
+@jax.tree_util.register_pytree_with_keys_class
+class TransformedModule(Bound):
+    """Such as `remat(layer)`. As a pytree it shows the layer to Flax, which saves and `eval`s it.
+
+    A transformed method is none, since the module that holds it is mostly its own `self`.
+    """
+
+    def decorated(self, decorate: Callable[[Any], Any]) -> "TransformedModule":
+        """Wrap the function, which takes the layer first. A closure would hide the layer."""
+        return TransformedModule(decorate(self.func), *self.args)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+        return [(jax.tree_util.GetAttrKey("args"), self.args)], self.func
+
+    @classmethod
+    def tree_unflatten(cls, function: Any, children: Any) -> "TransformedModule":
+        (args,) = children
+        return cls(function, *args) if type(args) is tuple else cls(function, args)
 
 
 def signature_of(function: Any) -> inspect.Signature | None:

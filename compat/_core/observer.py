@@ -1,28 +1,59 @@
-"""A hook through which `compat audit` watches every call. It is off unless one is installed."""
+"""The events through which a tool watches the library. This module imports no JAX."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from types import FrameType
+from typing import TYPE_CHECKING
 
-from tree_mode.layout import Flat
-from tree_mode.prefixes import Prefix
+if TYPE_CHECKING:
+    from compat._core.boundary import Outcome
+    from compat._core.by_value import Copying
+    from compat._core.function import Function
+    from compat._core.modes import Mode
+    from compat_engine.changes.changes import Changes
+    from compat_engine.objects.layout import Flat
+    from compat_engine.prefixes.specs import Prefix
 
 
-class Observer(Protocol):
-    def created(self, transformed: Any) -> Any:
+class Observer:
+    """Ignores every event. They are listed in the order in which they happen."""
+
+    def loading(self, name: str) -> None:
+        """`compat.NAME` is about to be imported."""
+
+    def calling(self, name: str, function: Function, caller: FrameType) -> Function:
+        """`compat.NAME` is called. Returns what to run: the function, or a wrapper that watches."""
+        return function
+
+    def created(self) -> object:
         """A function is being wrapped; its options are not read yet. Returns a token."""
+        return None
 
     def called(
         self,
-        token: Any,
-        functions: Sequence[Any],
+        token: object,
+        functions: Sequence[Function],
         flat: Flat,
-        mode: Any,
+        mode: Mode,
         prefixes: Sequence[Prefix],
     ) -> None:
         """Before anything runs. The token is None for `cond`, `switch` and the loops."""
 
-    def finished(self, flat: Flat, outcome: Any) -> None:
+    def collected(
+        self, changes: Changes, after: Flat, copyings: Sequence[Copying]
+    ) -> Sequence[object]:
+        """Inside a trace, when the function has run. Returns the `notes` of the outcome."""
+        return ()
+
+    def finished(self, flat: Flat, outcome: Outcome) -> None:
         """Before the write-back. Calls that hit a cache have the same layout and outcome."""
+
+    def optimizer_made(self, optimizer: object, model: object) -> None:
+        """A `compat.Optimizer` has been initialised."""
+
+    def optimizer_updating(self, optimizer: object, model: object) -> None:
+        """A `compat.Optimizer` is about to take a step."""
 
 
 active: Observer | None = None

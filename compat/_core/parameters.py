@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from compat._core.lifting import signature_of
-from tree_mode.errors import ArgumentError, PrefixError
-from tree_mode.layout import ARGUMENT, ATTRIBUTE, STATIC
-from tree_mode.plan import Planner
+from compat_engine.errors import ArgumentError, PrefixError
+from compat_engine.objects.layout import ARGUMENT, ATTRIBUTE, STATIC
+from compat_engine.plan.planner import Planner
 
 _Parameter = inspect.Parameter
 Numbers = int | Iterable[int] | None
@@ -26,7 +26,7 @@ class Selection(NamedTuple):
 class Parameters:
     """The parameters that are left once the hidden arguments are given."""
 
-    def __init__(self, function: Any, hidden: int = 0, hidden_names: Iterable[str] = ()) -> None:
+    def __init__(self, function: object, hidden: int = 0, hidden_names: Iterable[str] = ()) -> None:
         self._function, self.hidden, self.hidden_names = function, hidden, frozenset(hidden_names)
 
     @functools.cached_property
@@ -42,7 +42,7 @@ class Parameters:
     def visible(self) -> list[_Parameter]:
         return self._positional[self.hidden :]
 
-    def _takes_any(self, kind: Any) -> bool:
+    def _takes_any(self, kind: object) -> bool:
         return self._all is None or any(parameter.kind == kind for parameter in self._all)
 
     def labels(self, count: int) -> list[str]:
@@ -100,7 +100,7 @@ class Parameters:
         return args, kwargs
 
 
-class Form:
+class CallPattern:
     """One way to call a function: this many positional arguments, then these keywords."""
 
     def __init__(
@@ -130,11 +130,11 @@ class Form:
         by_position = (self.positional[at] for at in selection.positions if -size <= at < size)
         return frozenset([*by_position, *self._named(selection.names)])
 
-    def invoke(self, function: Callable[..., Any], roots: Sequence[Any]) -> Any:
+    def invoke(self, function: Callable[..., Any], roots: Sequence[object]) -> Any:
         keywords = dict(zip(self.keywords, roots[self.count :], strict=True))
         return function(*roots[: self.count], **keywords)
 
-    def require_hashable_statics(self, roots: Sequence[Any]) -> None:
+    def require_hashable_statics(self, roots: Sequence[object]) -> None:
         for root in self.static:
             try:
                 hash(roots[root])

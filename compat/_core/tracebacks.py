@@ -1,33 +1,24 @@
 """Keeping this library's frames out of the user's tracebacks."""
 
 import functools
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import graph_mode
-import tree_mode
-from tree_mode import jax_adapter
+from compat._core import own_code
+from compat_engine.adapters import jax_adapter
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_PACKAGES = (Path(__file__).parents[1], *(Path(m.__path__[0]) for m in (graph_mode, tree_mode)))
-_FOLDERS = tuple(f"{package}{os.sep}" for package in _PACKAGES)
-for _folder in _FOLDERS:
-    jax_adapter.hide_from_jax(_folder.rstrip(os.sep))
+for _folder in own_code.FOLDERS:
+    jax_adapter.hide_from_jax(str(_folder))
 
 
-def is_ours(filename: str) -> bool:
-    return filename.startswith(_FOLDERS)
-
-
-def _drop_our_frames(error: BaseException) -> None:
+def drop_our_frames(error: BaseException) -> None:
     first = last = error.__traceback__
     if first is None or last is None or not jax_adapter.filters_tracebacks():
         return
     while (following := last.tb_next) is not None:
-        if is_ours(following.tb_frame.f_code.co_filename):
+        if own_code.is_our_file(following.tb_frame.f_code.co_filename):
             last.tb_next = following.tb_next
         else:
             last = following
@@ -43,7 +34,7 @@ def user_facing(function: F) -> F:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            _drop_our_frames(error)
+            drop_our_frames(error)
             raise
 
     return cast(F, entry)

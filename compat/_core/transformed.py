@@ -1,78 +1,104 @@
 """The front door of every transform that wraps a function."""
 
+import copy
 import functools
-import inspect
 import types
-from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar, overload
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from compat._core import boundary, observer
+from compat._core import boundary, observer, surprises
 from compat._core.boundary import Body, Outcome
-from compat._core.callee import Cache, Callee
-from compat._core.lifting import Bound, lift
+from compat._core.callee import Cache, Callee, Traces
+from compat._core.function import Function
+from compat._core.lifting import Bound, TransformedModule, lift
 from compat._core.modes import Flags, Mode
-from compat._core.overlap import Overlap, find_overlap, stored_closures
-from compat._core.parameters import Form, Parameters, Selection
-from compat._core.tracebacks import user_facing
+from compat._core.parameters import CallPattern, Parameters, Selection
+from compat._core.tracebacks import drop_our_frames
+from compat_engine.adapters import jax_adapter
+from compat_engine.backend import Placement
+from compat_engine.errors import CompatError, PrefixError
+from compat_engine.objects import statics
+from compat_engine.objects.layout import Flat
+from compat_engine.prefixes.assignment import Assignment
+from compat_engine.prefixes.specs import Branch, Prefix, Spec
 from graph_mode.filters import as_rule
-from tree_mode import statics
-from tree_mode.assignment import Assignment
-from tree_mode.errors import CompatError, PrefixError
-from tree_mode.layout import Flat
-from tree_mode.prefixes import Branch, Prefix, Spec
 
-F = TypeVar("F", bound=Callable[..., Any])
-P = ParamSpec("P")
-Options = ParamSpec("Options")
+Program = TypeVar("Program")
+"""What a transform builds around the function for one layout, such as a `jax.jit` of its body."""
 
 
 class Call(NamedTuple):
-    form: Form
+    pattern: CallPattern
     mode: Mode
     flat: Flat
-    captured: Flat | None
-    overlap: Overlap
+    traces: Traces | None = None
+    """Those of the program that is being built, if the transform keeps any."""
+
+    def assign(self, specs: Sequence[Spec], option: str) -> Assignment:
+        return self.mode.backend.assign(self.flat, specs, option)
 
     def report(self, outcome: Outcome) -> None:
         """In place of `finish`, for a call that only traces."""
         if observer.active:
             observer.active.finished(self.flat, outcome)
 
-    def finish(self, outcome: Outcome, values: Sequence[Any], placed: Any = None) -> Any:
-        return boundary.finish(self.flat, outcome, values, placed)[0]
+    def finish(
+        self, outcome: Outcome, values: Sequence[object], placement: Placement | None = None
+    ) -> Any:
+        return boundary.finish(self.flat, outcome, values, placement)[0]
 
 
 class Transformed:
     """A wrapped function. Subclasses say which JAX function does the work, in `_run`."""
 
+    _keeps_traces = False
     _walks_first = 1
     """Functions such as `grad(f)` are mostly made anew for each call, and need no plan."""
 
-    def __init__(self, function: Any, graph: bool | None, graph_updates: bool | None) -> None:
+    def __init__(self, function: Function, flags: Flags, max_traces: int | None = None) -> None:
         lifted = lift(function)
         self._lifted = lifted
         functools.update_wrapper(self, lifted.function, updated=())
-        self._callee = Callee(lifted.function)
+        self._take_attributes(lifted.function)
+        self._callee = Callee(lifted.function, max_traces, lifted.by_value)
         self._parameters = Parameters(lifted.function, len(lifted.args), lifted.kwargs)
-        self._flags = Flags(graph, graph_updates)
-        self._forms = Cache()
+        self._flags = flags
+        self._patterns = Cache()
         self._prefixes: list[Prefix] = []
         self._static = Selection()
         self._positions_needed = 0
-        self._token = observer.active and observer.active.created(self)
+        self._token = observer.active and observer.active.created()
 
-    def _public(self) -> Any:
+    def _take_attributes(self, function: Function) -> None:
+        """Those that the user set on a function, but not its `lower` or the like."""
+        if isinstance(function, (types.FunctionType, functools.partial, Transformed)):
+            for name, value in vars(function).items():
+                if not name.startswith("_") and not hasattr(type(self), name):
+                    setattr(self, name, value)
+
+    def for_user(self) -> Function:
         """What the user gets. The modules in the callable stay outside, as its first arguments."""
-        _, args, kwargs = self.__dict__.pop("_lifted")
+        _, args, kwargs, _, is_module = self.__dict__.pop("_lifted")
+        if is_module:
+            return TransformedModule(self, *args)
         return Bound(self, *args, **kwargs) if args or kwargs else self
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def with_default_flags(self, flags: Flags) -> "Transformed":
+        """A twin with the same caches, which falls back on these keywords before the context."""
+        twin, own = copy.copy(self), self._flags
+        twin._flags = Flags(
+            flags.graph if own.graph is None else own.graph,
+            flags.graph_updates if own.graph_updates is None else own.graph_updates,
+        )
+        return twin
+
+    def __get__(self, instance: object, owner: type | None = None) -> Function:
         return self if instance is None else types.MethodType(self, instance)
 
     def __repr__(self) -> str:
         return f"<compat {type(self).__name__.lower()} of {self._callee.name}>"
 
-    def _prefix(self, option: str, tree: Any) -> Prefix:
+    def _prefix(self, option: str, tree: object) -> Prefix:
         """Read an option, and refuse it now if every mode that the keywords allow would."""
         prefix, errors = Prefix(option, tree, as_rule), []
         backends = self._flags.possible_backends()
@@ -93,38 +119,55 @@ class Transformed:
             self._positions_needed = len(tree)
         return prefix
 
-    @user_facing
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._run(self._enter(args, kwargs))
+        """`user_facing` and `with_arguments` are written out, since each frame shows in a step."""
+        __tracebackhide__ = True
+        try:
+            call = self._enter(args, kwargs)
+            token = boundary.arguments.set(call.flat)
+            try:
+                return self._run(call)
+            finally:
+                boundary.arguments.reset(token)
+        except Exception as error:
+            drop_our_frames(error)
+            raise
 
     def _run(self, call: Call) -> Any:
         raise NotImplementedError
 
-    def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def _enter(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], only_traces: bool = False
+    ) -> Call:
         mode = self._flags.mode()
         if self._positions_needed:
             args, kwargs = self._parameters.to_positions(args, kwargs, self._positions_needed)
         key = len(args), *kwargs
-        form: Form | None = self._forms.get(key)
-        if form is None:
-            form = Form(self._parameters, len(args), tuple(kwargs), self._static, self._walks_first)
-            form = self._forms.put(key, form)
-        flat = form.planner.flatten((*args, *kwargs.values()))
+        pattern: CallPattern | None = self._patterns.get(key)
+        if pattern is None:
+            pattern = CallPattern(
+                self._parameters, len(args), tuple(kwargs), self._static, self._walks_first
+            )
+            pattern = self._patterns.put(key, pattern)
+        roots = (*args, *kwargs.values()) if kwargs else args
+        flat = pattern.planner.recognise(roots) or pattern.planner.walk(roots)
+        if only_traces:
+            flat = flat._replace(leaves=list(map(jax_adapter.to_traceable, flat.leaves)))
         if observer.active:
             observer.active.called(self._token, [self._callee.function], flat, mode, self._prefixes)
-        captured = self._callee.captured()
-        return Call(form, mode, flat, captured, find_overlap(flat, captured))
+        flat = flat if self._keeps_traces else flat.with_own_configs()
+        return tuple.__new__(Call, (pattern, mode, flat, None))  # `Call(...)` runs Python code
 
     def _admit(self, call: Call) -> None:
         """The checks that hold for every call with this layout."""
+        surprises.tell_of_flax_switches(self._callee.function, self._flags)
         for prefix in self._prefixes:
             call.mode.backend.check_prefix(prefix)
         call.mode.backend.check_inputs(call.flat.layout)
 
     def _body(self, call: Call, invoke: boundary.Invoke | None = None, **options: Any) -> Body:
-        layout, closures = call.flat.layout, stored_closures(call.flat)
-        invoke = invoke or call.form.invoke
-        return Body(self._callee, invoke, layout, call.mode, call.overlap, closures, **options)
+        invoke = invoke or call.pattern.invoke
+        return Body(self._callee, invoke, call.flat.layout, call.mode, call.traces, **options)
 
     def _specs(
         self,
@@ -136,8 +179,8 @@ class Transformed:
         lists_static: bool = True,
     ) -> list[Spec]:
         """One spec for each root. `lists_static` tells if a tuple has entries for static ones."""
-        form, spec = call.form, prefix.spec
-        roots = [root for root in form.positional if lists_static or root not in form.static]
+        pattern, spec = call.pattern, prefix.spec
+        roots = [root for root in pattern.positional if lists_static or root not in pattern.static]
         each = [spec] * len(roots)
         if isinstance(spec, Branch) and spec.cls in (tuple, list):
             each = list(spec.children.values())
@@ -149,84 +192,40 @@ class Transformed:
         specs = [keywords] * len(call.flat.layout.roots)
         for root, spec in zip(roots, each, strict=True):
             specs[root] = spec
-        for root in (*form.hidden, *form.static):
+        for root in (*pattern.hidden, *pattern.static):
             specs[root] = hidden
         return specs
 
 
-class Cached(Transformed):
+_UNSTABLE = object()
+"""Stands for a program whose prefixes have to be worked out at each call."""
+
+
+class Cached(Transformed, Generic[Program]):
     """A transform that keeps what it builds for each layout, so that JAX's caches are hit."""
+
+    _keeps_traces = True
 
     def _assign(self, call: Call) -> Assignment | None:
         return None
 
-    def _build(self, call: Call, prefixes: Assignment | None) -> Any:
+    def _build(self, call: Call, prefixes: Assignment | None) -> Program:
         raise NotImplementedError
 
-    def _program(self, call: Call) -> Any:
-        callee = self._callee
-        callee.drop_stale_programs(call.captured)
-        key: tuple[Any, ...] = (call.form, call.flat.layout, call.mode, call.overlap)
-        program = callee.program(key, call.flat)
-        if program is None:
-            self._admit(call)
-            prefixes = self._assign(call)
-            if prefixes and not prefixes.stable:
-                key += (statics.fingerprint(prefixes.of_leaves()),)
-            program = callee.program(key, call.flat) or callee.keep(
-                key, self._build(call, prefixes), call.flat
+    def _program(self, call: Call) -> tuple[Program, Traces]:
+        key = call.pattern, call.flat.layout, call.mode
+        kept = self._callee.keep(key, call.flat, self._first_build, call)
+        if kept.program is _UNSTABLE and (prefixes := self._assign(call)):
+            kept = self._callee.keep(
+                (key, statics.fingerprint(prefixes.of_leaves())),
+                call.flat,
+                lambda traces: self._build(call._replace(traces=traces), prefixes),
             )
-        return program
+        return kept
 
-
-class _Transform(Protocol[Options]):
-    @overload
-    def __call__(self, f: F, /, *args: Options.args, **kwargs: Options.kwargs) -> F: ...
-    @overload
-    def __call__(self, *args: Options.args, **kwargs: Options.kwargs) -> Callable[[F], F]: ...
-
-
-class _AnyResult(Protocol):
-    def __call__(self, f: Callable[P, Any], /) -> Callable[P, Any]: ...
-
-
-class _ReshapingTransform(Protocol[Options]):
-    @overload
-    def __call__(
-        self, f: Callable[P, Any], /, *args: Options.args, **kwargs: Options.kwargs
-    ) -> Callable[P, Any]: ...
-    @overload
-    def __call__(self, *args: Options.args, **kwargs: Options.kwargs) -> _AnyResult: ...
-
-
-def with_decorator_form(make: Callable[..., Any], name: str | None = None) -> Any:
-    """Let `make(function, **options)` be called as `make(**options)(function)` too."""
-    signature = inspect.signature(make)
-    first = next(iter(signature.parameters))
-
-    @user_facing
-    @functools.wraps(make, updated=())
-    def either(*args: Any, **options: Any) -> Any:
-        if not args and first in options:
-            args = (options.pop(first),)
-        if not args:
-            return functools.partial(either, **options)
-        made = make(*args, **options)
-        return made._public() if isinstance(made, Transformed) else made
-
-    either.__name__ = either.__qualname__ = name or make.__name__
-    either.__module__ = "compat"
-    either.__signature__ = signature  # type: ignore[attr-defined]
-    return either
-
-
-def transform(make: Callable[Concatenate[Any, Options], Any]) -> _Transform[Options]:
-    """For a transform that keeps the function's parameters and the type of its result."""
-    return with_decorator_form(make)  # type: ignore[no-any-return]
-
-
-def reshaping_transform(
-    make: Callable[Concatenate[Any, Options], Any], name: str | None = None
-) -> _ReshapingTransform[Options]:
-    """For a transform that keeps the function's parameters and returns something else."""
-    return with_decorator_form(make, name)  # type: ignore[no-any-return]
+    def _first_build(self, traces: Traces, call: Call) -> object:
+        self._admit(call)
+        prefixes = self._assign(call)
+        if prefixes and not prefixes.stable:
+            return _UNSTABLE
+        return self._build(call._replace(traces=traces), prefixes)

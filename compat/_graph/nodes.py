@@ -4,28 +4,32 @@ from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from typing import Any
 
 from compat._core.modes import Flags
-from tree_mode import flax_adapter, flax_api, jax_adapter, kinds, statics
-from tree_mode.errors import ArgumentError
-from tree_mode.layout import ATTRIBUTE, Flat
-from tree_mode.paths import Path
-from tree_mode.walk import NUMBER_TYPES, describe, walk
+from compat._graph import attributes, flax_graphs
+from compat._graph.planned_flatten import Flattened
+from compat_engine.adapters import access, flax_adapter, jax_adapter
+from compat_engine.errors import ArgumentError
+from compat_engine.objects import kinds, statics
+from compat_engine.objects.layout import ATTRIBUTE, Flat
+from compat_engine.objects.paths import Path
+from compat_engine.objects.walk import NUMBER_TYPES, describe, walk
 
 _CHILDLESS = statics.TEXT_LIKE | NUMBER_TYPES | {type(None)}
+_STORAGE_FLAGS = flax_adapter.FLAG_METADATA & {"hijax", "ref"}
 
 
-def checked_walk(node: Any, graph: bool | None, name: str = "node") -> Flat:
+def checked_walk(node: object, graph: bool | None, name: str = "node") -> Flat:
     flat = walk([node], [name])
     Flags(graph).mode().backend.check_inputs(flat.layout)
     return flat
 
 
-def check_aliases(node: Any, graph: bool | None) -> None:
-    """Graph mode allows every alias, and so is spared the walk."""
-    if not Flags(graph).mode().backend.graph:
-        checked_walk(node, graph)
+def check_aliases(node: object, graph: bool | None) -> Flattened:
+    flattened = Flattened(node)
+    Flags(graph).mode().backend.check_node(flattened.layout)
+    return flattened
 
 
-def container_kind(node: Any) -> kinds.Kind | None:
+def container_kind(node: object) -> kinds.Kind | None:
     """None for what state paths end at: Variables, arrays and static values."""
     if type(node) in _CHILDLESS or flax_adapter.is_state_leaf(node):
         return None
@@ -33,8 +37,9 @@ def container_kind(node: Any) -> kinds.Kind | None:
     return None if kind is kinds.SET else kind
 
 
-def children(node: Any, kind: kinds.Kind) -> dict[Any, Any]:
+def children(node: object, kind: kinds.Kind) -> dict[Any, Any]:
     """By their keys in a state path, in Flax's order."""
+    access.note_read([node])
     entry, values = describe(node, kind, ATTRIBUTE)
     keys: Iterable[Any] = entry.keys
     if kind is kinds.MODULE and flax_adapter.path_key(entry.cls, "0") == 0:
@@ -42,19 +47,15 @@ def children(node: Any, kind: kinds.Kind) -> dict[Any, Any]:
     return dict(zip(keys, values, strict=True))
 
 
-def is_assignable(node: Any) -> bool:
+def is_assignable(node: object) -> bool:
     return isinstance(node, (flax_adapter.Node, list, MutableMapping))
 
 
 def set_child(node: Any, key: Any, value: Any) -> None:
     if isinstance(node, flax_adapter.Node):
-        flax_api.set_attribute(node, str(key), value)
+        attributes.set_attribute(node, str(key), value)
     else:
         node[key] = value
-
-
-def path_name(root: str, path: Path) -> str:
-    return root + "".join(f".{key}" if str(key).isidentifier() else f"[{key!r}]" for key in path)
 
 
 def plain_value(leaf: Any) -> Any:
@@ -63,7 +64,15 @@ def plain_value(leaf: Any) -> Any:
     return value[...] if jax_adapter.is_ref(value) else value
 
 
-def first_match(filters: Sequence[Any]) -> Callable[[Path, Any], int]:
+def take_metadata(variable: Any, leaf: Any) -> None:
+    """Give a Variable the metadata of a leaf of a `State`, but keep how its value is stored."""
+    own, items = flax_adapter.metadata(variable), {**leaf.get_metadata()}
+    for key in _STORAGE_FLAGS:
+        items[key] = own[key]
+    flax_adapter.set_metadata(variable, items)
+
+
+def first_match(filters: Sequence[object]) -> Callable[[Path, Any], int]:
     """A function that gives the position of the first filter that matches, or `len(filters)`."""
     takes_all = [test is ... or test is True for test in filters]
     if takes_all != sorted(takes_all):
@@ -71,14 +80,14 @@ def first_match(filters: Sequence[Any]) -> Callable[[Path, Any], int]:
             f"`...` or `True` can only be used as the last filters, but got {tuple(filters)}."
         )
     try:
-        predicates = list(enumerate(map(flax_api.to_predicate, filters)))
+        predicates = list(enumerate(map(flax_graphs.to_predicate, filters)))
     except (TypeError, ValueError):
         raise ArgumentError(
             f"A filter is a type, a tag, a function, `...` or a tuple of these, but got "
             f"{', '.join(type(test).__name__ for test in filters)}."
         ) from None
 
-    def position(path: Path, leaf: Any) -> int:
+    def position(path: Path, leaf: object) -> int:
         for number, predicate in predicates:
             if predicate(path, leaf):
                 return number

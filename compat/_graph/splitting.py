@@ -1,19 +1,29 @@
 """From objects to Flax's `GraphDef` and `State`, and back."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from compat._core.tracebacks import user_facing
-from compat._graph import nodes
-from compat._transforms.abstract import eval_shape
-from tree_mode import flax_adapter, flax_api, jax_adapter, kinds
-from tree_mode.errors import ArgumentError, StructureError
-from tree_mode.layout import Flat, listing
-from tree_mode.rebuild import rebuild, rebuild_around, roots_of
+from compat._core import stored_layers
+from compat._core.modes import Flags
+from compat._core.public import public
+from compat._graph import flax_graphs, nodes, planned_merge
+from compat._graph.planned_flatten import Flattened
+from compat._transforms.eval_shape import eval_shape
+from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters.flax_adapter import AnyState, GraphDef
+from compat_engine.errors import ArgumentError, StructureError
+from compat_engine.objects import kinds
+from compat_engine.objects.layout import Flat, listing
+from compat_engine.objects.paths import path_name
+from compat_engine.objects.rebuild import rebuild, rebuild_around, roots_of
+from compat_engine.objects.walk import walk
+from compat_engine.prefixes.rules import Filter
 
 A = TypeVar("A")
 
@@ -34,25 +44,29 @@ def _copy(flat: Flat, arrays: bool = False) -> Any:
     return roots_of(rebuild(flat.layout, list(map(copy_leaf, flat.leaves))))[0]
 
 
-def _checked(node: Any, graph: bool | None, copy: bool) -> Any:
+def _flattened(node: object, graph: bool | None, copy: bool = False) -> Flattened:
     if copy:
-        return _copy(nodes.checked_walk(node, graph))
-    nodes.check_aliases(node, graph)
-    return node
+        return Flattened(_copy(nodes.checked_walk(node, graph)))
+    return nodes.check_aliases(node, graph)
 
 
-def _partition(pairs: flax_api.Pairs, filters: Sequence[Any]) -> list[flax_api.Pairs]:
+def _partition(
+    node: object, pairs: flax_graphs.Pairs, filters: Sequence[object]
+) -> list[flax_graphs.Pairs]:
     """The pairs of each filter, and last those that no filter matches."""
     if not filters:
         return [pairs, []]
     position = nodes.first_match(filters)
+    if any("args" in path for path, _ in pairs):  # only then is a walk worth its time
+        flat = walk([node], ["node"])
+        stored_layers.check_filter(flat, flat.layout.roots[0], position)
     groups: list[Any] = [[] for _ in range(len(filters) + 1)]
     for pair in pairs:
         groups[position(*pair)].append(pair)
     return groups
 
 
-@user_facing
+@public
 def flatten(
     node: Any,
     /,
@@ -62,53 +76,196 @@ def flatten(
     ref_outer_index: Any = None,
     graph: bool | None = None,
 ) -> tuple[Any, Any]:
-    """The `GraphDef` and the `(path, leaf)` pairs, or without paths a list of the values."""
+    """Take objects apart into their structure and a flat sequence of their state.
+
+    Args:
+        node: A module, a Variable or a container of them.
+        with_paths: Whether each leaf comes with its path.
+        ref_index: Passed to Flax's `flatten`: a `RefMap` in which it numbers the objects it meets.
+        ref_outer_index: Passed to Flax's `flatten`: a `RefMap` of the objects' numbers in an
+            enclosing graph. A Flax that lacks this option gives an `UnsupportedError`.
+        graph: False for tree mode, True for a graph mode. None follows `set_graph_mode`.
+
+    Returns:
+        The `GraphDef` and the `(path, leaf)` pairs, sorted by path. Without paths, the `GraphDef`
+        and a list of the bare values. `merge` takes either.
+
+    Modes:
+        The graph modes list a shared Variable once, under its first path in sorted order. Tree mode
+        raises an `AliasError` for a shared object or a cycle.
+
+    Example:
+        >>> layer = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
+        >>> graphdef, pairs = compat.flatten(layer)
+        >>> [path for path, leaf in pairs]
+        [('bias',), ('kernel',)]
+        >>> graphdef, values = compat.flatten(layer, with_paths=False)
+        >>> [value.shape for value in values]
+        [(3,), (2, 3)]
+    """
     nodes.check_aliases(node, graph)
     maps = {"ref_index": ref_index, "ref_outer_index": ref_outer_index}
-    definition, pairs = flax_api.flatten(node, **{k: v for k, v in maps.items() if v is not None})
+    definition, pairs = flax_graphs.flatten(
+        node, **{k: v for k, v in maps.items() if v is not None}
+    )
     if with_paths:
         return definition, pairs
     is_leaf, value = flax_adapter.is_state_leaf, flax_adapter.leaf_value
     return definition, [value(leaf) if is_leaf(leaf) else leaf for _, leaf in pairs]
 
 
-@user_facing
-def graphdef(node: Any, /, *, graph: bool | None = None) -> Any:
-    """Everything about the node except its state."""
-    nodes.check_aliases(node, graph)
-    return flax_api.flatten(node)[0]
+@public
+def graphdef(node: A, /, *, graph: bool | None = None) -> GraphDef[A]:
+    """Get everything about some objects except their state: classes, static values and sharing.
 
+    Args:
+        node: A module, a Variable or a container of them.
+        graph: False for tree mode, True for a graph mode. None follows `set_graph_mode`.
 
-@user_facing
-def split(
-    node: Any, *filters: Any, graph: bool | None = None, copy: bool = False
-) -> tuple[Any, ...]:
-    """The `GraphDef`, then one `State` for each filter. The filters must cover everything.
+    Returns:
+        The `GraphDef` that `split` would return, for `merge`.
 
-    With `copy=True`, later writes to the node do not show in the states. No array is copied.
+    Modes:
+        Tree mode raises an `AliasError` for a shared object or a cycle. Nothing else differs.
+
+    Example:
+        >>> layer = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
+        >>> zeros = jax.tree.map(jnp.zeros_like, compat.state(layer))
+        >>> compat.merge(compat.graphdef(layer), zeros)(jnp.ones(2)).tolist()
+        [0.0, 0.0, 0.0]
     """
-    definition, pairs = flax_api.flatten(_checked(node, graph, copy))
-    *groups, rest = _partition(pairs, filters)
+    return cast("GraphDef[A]", _flattened(node, graph).definition_and_pairs()[0])
+
+
+@overload
+def split(
+    node: A, only: Filter = ..., /, *, graph: bool | None = ..., copy: bool = ...
+) -> tuple[GraphDef[A], AnyState]: ...
+@overload
+def split(
+    node: A, first: Filter, second: Filter, /, *, graph: bool | None = ..., copy: bool = ...
+) -> tuple[GraphDef[A], AnyState, AnyState]: ...
+@overload
+def split(
+    node: A,
+    first: Filter,
+    second: Filter,
+    third: Filter,
+    /,
+    *,
+    graph: bool | None = ...,
+    copy: bool = ...,
+) -> tuple[GraphDef[A], AnyState, AnyState, AnyState]: ...
+@overload
+def split(
+    node: object, *filters: Filter, graph: bool | None = ..., copy: bool = ...
+) -> tuple[Any, ...]: ...
+@public
+def split(
+    node: object, *filters: Filter, graph: bool | None = None, copy: bool = False
+) -> tuple[Any, ...]:
+    """Take objects apart into their structure and their state, which plain JAX can handle.
+
+    Args:
+        node: A module, a Variable or a container of them.
+        *filters: One for each `State`. A Variable goes to the first that matches it, and one must.
+            A filter is a type such as `nnx.Param`, a tag, a function `(path, variable)`, a tuple of
+            these, or `...` for all the rest.
+        graph: False for tree mode, True for a graph mode. None follows `set_graph_mode`.
+        copy: Whether to copy the Variables, so that later writes to `node` do not show in the
+            result. Without it, they do show from Flax 0.11. No array is copied.
+
+    Returns:
+        The `GraphDef`, then a `State` for each filter, or a single one without filters. `merge`
+        puts them together again.
+
+    Modes:
+        The graph modes list a shared Variable once, under its first path in sorted order. Tree mode
+        raises an `AliasError` for a shared object or a cycle.
+
+    Example:
+        >>> norm = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
+        >>> graphdef, params, rest = compat.split(norm, nnx.Param, ...)
+        >>> list(params), list(rest)
+        (['bias', 'scale'], ['mean', 'var'])
+    """
+    definition, pairs = _flattened(node, graph, copy).definition_and_pairs()
+    *groups, rest = _partition(node, pairs, filters)
     if rest:
-        names = listing(nodes.path_name("node", path) for path, _ in rest)
+        names = listing(path_name("node", path) for path, _ in rest)
         raise ArgumentError(
             f"Non-exhaustive filters: none of them matches{names}Add a last filter `...` for these."
         )
-    return definition, *map(flax_api.nest, groups)
+    return definition, *map(flax_graphs.nest, groups)
 
 
-@user_facing
-def state(node: Any, *filters: Any, graph: bool | None = None, copy: bool = False) -> Any:
-    """The node's `State`, or with several filters one for each.
+@overload
+def state(
+    node: object, only: Filter = ..., /, *, graph: bool | None = ..., copy: bool = ...
+) -> AnyState: ...
+@overload
+def state(
+    node: object,
+    first: Filter,
+    second: Filter,
+    /,
+    *filters: Filter,
+    graph: bool | None = ...,
+    copy: bool = ...,
+) -> tuple[AnyState, ...]: ...
+@overload
+def state(node: object, *filters: Filter, graph: bool | None = ..., copy: bool = ...) -> Any: ...
+@public
+def state(node: object, *filters: Filter, graph: bool | None = None, copy: bool = False) -> Any:
+    """Get the Variables and arrays of some objects as a `State`, a mapping nested like them.
 
-    With `copy=True`, later writes to the node do not show in the result. No array is copied.
+    Args:
+        node: A module, a Variable or a container of them.
+        *filters: One for each `State`. A Variable goes to the first that matches it, and is left
+            out if none does. A filter is a type such as `nnx.Param`, a tag, a function
+            `(path, variable)`, a tuple of these, or `...` for all the rest.
+        graph: False for tree mode, True for a graph mode. None follows `set_graph_mode`.
+        copy: Whether to copy the Variables, so that later writes to `node` do not show in the
+            result. Without it, they do show from Flax 0.11. No array is copied.
+
+    Returns:
+        A `State`, or with several filters a tuple of them.
+
+    Modes:
+        The graph modes list a shared Variable once, under its first path in sorted order. Tree mode
+        raises an `AliasError` for a shared object or a cycle.
+
+    Example:
+        >>> norm = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+        >>> before = compat.state(norm, nnx.BatchStat, copy=True)
+        >>> y = norm(jnp.full((4, 1), 6.0))  # changes the statistics, but not the copy
+        >>> list(before), [leaf.tolist() for leaf in jax.tree.leaves(before)]
+        (['mean', 'var'], [[0.0], [1.0]])
     """
-    _, pairs = flax_api.flatten(_checked(node, graph, copy))
-    states = tuple(map(flax_api.nest, _partition(pairs, filters)[:-1]))
+    pairs = _flattened(node, graph, copy).pairs()
+    states = tuple(map(flax_graphs.nest, _partition(node, pairs, filters)[:-1]))
     return states if len(states) > 1 else states[0]
 
 
-@user_facing
+@overload
+def merge(
+    graphdef: GraphDef[A],
+    /,
+    *states: object,
+    copy: bool = ...,
+    recreate_variables: bool = ...,
+    graph: bool | None = ...,
+) -> A: ...
+@overload
+def merge(
+    graphdef: object,
+    /,
+    *states: object,
+    copy: bool = ...,
+    recreate_variables: bool = ...,
+    graph: bool | None = ...,
+) -> Any: ...
+@public
 def merge(
     graphdef: Any,
     /,
@@ -117,30 +274,71 @@ def merge(
     recreate_variables: bool = True,
     graph: bool | None = None,
 ) -> Any:
-    """The objects that `split` took apart.
+    """Build objects from the structure and the state that `split` took apart.
 
-    With `copy=True`, writes to them do not show in the states. No array is copied.
+    Args:
+        graphdef: The `GraphDef`, from `split`, `flatten` or `compat.graphdef`.
+        *states: States that together have every leaf, or the second result of `flatten`.
+        copy: Whether the result gets its own Variables, so that writes to it do not show in the
+            states. Without it, that depends on the Flax release. No array is copied.
+        recreate_variables: Whether a bare array in the place of a Variable becomes a Variable.
+        graph: False for tree mode, True for a graph mode. None follows `set_graph_mode`.
+
+    Returns:
+        New objects of the types that were split.
+
+    Modes:
+        The graph modes restore shared objects and cycles. Tree mode raises an `AliasError` for
+        them.
+
+    Example:
+        >>> graphdef, params = compat.split(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
+        >>> @jax.jit
+        ... def apply(params, x):
+        ...     return compat.merge(graphdef, params)(x)
+        >>> apply(params, jnp.ones(2)).shape
+        (3,)
     """
-    if not flax_api.is_graphdef(graphdef):
+    if not flax_graphs.is_graphdef(graphdef):
         raise ArgumentError(f"`merge` takes a GraphDef first, not a {type(graphdef).__name__}.")
     if not states and not isinstance(graphdef, Mapping):
         raise ArgumentError("`merge` needs the states too: call `merge(graphdef, *states)`.")
     try:
-        node = flax_api.merge(graphdef, states, recreate_variables)
+        node, layout = planned_merge.merge(graphdef, states, recreate_variables)
     except ValueError as error:
         raise StructureError(
             f"The states do not fit the GraphDef: {str(error).rstrip('.')}. "
             "Pass every state that `split` returned, each once."
         ) from None
-    return _checked(node, graph, copy)
+    if copy:
+        return _copy(nodes.checked_walk(node, graph))
+    Flags(graph).mode().backend.check_node(lambda: layout or Flattened(node).layout())
+    return node
 
 
-@user_facing
+@public
 def clone(node: A, variables: bool = True, *, arrays: bool = False, graph: bool | None = None) -> A:
-    """A copy with the same sharing inside it.
+    """Copy some objects, with the same sharing inside the copy.
 
-    With `variables=False` it uses the node's own Variables. With `arrays=True` it has its own
-    arrays too, and so outlives a donation of the node.
+    Args:
+        node: A module, a Variable or a container of them.
+        variables: Whether the copy gets its own Variables. If not, writes to one show in the other.
+        arrays: Whether it gets its own arrays too. That costs memory, but the copy then outlives a
+            donation of `node`. It needs `variables=True`.
+        graph: False for tree mode, True for a graph mode. None follows `set_graph_mode`.
+
+    Returns:
+        The copy. Its modules are always new.
+
+    Modes:
+        Tree mode raises an `AliasError` for a shared object or a cycle. Nothing else differs.
+
+    Example:
+        >>> norm = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
+        >>> snapshot = compat.clone(norm)
+        >>> y = norm(jnp.full((4, 1), 6.0))
+        >>> norm.mean[...].tolist(), snapshot.mean[...].tolist()
+        ([3.0], [0.0])
     """
     if arrays and not variables:
         raise ArgumentError("`arrays=True` needs `variables=True`: the Variables hold the arrays.")
@@ -152,13 +350,36 @@ def clone(node: A, variables: bool = True, *, arrays: bool = False, graph: bool 
     return cast(A, flat.layout.value(flat.layout.roots[0], rebuild_around(flat, kept)))
 
 
-@user_facing
+@public
 def get_abstract_model(
-    init_fn: Callable[[], Any], mesh: Any, *, graph: bool | None = None
-) -> tuple[Any, Any]:
-    """The `GraphDef` and a `State` of shapes with shardings on `mesh`. Nothing is allocated."""
+    init_fn: Callable[[], A], mesh: Any, *, graph: bool | None = None
+) -> tuple[GraphDef[A], AnyState]:
+    """Find a model's structure, shapes and shardings without allocating it.
 
-    def on_mesh(leaf: Any) -> Any:
+    Args:
+        init_fn: A function without arguments that creates the model.
+        mesh: The `jax.sharding.Mesh` whose axes the Variables' annotations name.
+        graph: False for tree mode, True for a graph mode. None follows `set_graph_mode`.
+
+    Returns:
+        The `GraphDef`, and a `State` with a `jax.ShapeDtypeStruct` for each array. Each has the
+        sharding that its annotation asks for, or is replicated. The state is a target for an Orbax
+        restore.
+
+    Modes:
+        The graph modes list a shared Variable once, under its first path in sorted order. Tree mode
+        raises an `AliasError` for a shared object or a cycle.
+
+    Example:
+        >>> mesh = jax.sharding.Mesh(jax.devices()[:1], ("model",))
+        >>> def create():
+        ...     return {"w": nnx.Param(jnp.ones((4, 8)), sharding=(None, "model"))}
+        >>> graphdef, abstract = compat.get_abstract_model(create, mesh)
+        >>> [(leaf.shape, tuple(leaf.sharding.spec)) for leaf in jax.tree.leaves(abstract)]
+        [((4, 8), (None, 'model'))]
+    """
+
+    def on_mesh(leaf: object) -> Any:
         if not isinstance(leaf, jax.ShapeDtypeStruct):
             return leaf
         if isinstance(getattr(leaf.sharding, "mesh", None), jax.sharding.Mesh):

@@ -1,38 +1,54 @@
-"""`List`, `Dict` and `data`: containers of modules and Variables that every Flax accepts."""
+"""`List` and `Dict`: containers of modules and Variables that every Flax accepts."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, MutableSequence
+from collections.abc import (
+    Callable,
+    ItemsView,
+    Iterable,
+    Iterator,
+    KeysView,
+    MutableMapping,
+    MutableSequence,
+    ValuesView,
+)
+from itertools import filterfalse
 from typing import Any, SupportsIndex, TypeVar, overload
 
-from tree_mode import flax_adapter, flax_api
-from tree_mode.errors import ArgumentError
+from compat._graph import attributes, flax_graphs
+from compat_engine.adapters import flax_adapter
+from compat_engine.errors import ArgumentError
 
 A = TypeVar("A")
-_NO_VALUE: Any = object()
 _ORDER = "_dict__order"
 _BOOKKEEPING = frozenset({flax_adapter.STATE_KEY, flax_adapter.DATA_KEY, _ORDER})
 
 
-def data(value: Any = _NO_VALUE, /, **field_options: Any) -> Any:
-    """Mark what is assigned to a module's attribute as state: `self.x = compat.data([...])`.
-
-    Without a value it is a dataclass field, and takes the keywords of `dataclasses.field`.
-    """
-    if value is _NO_VALUE:
-        return flax_api.data_field(**field_options)
-    if field_options:
-        raise ArgumentError("`data` takes a value or the keywords of a field, but not both.")
-    return flax_api.data(value)
-
-
-def _store(container: Any, name: str, value: Any) -> None:
+def _store(container: object, name: str, value: object) -> None:
     """Whether an item is state depends on the item, not on what was there before."""
-    flax_api.forget_attribute(container, name)
-    flax_api.set_attribute(container, name, value)
+    flax_adapter.forget_attribute(container, name)
+    attributes.set_attribute(container, name, value)
 
 
-class List(flax_api.NumberedModule, MutableSequence[A]):
-    """A list that is a module. Slices, sums and copies of it are plain lists."""
+class List(flax_adapter.NumberedModule, MutableSequence[A]):
+    """A list that is a module, and so can hold modules and Variables on every Flax.
+
+    It has the methods of `list` and the state paths of a plain list, but is no instance of `list`
+    or `nnx.List`. Slices, sums and copies of it are plain lists.
+
+    Args:
+        items: The first items. They may mix modules, Variables, arrays and static values, such as
+            functions.
+
+    Modes:
+        It works in every mode. Inside a transform, only legacy mode lets an argument's `List` gain
+        or lose items, or replace one that is no array.
+
+    Example:
+        >>> layers = compat.List([nnx.Linear(2, 3, rngs=nnx.Rngs(0)), nnx.relu])
+        >>> layers.append(nnx.Linear(3, 1, rngs=nnx.Rngs(1)))
+        >>> len(layers), list(compat.state(layers))
+        (3, [0, 2])
+    """
 
     def __init__(self, items: Iterable[A] | None = None, /) -> None:
         self._length = 0
@@ -47,7 +63,7 @@ class List(flax_api.NumberedModule, MutableSequence[A]):
             if index >= len(before) or item is not before[index]:
                 _store(self, str(index), item)
         for index in range(len(after), len(before)):
-            flax_api.forget_attribute(self, str(index))
+            flax_adapter.forget_attribute(self, str(index))
 
     def __len__(self) -> int:
         return self._length
@@ -106,16 +122,49 @@ class List(flax_api.NumberedModule, MutableSequence[A]):
     __hash__ = object.__hash__
 
 
-class Dict(flax_api.Module, MutableMapping[Any, A]):  # type: ignore[misc]
-    """A dict that is a module. Its keys are all strings, or all ints from 0 up.
+class _Reversible:
+    """As the views of a `dict` are."""
 
-    Items can also be read as attributes, unless a method has that name.
+    def __reversed__(self: Any) -> Iterator[Any]:
+        yield from reversed(list(self))
+
+
+class _Keys(_Reversible, KeysView[Any]): ...
+
+
+class _Values(_Reversible, ValuesView[Any]): ...
+
+
+class _Items(_Reversible, ItemsView[Any, Any]): ...
+
+
+class Dict(flax_graphs.Module, MutableMapping[Any, A]):  # type: ignore[misc]
+    """A dict that is a module, and so can hold modules and Variables on every Flax.
+
+    It has the methods of `dict` and the state paths of a plain dict, but is no instance of `dict`
+    or `nnx.Dict`. It keeps the order of insertion, also through `split` and `merge`. Items can also
+    be read as attributes, unless a method has that name.
+
+    Args:
+        items: A mapping, or `(key, value)` pairs. The keys are all strings, or all ints from 0 up.
+        **named: More items, by keyword.
+
+    Modes:
+        It works in every mode. Inside a transform, only legacy mode lets an argument's `Dict` gain
+        or lose items, or replace one that is no array.
+
+    Example:
+        >>> heads = compat.Dict(value=nnx.Linear(2, 1, rngs=nnx.Rngs(0)))
+        >>> heads["policy"] = nnx.Linear(2, 4, rngs=nnx.Rngs(1))
+        >>> {name: head(jnp.ones(2)).shape for name, head in heads.items()}
+        {'value': (1,), 'policy': (4,)}
     """
 
     def __init__(self, items: Any = None, /, **named: A) -> None:
         setattr(self, _ORDER, ())
         for key, value in dict(() if items is None else items, **named).items():
-            self[key] = value
+            _store(self, self._new_name(key), value)
+        self._fix_order()
 
     def __getattribute__(self, name: str) -> Any:
         if name in object.__getattribute__(self, "__dict__") and name not in _BOOKKEEPING:
@@ -124,24 +173,57 @@ class Dict(flax_api.Module, MutableMapping[Any, A]):  # type: ignore[misc]
                 return method.__get__(self)
         return object.__getattribute__(self, name)
 
-    def _name(self, key: Any) -> str | None:
+    def _name(self, key: object) -> str | None:
         """The attribute that holds the item, or None if this dict cannot have such a key."""
         if isinstance(self, _NumberedDict):
             return str(int(key)) if isinstance(key, int) and key >= 0 else None
         return key if isinstance(key, str) and key not in _BOOKKEEPING else None
 
-    def __iter__(self) -> Iterator[Any]:
-        # Flax sorts the attributes when it rebuilds a module, so the order is kept apart.
+    def _new_name(self, key: object) -> str:
+        if type(key) is int and key >= 0 and type(self) is Dict and not self:
+            self.__class__ = _NumberedDict
+        if (name := self._name(key)) is None:
+            raise ArgumentError(
+                f"This `compat.Dict` cannot have the key {key!r}: its keys are all strings, or all "
+                "ints from 0 up. For other keys, assign `compat.data({...})`."
+            )
+        return name
+
+    def _names(self) -> tuple[str, ...]:
         fields = vars(self)
         names = dict.fromkeys((*fields[_ORDER], *fields))
-        present = [name for name in names if name in fields and name not in _BOOKKEEPING]
-        yield from [flax_adapter.path_key(type(self), name) for name in present]
+        return tuple(filterfalse(_BOOKKEEPING.__contains__, filter(fields.__contains__, names)))
+
+    def _fix_order(self) -> None:
+        """Flax sorts the attributes when it rebuilds a module, so the order is kept apart.
+
+        An assignment would have Flax search all the names for arrays.
+        """
+        self.__dict__[_ORDER] = self._names()
+
+    def _check_writable(self) -> None:
+        """Flax refuses any assignment to a captured module."""
+        order = vars(self)[_ORDER]
+        setattr(self, _ORDER, ())
+        self.__dict__[_ORDER] = order
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from [flax_adapter.path_key(type(self), name) for name in self._names()]
+
+    def keys(self) -> KeysView[Any]:
+        return _Keys(self)
+
+    def values(self) -> ValuesView[A]:
+        return _Values(self)
+
+    def items(self) -> ItemsView[Any, A]:
+        return _Items(self)
 
     def __reversed__(self) -> Iterator[Any]:
         yield from reversed(list(self))
 
     def __len__(self) -> int:
-        return len(vars(self).keys() - _BOOKKEEPING)
+        return len(vars(self)) - sum(map(vars(self).__contains__, _BOOKKEEPING))
 
     def __getitem__(self, key: Any) -> A:
         if (name := self._name(key)) is None or name not in vars(self):
@@ -150,21 +232,21 @@ class Dict(flax_api.Module, MutableMapping[Any, A]):  # type: ignore[misc]
         return item
 
     def __setitem__(self, key: Any, value: A) -> None:
-        if type(key) is int and key >= 0 and type(self) is Dict and not self:
-            self.__class__ = _NumberedDict
-        if (name := self._name(key)) is None:
-            raise ArgumentError(
-                f"This `compat.Dict` cannot have the key {key!r}: its keys are all strings, or all "
-                "ints from 0 up. For other keys, assign `compat.data({...})`."
-            )
-        setattr(self, _ORDER, tuple(dict.fromkeys((*map(str, self), name))))
+        self._check_writable()
+        name, fields = self._new_name(key), self.__dict__
+        is_new = name not in fields
+        if len(fields[_ORDER]) != len(self):  # an item came or went as an attribute
+            self._fix_order()
         _store(self, name, value)
+        if is_new:
+            fields[_ORDER] += (name,)
 
     def __delitem__(self, key: Any) -> None:
         if key not in self:
             raise KeyError(key)
-        setattr(self, _ORDER, tuple(str(other) for other in self if other != key))
-        flax_api.forget_attribute(self, str(self._name(key)))
+        self._check_writable()
+        flax_adapter.forget_attribute(self, str(self._name(key)))
+        self._fix_order()
 
     def popitem(self) -> tuple[Any, A]:
         for key in reversed(self):
@@ -187,5 +269,5 @@ class Dict(flax_api.Module, MutableMapping[Any, A]):  # type: ignore[misc]
     __hash__ = object.__hash__
 
 
-class _NumberedDict(Dict[A], flax_api.NumberedModule):
+class _NumberedDict(Dict[A], flax_adapter.NumberedModule):
     """What a `Dict` becomes with its first int key: Flax tells such keys by the class."""

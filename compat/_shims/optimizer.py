@@ -1,41 +1,70 @@
 """An `Optimizer` that holds no model, and so works in tree mode on every Flax."""
 
-from typing import Any
+from typing import Any, Generic
 
 import jax
-import jax.numpy as jnp
-import optax
+from typing_extensions import TypeVar
 
+from compat._core import observer, stored_layers
 from compat._core.modes import Flags
+from compat._core.public import Omitted
 from compat._core.tracebacks import user_facing
-from compat._graph import nodes
-from compat._graph.writing import Writes
-from tree_mode import flax_adapter, flax_api, jax_adapter
-from tree_mode.errors import ArgumentError, StructureError
-from tree_mode.paths import Path, state_paths
+from compat._graph import flax_graphs, nodes
+from compat._shims.placing import as_annotated
+from compat._shims.stepping import (
+    flax_optimizers,
+    pure,
+    refs_read,
+    set_first_state,
+    take_step,
+)
+from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.errors import ArgumentError, StructureError
+from compat_engine.objects.paths import Path, path_name, state_paths
 
-_MISSING: Any = object()
+Model = TypeVar("Model", default=Any)
+_MISSING: Any = Omitted.OMITTED
 _STATE_CLASSES = (flax_adapter.Variable, *jax_adapter.ARRAY_CLASSES)
 
 
-def _map_leaves(function: Any, *trees: Any) -> Any:
-    return jax.tree.map(function, *trees, is_leaf=flax_adapter.is_state_leaf)
-
-
-def _pure(tree: Any) -> Any:
-    return _map_leaves(nodes.plain_value, tree)
-
-
-def _as_leaf(state: Any) -> Any:
+def _as_leaf(state: object) -> Any:
     return flax_adapter.state_leaf(state) if isinstance(state, flax_adapter.Variable) else state
 
 
-def _as_optimizer_state(leaf: Any) -> Any:
-    is_derived = flax_adapter.is_state_leaf(leaf)
-    return flax_api.optimizer_variable(leaf) if is_derived else flax_api.OptArray(leaf)
+def _optimizer_variable(leaf: Any, is_like_parameter: bool) -> Any:
+    """The optimizer's Variable for a leaf that Optax derived from a parameter."""
+    items, value = dict(leaf.get_metadata()), nodes.plain_value(leaf)
+    if "optimizer_sharding" in items:
+        keys = items.keys() & set(flax_adapter.SHARDING_KEYS) | {flax_adapter.sharding_key()}
+        items |= dict.fromkeys(keys, items.pop("optimizer_sharding"))
+    variable = flax_optimizers.OptVariable.from_metadata(value, items)
+    if flax_adapter.shards_eagerly(items) and is_like_parameter:
+        flax_adapter.set_raw_value(variable, as_annotated(value, variable))
+    return variable
 
 
-def _gradients(grads: Any, paths: list[Path]) -> Any:
+def _as_optimizer_state(initial: object, params: object) -> Any:
+    """An annotation does not fit state of another shape, such as Adafactor's."""
+    is_leaf = flax_adapter.is_state_leaf
+    weights = jax.tree_util.tree_leaves_with_path(params, is_leaf)
+    shapes = {path: _shape(weight) for path, weight in weights}
+
+    def convert(path: tuple[Any, ...], leaf: object) -> Any:
+        if not is_leaf(leaf):
+            return flax_optimizers.OptArray(leaf)
+        ends = (path[start:] for start in range(len(path) + 1))
+        wanted = next((shapes[end] for end in ends if end in shapes), None)
+        return _optimizer_variable(leaf, wanted is not None and wanted == _shape(leaf))
+
+    return jax.tree_util.tree_map_with_path(convert, initial, is_leaf=is_leaf)
+
+
+def _shape(leaf: object) -> Any:
+    value = flax_adapter.leaf_value(leaf) if flax_adapter.is_state_leaf(leaf) else leaf
+    return getattr(value, "shape", None)
+
+
+def _gradients(grads: object, paths: list[Path]) -> Any:
     """The gradient at each path, from a `State`, a module or containers of them."""
     opened: dict[Path, dict[Any, Any]] = {}
 
@@ -51,20 +80,48 @@ def _gradients(grads: Any, paths: list[Path]) -> Any:
     for path, gradient in pairs:
         if gradient is None:
             raise StructureError(
-                f"`grads` has no gradient for `{nodes.path_name('model', path)}`. "
+                f"`grads` has no gradient for `{path_name('model', path)}`. "
                 "Give `compat.grad` the same `wrt=` as the optimizer."
             )
-    return _pure(flax_api.nest(pairs))
+    return pure(flax_graphs.nest(pairs))
 
 
-class Optimizer(flax_api.Optimizer):  # type: ignore[misc]
-    """The state of the Optax transformation `tx`, for the Variables of a model that match `wrt`.
+class Optimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[misc]
+    """The state of an Optax optimizer for one model. `update(model, grads)` takes a step.
 
-    `graph` chooses the aliasing rule, here and in `update`. None leaves it to the context.
+    It is an `nnx.Optimizer` with the interface of Flax 0.11 and later, on every Flax. It holds no
+    reference to the model, so the two can be passed to a transform side by side in tree mode too.
+
+    Args:
+        model: A module, or a container of modules and Variables.
+        tx: The Optax transformation. Its `update` sees a `State` of bare arrays, so write a mask or
+            labels as a `State` with plain leaves, or as a function.
+        wrt: A filter for the Variables to train, usually `nnx.Param`. It is required.
+        graph: False for tree mode, here and in `update`. None follows `set_graph_mode`.
+
+    Attributes:
+        step: A Variable with the number of updates so far.
+        opt_state: The state of `tx`, in Variables. They inherit each parameter's sharding
+            annotation, or its `optimizer_sharding` metadata if it has that.
+
+    Modes:
+        The graph modes train a shared Variable once. Tree mode raises an `AliasError` for it.
+
+    Example:
+        >>> import optax
+        >>> @compat.jit
+        ... def train(model, optimizer, x):
+        ...     grads = compat.grad(lambda model: model(x).sum(), wrt=nnx.Param)(model)
+        ...     optimizer.update(model, grads)
+        >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+        >>> optimizer = compat.Optimizer(model, optax.sgd(0.5), wrt=nnx.Param)
+        >>> train(model, optimizer, jnp.ones(2))
+        >>> int(optimizer.step[...]), model.bias[...].tolist()
+        (1, [-0.5])
     """
 
     def __class_getitem__(cls, model_type: Any) -> Any:
-        return cls
+        return cls  # an alias would leave `__orig_class__` among the attributes
 
     @user_facing
     def __init__(
@@ -75,45 +132,61 @@ class Optimizer(flax_api.Optimizer):  # type: ignore[misc]
                 "Missing required argument `wrt`. The usual one is `wrt=nnx.Param`."
             )
         self.graph, self.tx, self.wrt = graph, tx, wrt
-        params = flax_api.nest([(path, _as_leaf(x)) for path, x in self._select(model).items()])
+        selected = self._select(model)
+        params = flax_graphs.nest([(path, _as_leaf(x)) for path, x in selected.items()])
         with Flags(graph).mode().backend.flax_switches():
-            initial = tx.init(params)
-        self.step = flax_api.OptState(jnp.zeros((), jnp.uint32))
-        self.opt_state = flax_api.data(_map_leaves(_as_optimizer_state, initial))
+            initial = tx.init(refs_read(params))
+        set_first_state(self, params, _as_optimizer_state(initial, params))
+        if observer.active:
+            observer.active.optimizer_made(self, model)
 
-    def _select(self, model: Any) -> dict[Path, Any]:
+    def _select(self, model: object) -> dict[Path, Any]:
         """The same Variables, at the same paths, as `compat.grad(wrt=...)` finds."""
-        layout, objects, _ = nodes.checked_walk(model, self.graph, "model")
-        position = nodes.first_match([self.wrt])
-        return {
-            path: objects[index]
+        flat = nodes.checked_walk(model, self.graph, "model")
+        layout, objects, position = flat.layout, flat.objects, nodes.first_match([self.wrt])
+        stored_layers.check_filter(flat, layout.roots[0], position)
+        paths = {
+            index: path
             for index, path in state_paths(layout, layout.roots[0]).items()
             if isinstance(objects[index], _STATE_CLASSES) and position(path, objects[index]) == 0
         }
+        stored_layers.check_trained_is_saved(layout, layout.roots, paths)
+        return {path: objects[index] for index, path in paths.items()}
 
     @user_facing
-    def update(self, model: Any, grads: Any = _MISSING, /, **kwargs: Any) -> Any:
-        """Take one step in place, and return the updates. Keywords go to `tx.update`.
+    def update(self, model: object, grads: object = _MISSING, **kwargs: Any) -> Any:
+        """Take one step: change the model's Variables and the optimizer's state in place.
 
-        `grads` is what `compat.grad` returns in any mode. What `wrt` leaves out is ignored.
+        Args:
+            model: The model that the optimizer was made for, or one of the same structure.
+            grads: A `State` or a module, as `compat.grad` returns it. It is required, and must have
+                a gradient for each Variable that `wrt` matches. Others are ignored.
+            **kwargs: Passed to `tx.update`, with bare arrays in place of Variables.
+
+        Returns:
+            The updates that were added to the parameters, as a `State` of arrays.
+
+        Modes:
+            Every mode takes both forms of `grads`. Tree mode refuses a model with shared objects.
+
+        Example:
+            >>> import optax
+            >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+            >>> optimizer = compat.Optimizer(model, optax.sgd(0.5), wrt=nnx.Param)
+            >>> grads = compat.grad(lambda model: model(jnp.ones(2)).sum())(model)
+            >>> optimizer.update(model, grads)["bias"].tolist()
+            [-0.5]
         """
         if grads is _MISSING:
             raise ArgumentError("Missing required argument `grads`: call `update(model, grads)`.")
+        if observer.active:
+            observer.active.optimizer_updating(self, model)
         selected = self._select(model)
-        params = _pure(flax_api.nest(list(selected.items())))
+        params = pure(flax_graphs.nest(list(selected.items())))
         gradients = _gradients(grads, list(selected))
         with Flags(self.graph).mode().backend.flax_switches():
             updates, opt_state = self.tx.update(
-                gradients, _pure(self.opt_state), params, **_pure(kwargs)
+                gradients, pure(self.opt_state), params, **pure(kwargs)
             )
-        pairs: list[tuple[Any, Any]] = []
-        _map_leaves(lambda *pair: pairs.append(pair), self.opt_state, opt_state)
-        variables, values = [pair[0] for pair in pairs], dict(enumerate(pair[1] for pair in pairs))
-        writes = [
-            Writes(model, [optax.apply_updates(params, updates)], "model"),
-            Writes(self.step, [nodes.plain_value(self.step) + 1], "optimizer.step"),
-            Writes(variables, [values], "optimizer.opt_state"),
-        ]
-        for write in writes:
-            write.apply()
+        take_step(self, model, params, updates, opt_state)
         return updates

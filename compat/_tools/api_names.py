@@ -70,6 +70,12 @@ FUNCTIONS = TRANSFORMS | GRAPH_FUNCTIONS | MODELESS_FUNCTIONS
 OPTIMIZER = "Optimizer"
 """`compat.Optimizer` takes `graph=`, but is no drop-in for the Optimizer of Flax 0.10."""
 
+OLD_OPTIMIZER = "OldOptimizer"
+"""The drop-in, which takes no mode."""
+
+VALUE_NAMES = ("value", "raw_value")
+"""The attributes of a Variable that are no metadata."""
+
 
 class Origin(enum.Enum):
     """Whose function a name refers to."""

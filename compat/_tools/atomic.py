@@ -7,6 +7,8 @@ import shutil
 import uuid
 from pathlib import Path
 
+from compat._tools.errors import ToolError
+
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Leave `path` with its old content or all of the new. Its mode and any symlink stay."""
@@ -36,3 +38,10 @@ def _copy_owner_and_mode(source: Path, destination: Path) -> None:
         with contextlib.suppress(PermissionError):  # Only root may give a file away.
             os.chown(destination, status.st_uid, status.st_gid)
     shutil.copymode(source, destination)
+
+
+def require_writable(path: Path, what: str) -> None:
+    """Before a run, which may take hours."""
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        cause = "it is a folder" if path.is_dir() else "its folder is missing or read-only"
+        raise ToolError(f"{path}: cannot write the {what}: {cause}")

@@ -9,6 +9,18 @@ import enum
 from compat._tools.errors import ToolError
 
 
+class Severity(enum.IntEnum):
+    """What becomes of a migrated program if a finding is left as it is. The worst is the least."""
+
+    WILL_FAIL = enum.auto()
+    CHANGES_NUMBERS = enum.auto()
+    ADVICE = enum.auto()
+
+    @property
+    def label(self) -> str:
+        return self.name.lower().replace("_", " ")
+
+
 class Code(enum.Enum):
     """A kind of finding or rewrite: its id, what it means, and how to fix it by hand."""
 
@@ -90,8 +102,8 @@ class Code(enum.Enum):
     OLD_OPTIMIZER = (
         "NC201",
         "from Flax 0.11, an Optimizer does not hold its model",
-        "use compat.Optimizer(model, tx, wrt=nnx.Param) and update(model, grads), "
-        "and pass the model wherever optimizer.model was read",
+        "use compat.OldOptimizer, which does; "
+        "or compat.Optimizer(model, tx, wrt=nnx.Param) and update(model, grads)",
     )
     PLAIN_CONTAINER = (
         "NC202",
@@ -110,8 +122,8 @@ class Code(enum.Enum):
     )
     VARIABLE_ACCESS = (
         "NC205",
-        "Flax 0.12 deprecates a Variable's .value and refuses `variable += x`",
-        "once on Flax 0.12, use variable[...] for arrays, or get_value() and set_value()",
+        "Flax 0.12 refuses `variable += x` and `variable.name = x`, and deprecates .value",
+        "write `variable.value += x` and compat.set_metadata(variable, name=x)",
     )
     EAGER_SHARDING = (
         "NC206",
@@ -122,7 +134,41 @@ class Code(enum.Enum):
         "NC207",
         "from Flax 0.11, Dropout and other layers fork the Rngs that they are given, "
         "which changes the random numbers",
-        "pass rngs= when the layer is called and not when it is made, or accept the new numbers",
+        "make the layer through compat.with_old_rngs, or accept the new numbers",
+    )
+    CHANGED_API = (
+        "NC208",
+        "a later Flax has removed or changed this name or option",
+        "each finding names its own",
+    )
+    MODULE_AS_LEAF = (
+        "NC209",
+        "from Flax 0.11, jax.tree functions look inside a module, which was a leaf",
+        "pass is_leaf=lambda x: isinstance(x, nnx.Module)",
+    )
+    CAPTURED_WRITE = (
+        "NC210",
+        "this writes to a module or Variable that a JAX transform captured, "
+        "which the newest Flax refuses",
+        "use compat's transform, such as compat.jit, and pass the object as an argument",
+    )
+    PICKLED_STATE = (
+        "NC211",
+        "the newest Flax cannot load an old pickle of a State, Variable, GraphDef or module",
+        "load a State with compat.unpickle_state, and put it into a model with compat.restore; "
+        "write anything else anew on the old Flax, with compat.save",
+    )
+    UNBUILT_CLASS = (
+        "NC212",
+        "the audited run never built this module class, so nothing is known of its containers",
+        "audit a run that builds it, or assign compat.data(...) where a plain list, dict, tuple "
+        "or None comes to hold modules or arrays",
+    )
+    SAVED_STATE = (
+        "NC213",
+        "this saves or loads state whose paths differ in the classes of a later Flax",
+        "load old checkpoints with compat.restore(path, target); those of an optimizer need "
+        'compat.restore(path, model, at="model") as well',
     )
     USE_COMPAT = (
         "NC301",
@@ -160,6 +206,22 @@ class Code(enum.Enum):
     def slug(self) -> str:
         """The readable name, such as `tied-weights`."""
         return self.name.lower().replace("_", "-")
+
+    @property
+    def severity(self) -> Severity:
+        """The class of its findings, unless the rule knows better."""
+        if self in _CHANGING_NUMBERS:
+            return Severity.CHANGES_NUMBERS
+        if self is Code.SAVED_STATE:  # migrate's own rewrites keep the old paths
+            return Severity.ADVICE
+        if self.id.startswith("NC2") or self in (Code.PIN_MODE, Code.FLAX_MODE_API):
+            return Severity.WILL_FAIL
+        return Severity.ADVICE
+
+
+_CHANGING_NUMBERS = frozenset(
+    {Code.DROPPED_WRITE, Code.STATE_COPY, Code.LAYER_RNGS, Code.MODULE_AS_LEAF, Code.DICT_ORDER}
+)
 
 
 def parse_codes(text: str) -> frozenset[Code]:

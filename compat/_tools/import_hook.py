@@ -1,4 +1,4 @@
-"""Act when the program imports `flax.nnx`, and no sooner: it may configure JAX first."""
+"""Act when the program imports JAX or Flax, and no sooner: it may configure them first."""
 
 import importlib.abc
 import importlib.util
@@ -8,23 +8,39 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from compat._core import observer
+
 NNX = "flax.nnx"
 
 
-def after_nnx_import(action: Callable[[], None]) -> None:
-    if NNX in sys.modules:
+def after_import(name: str, action: Callable[[], None]) -> None:
+    if name in sys.modules:
         action()
     else:
-        sys.meta_path.insert(0, _Finder(action))
+        sys.meta_path.insert(0, _Finder(name, action))
+
+
+def observe_from_import(install: Callable[[], None]) -> None:
+    """Call `install`, which installs an observer, before the program can use Flax or `compat`."""
+    observer.install(_FlaxFirst())
+    after_import(NNX, install)
+
+
+class _FlaxFirst(observer.Observer):
+    """Stands in until Flax is imported: a watcher cannot load during an import of the core."""
+
+    def loading(self, name: str) -> None:
+        if not name.startswith("set_graph_"):
+            importlib.import_module(NNX)
 
 
 class _Finder(importlib.abc.MetaPathFinder):
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name, self._action = name, action
         self._is_searching = False
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != NNX or self._is_searching:
+        if name != self._name or self._is_searching:
             return None
         self._is_searching = True
         try:
@@ -37,7 +53,9 @@ class _Finder(importlib.abc.MetaPathFinder):
             def execute_and_act(module: ModuleType) -> None:
                 execute(module)
                 sys.meta_path.remove(self)
-                vars(sys.modules["flax"])["nnx"] = module  # Python would do this only afterwards
+                package, _, attribute = name.rpartition(".")
+                if package:  # Python would do this only afterwards.
+                    vars(sys.modules[package])[attribute] = module
                 self._action()
 
             vars(spec.loader)["exec_module"] = execute_and_act

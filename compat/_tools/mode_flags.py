@@ -1,10 +1,13 @@
 """From the name of a mode to the two switches."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 
-from compat._tools.report import Mode
+from compat._core.switches import set_graph_mode, set_graph_updates
+from compat._tools.report import ModeName
 
-FLAGS: dict[Mode, tuple[bool, bool]] = {
+FLAGS: dict[ModeName, tuple[bool, bool]] = {
     "legacy": (True, True),
     "shared": (True, False),
     "tree": (False, False),
@@ -12,7 +15,14 @@ FLAGS: dict[Mode, tuple[bool, bool]] = {
 """`graph` and `graph_updates`."""
 
 
-def make_default(mode: Mode) -> None:
+@contextlib.contextmanager
+def entered(mode: ModeName) -> Iterator[None]:
+    graph, graph_updates = FLAGS[mode]
+    with set_graph_mode(graph), set_graph_updates(graph_updates):
+        yield
+
+
+def make_default(mode: ModeName) -> None:
     """Through the environment, which is where a new thread takes its mode from."""
     for name, flag in zip(("COMPAT_GRAPH_MODE", "COMPAT_GRAPH_UPDATES"), FLAGS[mode], strict=True):
         os.environ[name] = str(flag).lower()

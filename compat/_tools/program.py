@@ -7,13 +7,17 @@ import importlib.util
 import os
 import runpy
 import sys
+import traceback
 import types
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import compat
+from compat._core import own_code
 from compat._tools.errors import ToolError
+from compat_engine.adapters.versions import require_supported_versions
+from compat_engine.errors import VersionError
 
 USAGE = "(SCRIPT | -m MODULE) [ARGS...]"
 
@@ -25,13 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @dataclass(frozen=True)
-class Program:
+class UserProgram:
     target: str
     arguments: list[str]
     is_module: bool
 
     @classmethod
-    def from_arguments(cls, args: argparse.Namespace) -> "Program":
+    def from_arguments(cls, args: argparse.Namespace) -> "UserProgram":
         words = [*(args.module or ()), *args.script]
         words = words[1:] if words[:1] == ["--"] else words
         if not words:
@@ -48,7 +52,8 @@ class Program:
         if not getattr(sys.flags, "safe_path", False):
             sys.path[0] = str(Path.cwd() if self.is_module else Path(self.target).resolve().parent)
         # pytest warns about a plugin's package that was imported before it, unless it says this.
-        compat.__doc__ = f"{compat.__doc__}\nPYTEST_DONT_REWRITE"
+        for ours in filter(None, map(sys.modules.get, own_code.PACKAGES)):
+            ours.__doc__ = f"{ours.__doc__}\nPYTEST_DONT_REWRITE"
         own = importlib.machinery.PathFinder.find_spec("compat", sys.path[:1])
         if own and own.origin and not os.path.samefile(own.origin, compat.__file__):
             raise ToolError(
@@ -79,6 +84,7 @@ class Program:
             while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
                 trace = trace.tb_next
             sys.excepthook(type(error), error.with_traceback(trace), trace)
+            _explain_if_flax_is_unusable(error)
             return 130 if isinstance(error, KeyboardInterrupt) else 1
         return 0
 
@@ -94,3 +100,13 @@ class Program:
             loader = importlib.machinery.SourceFileLoader("__main__", path)
             vars(main).update(__file__=path, __loader__=loader, __builtins__=builtins)
             exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+
+
+def _explain_if_flax_is_unusable(error: BaseException) -> None:
+    """A program that imports Flax itself meets a bad pair of releases before we can check it."""
+    frames = traceback.walk_tb(error.__traceback__)
+    if any(str(frame.f_globals.get("__name__")).partition(".")[0] == "flax" for frame, _ in frames):
+        try:
+            require_supported_versions()
+        except VersionError as cause:
+            print(f"compat.VersionError: {cause}", file=sys.stderr)

@@ -14,18 +14,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+import msgspec
+
 from compat._tools.atomic import write_atomically
 from compat._tools.errors import ToolError
-from compat._tools.typed_json import ShapeError, from_json
 
 VERSION = 1
 
-Mode = Literal["tree", "shared", "legacy"]
-MODES: tuple[Mode, ...] = ("tree", "shared", "legacy")
+ModeName = Literal["tree", "shared", "legacy"]
+MODES: tuple[ModeName, ...] = ("tree", "shared", "legacy")
 """From the narrowest to the widest."""
 
 
-def widest(modes: Iterable[Mode]) -> Mode:
+def widest(modes: Iterable[ModeName]) -> ModeName:
     return max(modes, key=MODES.index, default="tree")
 
 
@@ -77,7 +78,7 @@ class Site(Location):
 
     transform: str
     """One of `api_names.TRANSFORMS`, however the source spells it."""
-    needs: Mode
+    needs: ModeName
     """The narrowest mode that keeps the results, once `wrt=` is added where `grad` says that it is
     equivalent and the `optimizers` no longer hold their models."""
     findings: list[Finding] = field(default_factory=list)
@@ -151,12 +152,29 @@ class LayerRecord(Location):
     """A call that made one of Flax's layers, which kept the caller's `Rngs` as up to Flax 0.10."""
 
     class_name: str
+    """Such as `Dropout`, or `Dropout in MODULE` if a library's code made it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class VariableUse(Location):
+    """A line that did to a Variable what Flax 0.12 refuses."""
+
+    metadata: str
+    """The metadata that it set by assignment. Empty for an in-place operator, such as `+=`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hazard(Finding, Location):
+    """A line that may not survive the upgrade, and that migrate only reports: NC209 to NC213. For
+    NC212 it is the line of the class, and `paths` has the attributes that are in doubt."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class FileRecord:
     sha256: str
     """`content_hash` of the file's bytes. Empty if the file changed while the program ran."""
+    loaded: bool = True
+    """False for a file that is listed only for its module classes (NC212)."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,8 +201,13 @@ class Report:
     optimizers: list[OptimizerRecord] = field(default_factory=list)
     containers: list[ContainerRecord] = field(default_factory=list)
     rng_layers: list[LayerRecord] = field(default_factory=list)
+    variable_uses: list[VariableUse] = field(default_factory=list)
+    hazards: list[Hazard] = field(default_factory=list)
+    stable_saves: list[Location] = field(default_factory=list)
+    """The lines that saved or loaded state whose paths no later Flax changes."""
     files: dict[str, FileRecord]
-    """Every file of the user's that was loaded, by its path from `root`, with forward slashes."""
+    """Every file of the user's that was loaded or that a record names, by its path from `root`,
+    with forward slashes."""
     root: str = "."
     """The folder in which the audit ran. In the JSON it is relative to the JSON file's folder, so
     the two can move together; in memory it is absolute or relative to the working directory."""
@@ -197,7 +220,7 @@ class Report:
     def locations(self) -> Iterator[Location]:
         """Every record that names a file."""
         yield from (*self.sites, *self.not_exercised, *self.graph_calls, *self.containers)
-        yield from self.rng_layers
+        yield from (*self.rng_layers, *self.variable_uses, *self.hazards, *self.stable_saves)
         for optimizer in self.optimizers:
             yield from (optimizer, *optimizer.uses)
 
@@ -229,7 +252,7 @@ def read_report(path: Path) -> Report:
         )
     except OSError as error:
         raise ToolError(f"{path}: cannot read the audit: {error.strerror}") from error
-    except ShapeError as error:
+    except msgspec.ValidationError as error:
         raise ToolError(f"{path}: not a usable audit: {error}") from error
     except (ValueError, RecursionError) as error:
         raise ToolError(f"{path}: not the JSON of `compat audit --output`: {error}") from error
@@ -237,16 +260,18 @@ def read_report(path: Path) -> Report:
 
 def _validate(document: object) -> Report:
     if not isinstance(document, dict) or "version" not in document:
-        raise ShapeError('expected an object with a "version", from `compat audit --output`')
+        raise msgspec.ValidationError(
+            'expected an object with a "version", from `compat audit --output`'
+        )
     if document["version"] != VERSION:
-        raise ShapeError(
+        raise msgspec.ValidationError(
             f"its version is {document['version']!r} and this release reads version {VERSION}; "
             "audit and migrate with the same release of nnx-compat"
         )
-    report = from_json(Report, document)
+    report = msgspec.convert(document, Report)
     for location in report.locations():
         if location.file not in report.files:
-            raise ShapeError(f'{location.file!r} has no hash under "files"')
+            raise msgspec.ValidationError(f'{location.file!r} has no hash under "files"')
         if location.line < 1 or (location.column is not None and location.column < 1):
-            raise ShapeError(f"a line or column in {location.file!r} is below 1")
+            raise msgspec.ValidationError(f"a line or column in {location.file!r} is below 1")
     return report

@@ -2,13 +2,17 @@
 
 import enum
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import libcst as cst
 
 from compat._tools.api_names import FUNCTIONS, OPTIMIZER, Origin
 from compat._tools.source import Source, Span
 
-_UNPACKING = cst.Element | cst.StarredElement | cst.Tuple | cst.List
+# Compared by `type`, because `isinstance` is slow on LibCST's abstract classes.
+_UNPACKING = {cst.Element, cst.StarredElement, cst.Tuple, cst.List}
+
+_references: WeakKeyDictionary[Source, list[cst.Name | cst.Attribute]] = WeakKeyDictionary()
 
 
 class Form(enum.Enum):
@@ -47,7 +51,7 @@ class SourceSite:
 def find_sites(source: Source) -> list[SourceSite]:
     """Every site, in source order. Imports themselves and shadowed names are not sites."""
     sites = []
-    for node in references(source):
+    for node in imported_references(source):
         origin, name = source.api_name(node) or (None, "")
         if origin and (name in FUNCTIONS or name == OPTIMIZER):
             sites.append(_describe(source, node, origin, name))
@@ -56,15 +60,20 @@ def find_sites(source: Source) -> list[SourceSite]:
 
 def references(source: Source) -> list[cst.Name | cst.Attribute]:
     """The names and dotted names that are read, not those that are assigned or deleted."""
-    nodes: list[cst.Name | cst.Attribute] = [*source.nodes(cst.Name), *source.nodes(cst.Attribute)]
-    read = (node for node in nodes if source.bindings(node) and not is_target(source, node))
-    return sorted(read, key=source.span)
+    if source not in _references:
+        _references[source] = [n for n in source.bound_names() if not is_target(source, n)]
+    return _references[source].copy()
+
+
+def imported_references(source: Source) -> list[cst.Name | cst.Attribute]:
+    """The few `references` that have a path, for a rule that looks for a library's names."""
+    return [node for node in source.imported_names if not is_target(source, node)]
 
 
 def is_target(source: Source, node: cst.CSTNode) -> bool:
-    while isinstance(parent := source.parent(node), _UNPACKING):
+    while type(parent := source.parent(node)) in _UNPACKING:
         node = parent
-    return isinstance(parent, cst.AsName) or getattr(parent, "target", None) is node
+    return type(parent) is cst.AsName or getattr(parent, "target", None) is node
 
 
 def _describe(

@@ -2,13 +2,14 @@
 
 import ast
 import contextlib
+import functools
 import io
 import re
 import sys
 import tokenize
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import libcst as cst
 from libcst import metadata
@@ -16,6 +17,9 @@ from libcst.helpers import get_full_name_for_node
 
 from compat._tools.api_names import Origin, split_path
 from compat._tools.errors import ToolError
+from compat._tools.positions import Position as Position, Positions, Span as Span
+from compat._tools.scopes import Scopes
+from compat._tools.tree import Tree
 
 MAX_DEPTH = 200
 """Of the syntax tree. LibCST's parser overflows the C stack on much deeper code."""
@@ -27,18 +31,6 @@ NodeT = TypeVar("NodeT", bound=cst.CSTNode)
 
 class SourceError(ToolError):
     """A file cannot be read as Python. The message gives the cause but not the file."""
-
-
-class Position(NamedTuple):
-    line: int
-    """From 1."""
-    offset: int
-    """In characters from 0."""
-
-
-class Span(NamedTuple):
-    start: Position
-    end: Position
 
 
 def decode(content: bytes) -> tuple[str, str]:
@@ -66,12 +58,16 @@ def parse_ast(text: str) -> ast.Module:
 def check_syntax(text: str) -> None:
     """Raise SourceError unless this Python parses `text` within the nesting limit."""
     try:
-        pending: list[tuple[ast.AST, int]] = [(parse_ast(text), 0)]
+        pending: list[tuple[Any, int]] = [(parse_ast(text), 0)]
     except SyntaxError as error:
         where = f"line {error.lineno}: " if error.lineno else ""
         raise SourceError(f"does not parse: {where}{error.msg}") from error
     while pending:
         node, depth = pending.pop()
+        # A level takes a character or more, but for a few, such as the statement around a call.
+        is_one_line = getattr(node, "lineno", 0) == getattr(node, "end_lineno", None)
+        if is_one_line and depth + node.end_col_offset - node.col_offset + 10 < MAX_DEPTH:
+            continue
         # LibCST nests the operands of `a or b or c` and the loops of a comprehension.
         chain = node.values if isinstance(node, ast.BoolOp) else getattr(node, "generators", ())
         depth += max(len(chain), 1)
@@ -109,38 +105,63 @@ class Source:
             except (cst.ParserSyntaxError, cst.CSTValidationError) as error:
                 cause = " ".join(str(error).splitlines()[:2])
                 raise SourceError(f"does not parse with LibCST: {cause}") from error
-            wrapper = metadata.MetadataWrapper(self.module, unsafe_skip_copy=True)
-            self._ranges = wrapper.resolve(metadata.PositionProvider)
-            self._parents = wrapper.resolve(metadata.ParentNodeProvider)
-            self._scopes = wrapper.resolve(metadata.ScopeProvider)
-            self._printed_lines = self.module.code.split("\n")
-        self.scopes = {scope for scope in self._scopes.values() if scope is not None}
-        self._accesses: dict[cst.CSTNode, metadata.Access] = {
-            access.node: access for scope in self.scopes for access in scope.accesses
-        }
-        self._nodes_by_type: dict[type, list[cst.CSTNode]] = {}
-        for node in sorted(self._parents.keys() & self._ranges.keys(), key=self.span):
-            self._nodes_by_type.setdefault(type(node), []).append(node)
+            self._tree = Tree(self.module)
+            self._scopes = Scopes(self.module)
+        self.scopes = set(self._scopes.entered.values())
+        self._positions = Positions(self._tree)
+        self._nodes: dict[type, list[Any]] = {}
+        paths = list(self._find_paths())
+        self._paths = {id(node): found for node, found in paths}
+        api_name = functools.cache(_api_name)
+        self._api_names = {key: api_name(found) for key, found in self._paths.items()}
+        imported = (node for node, found in paths if any(found))
+        self.imported_names: list[cst.Name | cst.Attribute] = self._tree.in_source_order(imported)
+        """The names and dotted names that may come from an import or from `builtins`."""
+        self._bound_names = [node for node, _ in paths]
+
+    def bound_names(self) -> list[cst.Name | cst.Attribute]:
+        """The names and dotted names that have `bindings`, in source order."""
+        return self._tree.in_source_order(self._bound_names)
+
+    def close(self) -> None:
+        """Scopes and bindings are of no use afterwards, and the tree is freed sooner."""
+        self._scopes.break_cycles()
+
+    def _find_paths(self) -> Iterator[tuple[cst.CSTNode, frozenset[str]]]:
+        """For each name that is read and bound, and for each dotted name that it starts."""
+        parents, path_of = self._tree.parents, functools.cache(imported_path)
+        for access in self._scopes.accesses.values():
+            node = access.node
+            if not access.referents or type(node) not in (cst.Name, cst.Attribute):
+                continue
+            paths = frozenset(map(path_of, access.referents))
+            if type(node) is cst.Attribute:  # after `import a.b`
+                paths = _extended(paths, (get_full_name_for_node(node) or "").partition(".")[2])
+            yield node, paths
+            while type(outer := parents[id(node)]) is cst.Attribute:
+                node, paths = outer, _extended(paths, outer.attr.value)
+                yield node, paths
 
     def nodes(self, cls: type[NodeT]) -> list[NodeT]:
-        """The nodes of exactly this class, in source order."""
-        return [node for node in self._nodes_by_type.get(cls, ()) if isinstance(node, cls)]
+        """The nodes of exactly this class, in source order. `Tree` says which classes have none."""
+        if cls not in self._nodes:
+            self._nodes[cls] = self._tree.in_source_order(self._tree.by_type[cls])
+        return self._nodes[cls].copy()
 
     def parent(self, node: cst.CSTNode) -> cst.CSTNode:
-        return self._parents[node]
+        return self._tree.parents[id(node)]
 
     def ancestors(self, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
-        while node in self._parents:
-            node = self._parents[node]
-            yield node
+        return self._tree.ancestors(node)
 
     def enclosing(self, node: cst.CSTNode, node_type: type[NodeT]) -> NodeT | None:
-        return next((a for a in self.ancestors(node) if isinstance(a, node_type)), None)
+        # By exact class, since `isinstance` is slow for LibCST's abstract ones.
+        return next((a for a in self.ancestors(node) if type(a) is node_type), None)
 
     def span(self, node: cst.CSTNode) -> Span:
-        """Without the node's own parentheses."""
-        start, end = self._ranges[node].start, self._ranges[node].end
-        return Span(Position(start.line, start.column), Position(end.line, end.column))
+        """Without the node's own parentheses. Slow at first for each statement, so ask last."""
+        with _room_to_recurse():
+            return self._positions.span(node)
 
     def outer_span(self, node: cst.BaseExpression) -> Span:
         """With the node's own parentheses."""
@@ -155,7 +176,9 @@ class Source:
 
     def is_exact(self, line: int) -> bool:
         """Whether positions on this line hold. LibCST drops a few odd kinds of whitespace."""
-        return self._printed_lines[line - 1 : line] == self.lines[line - 1 : line]
+        with _room_to_recurse():
+            printed = self._positions.printed_line(line)
+        return printed == (self.lines[line - 1] if line <= len(self.lines) else None)
 
     def text(self, node: cst.BaseExpression) -> str:
         """The expression as it is written."""
@@ -164,36 +187,44 @@ class Source:
         lines[-1] = lines[-1][: end.offset]
         return "\n".join(lines)[start.offset :]
 
+    def comments_within(self, node: cst.CSTNode) -> list[cst.Comment]:
+        start, end = self.span(node)
+        below = (comment for comment in self.nodes(cst.Comment) if node in self.ancestors(comment))
+        return [comment for comment in below if start < self.span(comment).start < end]
+
     def scope(self, node: cst.CSTNode) -> metadata.Scope:
-        return next(s for n in (node, *self.ancestors(node)) if (s := self._scopes.get(n)))
+        entered, parents = self._scopes.entered, self._tree.parents
+        while id(node) not in entered:
+            node = parents[id(node)]
+        return entered[id(node)]
 
     def bindings(self, node: cst.CSTNode) -> set[metadata.BaseAssignment]:
         """What may have bound the name that `node` reads, or with which a dotted name starts."""
-        while node not in self._accesses and isinstance(node, cst.Attribute):
+        while not (access := self._scopes.accesses.get(id(node))) and type(node) is cst.Attribute:
             node = node.value
-        return set(self._accesses[node].referents) if node in self._accesses else set()
+        return set(access.referents) if access else set()
 
     def paths(self, node: cst.CSTNode) -> set[str]:
         """The absolute dotted names that `node` may refer to; "" for what was not imported."""
-        parts: list[str] = []
-        root = node
-        while isinstance(root, cst.Attribute):
-            parts.insert(0, root.attr.value)
-            root = root.value
-        if not isinstance(root, cst.Name):
-            return set()
-        imported = {imported_path(binding) for binding in self.bindings(node)}
-        return {path and ".".join([path, *parts]) for path in imported}
+        return set(self._paths.get(id(node), ()))
 
     def api_name(self, node: cst.CSTNode) -> tuple[Origin, str] | None:
         """The name in `flax.nnx` or `compat` that `node` surely refers to, under any spelling."""
-        names = {split_path(path) for path in self.paths(node)}
-        return names.pop() if len(names) == 1 else None
+        return self._api_names.get(id(node))
 
     def nnx_name(self, node: cst.CSTNode) -> str | None:
         """`X`, if `node` surely is `flax.nnx.X`."""
         name = self.api_name(node)
         return name[1] if name and name[0] is Origin.NNX else None
+
+
+def _extended(paths: frozenset[str], attribute: str) -> frozenset[str]:
+    return frozenset(path and f"{path}.{attribute}" for path in paths) if any(paths) else paths
+
+
+def _api_name(paths: frozenset[str]) -> tuple[Origin, str] | None:
+    names = set(map(split_path, paths))
+    return names.pop() if len(names) == 1 else None
 
 
 def bound_name(alias: cst.ImportAlias) -> str:

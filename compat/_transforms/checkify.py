@@ -1,16 +1,21 @@
 """`checkify`: run-time checks as a returned error."""
 
-from collections.abc import Callable
 from typing import Any
 
 from jax.experimental import checkify as jax_checkify
 
-from compat._core.transformed import Call, Transformed, reshaping_transform
+from compat._core.function import Function
+from compat._core.modes import Flags
+from compat._core.transformed import Call, Transformed
+from compat._transforms._shared.decorators import (
+    AnyResult,
+    transform,
+)
 
 
 class Checkify(Transformed):
-    def __init__(self, function: Any, errors: frozenset[Any], *flags: Any) -> None:
-        super().__init__(function, *flags)
+    def __init__(self, function: Function, flags: Flags, errors: frozenset[Any]) -> None:
+        super().__init__(function, flags)
         self._errors = errors
 
     def _run(self, call: Call) -> Any:
@@ -20,12 +25,42 @@ class Checkify(Transformed):
         return error, call.finish(*output)
 
 
-@reshaping_transform
+@transform(AnyResult)
 def checkify(
-    f: Callable[..., Any],
+    f: Function,
     errors: frozenset[Any] = jax_checkify.user_checks,
     graph: bool | None = None,
     graph_updates: bool | None = None,
-) -> Any:
-    """A function that returns `(error, result)`. Writes are kept, whether or not a check fails."""
-    return Checkify(f, errors, graph, graph_updates)
+) -> Function:
+    """Make a function return its failed run-time checks as a value, so that they work under `jit`.
+
+    Its writes are kept, whether or not a check fails. Use it as `checkify(f, ...)` or as a
+    decorator.
+
+    Args:
+        f: A function, a callable module, a bound method or a partial.
+        errors: What to check: a set from `jax.experimental.checkify`, such as `float_checks`, or a
+            union of them. The default covers your own calls of its `check`.
+        graph: False for tree mode, True for a graph mode. None follows `set_graph_mode`.
+        graph_updates: True for legacy mode, False for shared. None follows `set_graph_updates`.
+
+    Returns:
+        A function with the arguments of `f` that gives `(error, result)`. `error.get()` is the
+        message, or None if all went well. `error.throw()` raises it.
+
+    Modes:
+        Only legacy mode lets `f` change a module's structure or return an input Variable. Tree mode
+        refuses shared objects. See docs/modes.md, also for modules that the function
+        captures.
+
+    Example:
+        >>> from jax.experimental.checkify import check
+        >>> @compat.checkify
+        ... def forward(layer, x):
+        ...     check(jnp.isfinite(x).all(), "bad input")
+        ...     return layer(x)
+        >>> error, y = forward(nnx.Linear(2, 3, rngs=nnx.Rngs(0)), jnp.array([1.0, jnp.inf]))
+        >>> "bad input" in error.get()
+        True
+    """
+    return Checkify(f, Flags(graph, graph_updates), errors).for_user()

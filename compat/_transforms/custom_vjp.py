@@ -3,30 +3,29 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
+from typing import Any
 
 import jax
 
-from compat._core.boundary import Body, Outcome, Output
-from compat._core.callee import Callee
-from compat._core.lifting import lift, signature_of
+from compat._core.boundary import Body
+from compat._core.function import Function
+from compat._core.lifting import signature_of
+from compat._core.modes import Flags
 from compat._core.parameters import Names
-from compat._core.transformed import Call, Transformed, with_decorator_form
-from compat._transforms import tangents as forms
-from compat._transforms.differentiable import Differentiated, argument_numbers
-from tree_mode import jax_adapter, kinds
-from tree_mode.assignment import Assignment
-from tree_mode.errors import ArgumentError, BackwardRuleError
-from tree_mode.jax_adapter import to_abstract
-from tree_mode.layout import PLAIN, Layout
-from tree_mode.prefixes import Spec
-from tree_mode.rebuild import rebuild, rebuild_below, roots_of
-from tree_mode.walk import walk
-
-P = ParamSpec("P")
-Options = ParamSpec("Options")
-R = TypeVar("R")
-R_co = TypeVar("R_co", covariant=True)
+from compat._core.transformed import Call, Transformed
+from compat._transforms._shared import tangents
+from compat._transforms._shared.custom_rules import RuledCall, primal_of, require_positions
+from compat._transforms._shared.decorators import TakesRule, transform
+from compat._transforms._shared.differentiable import argument_numbers
+from compat_engine.adapters import jax_adapter
+from compat_engine.adapters.jax_adapter import to_abstract
+from compat_engine.errors import BackwardRuleError
+from compat_engine.objects import kinds
+from compat_engine.objects.layout import PLAIN, Layout
+from compat_engine.objects.rebuild import rebuild, rebuild_below, roots_of
+from compat_engine.objects.walk import walk
+from compat_engine.prefixes.rules import Differentiated
+from compat_engine.prefixes.specs import Spec
 
 _SIGNATURES = {
     True: "`bwd(res, (updates_g, out_g))` and returns a `State` for each module",
@@ -35,8 +34,10 @@ _SIGNATURES = {
 
 
 class CustomVjp(Transformed):
-    def __init__(self, function: Any, argnums: Sequence[Any], argnames: Names, *flags: Any) -> None:
-        super().__init__(function, *flags)
+    def __init__(
+        self, function: Function, flags: Flags, argnums: Sequence[object], argnames: Names
+    ) -> None:
+        super().__init__(function, flags)
         self._prefix("nondiff_argnums", argnums)
         numbers = argument_numbers("nondiff_argnums", argnums)
         self._filters = {number: state.filter for number, state in numbers.items() if state}
@@ -53,30 +54,52 @@ class CustomVjp(Transformed):
         symbolic_zeros: bool = False,
         **options: Any,
     ) -> None:
-        """Set the forward rule, which returns `(result, residuals)`, and the backward rule."""
+        """Set the forward and the backward rule.
+
+        Args:
+            fwd: Takes the function's arguments, makes the same writes, and returns `(result, res)`.
+                `res` holds what `bwd` needs, and may contain modules.
+            bwd: Takes the `nondiff_argnums` arguments, `res` and the cotangent. It returns a tuple
+                with a gradient for each other argument. A module's gradient is a module or a
+                `State`, and None means zero.
+            symbolic_zeros: Whether `bwd` gets a `jax.custom_derivatives.SymbolicZero` for a
+                cotangent that is known to be zero. As in JAX, the differentiable arrays then reach
+                `fwd` as `CustomVJPPrimal`s.
+            **options: Passed to JAX's `defvjp`.
+
+        Modes:
+            In legacy mode the cotangent is `(updates_g, out_g)`: that of the written state, and
+            that of the result. In the others it is `out_g`, and `bwd` gets `updates_g` only if it
+            takes that keyword.
+
+        Example:
+            >>> reverse = compat.custom_vjp(lambda x: x, graph=True, graph_updates=True)
+            >>> def bwd(res, cotangent):
+            ...     updates_g, out_g = cotangent
+            ...     return (-out_g,)
+            >>> reverse.defvjp(lambda x: (x, None), bwd)
+            >>> float(compat.grad(reverse)(5.0))
+            -1.0
+        """
         options["symbolic_zeros"] = symbolic_zeros
         self._options = jax_adapter.supported(jax.custom_vjp.defvjp, options)
         self.fwd, self.bwd = fwd, bwd
 
     def _run(self, call: Call) -> Any:
         self._admit(call)
-        form, name = call.form, self._callee.name
+        pattern, name = call.pattern, self._callee.name
         if self.fwd is None:
             raise BackwardRuleError(f"`{name}` has no rule yet. Call `{name}.defvjp(fwd, bwd)`.")
-        if unresolved := [key for key in form.keywords if key not in self._parameters.hidden_names]:
-            raise ArgumentError(
-                f"The keyword arguments {unresolved} could not be resolved to positions, so the "
-                "backward rule cannot return gradients for them. Make them positional."
-            )
+        require_positions(call)
         specs: list[Spec] = [False] * len(call.flat.layout.roots)
-        for number, root in enumerate(form.positional):
+        for number, root in enumerate(pattern.positional):
             has_filter = number in self._filters
             specs[root] = (
                 Differentiated(self._filters[number], True)
                 if has_filter
-                else root not in form.static
+                else root not in pattern.static
             )
-        chosen = Assignment.of(call.flat, specs, "nondiff_argnums").specs
+        chosen = call.assign(specs, "nondiff_argnums").specs
         rules = _Rules(self._body(call), call, chosen, self.fwd, self.bwd)
         flat = jax.custom_vjp(rules.body.named(rules.primal))
         flat.defvjp(rules.forward, rules.backward, **self._options)
@@ -91,119 +114,93 @@ class _Residuals:
     layout: Layout
 
 
-class _Rules:
-    """The three functions of one call over flat arrays. JAX may run them after the call is over."""
+class _Rules(RuledCall):
+    rule_name = "forward rule"
 
-    def __init__(self, body: Body, call: Call, chosen: list[Any], fwd: Any, bwd: Any) -> None:
-        self.body, self.form, self.chosen, self.bwd = body, call.form, chosen, bwd
-        self.layout, self.mode = call.flat.layout, call.mode
+    def __init__(
+        self, body: Body, call: Call, chosen: list[Spec], fwd: Function, bwd: Function
+    ) -> None:
+        super().__init__(body, call, fwd)
+        self.chosen, self.bwd, self.mode = chosen, bwd, call.mode
         self.shapes = {
             index: to_abstract(leaf)
             for index, leaf in zip(self.layout.leaves, call.flat.leaves, strict=True)
         }
-        form, roots, lifted = call.form, roots_of(call.flat), lift(fwd)
-        # A method of the module that the function itself is bound to sees the traced module.
-        is_sibling = bool(lifted.args) and kinds.identical(
-            lifted.args, roots[: form.positional.start]
-        )
-        is_sibling = is_sibling and not lifted.kwargs
-        self.fwd = Callee(lifted.function if is_sibling else fwd)
-        self.first_argument = 0 if is_sibling else form.positional.start
-        self.static_slots = [self.layout.roots[root] for root in sorted(form.static)]
-        self.slots = [self.layout.roots[r] for r in form.positional if r not in form.static]
-        self.outcome: Outcome | None = None
-
-    def _conform(self, leaves: Sequence[Any], output: Output) -> list[Any]:
-        """Whichever of the function and its forward rule runs first fixes the outputs."""
-        outcome, values = output
-        self.outcome = self.outcome or outcome
-        expected, changes = self.outcome.changes, outcome.changes
-        if changes is not expected and (
-            not set(changes.writes) <= set(expected.writes) or changes.shape() != expected.shape()
-        ):
-            raise BackwardRuleError(
-                f"The forward rule of `{self.body.callee.name}` must make the function's own "
-                "changes and return its result first. Have it call the function."
-            )
-        found = dict(zip((*self.layout.leaves, *changes.outputs), (*leaves, *values), strict=True))
-        return [_primal(found[index]) for index in expected.outputs]
-
-    def primal(self, *leaves: Any) -> list[Any]:
-        return self._conform(leaves, self.body(*leaves))
 
     def forward(self, *given: Any) -> tuple[list[Any], Any]:
         layout, saved = self.layout, []
         leaves = [
-            leaf if self.chosen[index] else _primal(leaf)
+            leaf if self.chosen[index] else primal_of(leaf)
             for index, leaf in zip(layout.leaves, given, strict=True)
         ]
 
-        def invoke(function: Callable[..., Any], roots: list[Any]) -> Any:
-            pair = function(*roots[self.first_argument : self.form.count])
+        def invoke(function: Function, roots: list[Any]) -> Any:
+            pair = function(*roots[self.first_argument : self.pattern.count])
             if not isinstance(pair, (tuple, list)) or len(pair) != 2:
                 raise BackwardRuleError("The forward rule must return a pair (result, residuals).")
             saved.append(walk([pair[1]], ["residuals"]))
             return pair[0]
 
-        body = dataclasses.replace(self.body, callee=self.fwd, invoke=invoke, overlap=())
-        values = self._conform(leaves, body(*leaves))
+        values = self.run_rule(invoke, leaves)
         static = {
             i: leaves[layout.leaf_numbers[i]] for i in layout.leaves_below(*self.static_slots)
         }
-        return values, (_Residuals(saved[0].layout), list(map(_primal, saved[0].leaves)), static)
+        return values, (_Residuals(saved[0].layout), list(map(primal_of, saved[0].leaves)), static)
 
     def backward(self, saved: Any, cotangents: list[Any]) -> tuple[Any, ...]:
-        is_legacy = self.mode.backend.graph_updates
+        takes_states = self.mode.backend.backward_rule_takes_states()
         with self.mode.entered():
             try:
-                return self._pull_back(saved, cotangents, is_legacy)
+                return self._pull_back(saved, cotangents, takes_states)
             except (TypeError, ValueError, AttributeError, LookupError) as error:
-                if not self._works(saved, cotangents, not is_legacy):
+                if not self._works(saved, cotangents, not takes_states):
                     raise
                 raise BackwardRuleError(
                     f"The backward rule of `{self.body.callee.name}` is written for "
-                    f"graph_updates={not is_legacy}. In {self.mode.backend.name} mode a rule is "
-                    f"called as {_SIGNATURES[is_legacy]}. Rewrite it, or pass "
-                    f"`graph=True, graph_updates={not is_legacy}` to `custom_vjp`."
+                    f"graph_updates={not takes_states}. In {self.mode.backend.name} mode a rule is "
+                    f"called as {_SIGNATURES[takes_states]}. Rewrite it, or pass "
+                    f"`graph=True, graph_updates={not takes_states}` to `custom_vjp`."
                 ) from error
 
-    def _works(self, saved: Any, cotangents: list[Any], is_legacy: bool) -> bool:
+    def _works(self, saved: Any, cotangents: list[Any], takes_states: bool) -> bool:
         try:
-            self._pull_back(saved, cotangents, is_legacy)
+            self._pull_back(saved, cotangents, takes_states)
         except Exception:  # only a diagnosis: the first error is the one to report
             return False
         return True
 
-    def _pull_back(self, saved: Any, cotangents: list[Any], is_legacy: bool) -> tuple[Any, ...]:
+    def _pull_back(self, saved: Any, cotangents: list[Any], takes_states: bool) -> tuple[Any, ...]:
         structure, leaves, static = saved
         layout = self.layout
         residuals = roots_of(rebuild(structure.layout, leaves))[0]
         nondiff = rebuild_below(layout, self.static_slots, static)
-        cotangent, keywords = self._cotangent(cotangents, is_legacy)
+        cotangent, keywords = self._cotangent(cotangents, takes_states)
         result = self.bwd(*nondiff, residuals, cotangent, **keywords)
         if not isinstance(result, (tuple, list)) or len(result) != len(self.slots):
             raise BackwardRuleError(
                 f"The backward rule must return a tuple of {len(self.slots)}, with a gradient for "
                 "each differentiable argument."
             )
-        found = forms.read_tangents(layout, self.slots, result, add_shared=True)
+        found = tangents.read_tangents(layout, self.slots, result, add_shared=True)
         return tuple(
-            forms.require_tangent(layout, index, found, shape)
+            tangents.require_tangent(layout, index, found, shape)
             if self.chosen[index] and jax_adapter.is_differentiable(shape)
             else None
             for index, shape in self.shapes.items()
         )
 
-    def _cotangent(self, cotangents: list[Any], is_legacy: bool) -> tuple[Any, dict[str, Any]]:
+    def _cotangent(self, cotangents: list[Any], takes_states: bool) -> tuple[Any, dict[str, Any]]:
         """The rule's last positional argument, and its keywords."""
         assert self.outcome is not None
         changes, layout = self.outcome.changes, self.layout
         given = dict(zip(changes.outputs, cotangents, strict=True))
-        reached = changes.after.leaves_below(changes.result, *(self.slots if is_legacy else ()))
+        reached = changes.after.leaves_below(changes.result, *(self.slots if takes_states else ()))
         state = (i for i in reached if i not in given and not layout.entries[i].context & PLAIN)
-        leaves = {index: forms.zero_tangent(self.shapes[index]) for index in state} | given
-        if is_legacy:
-            *updates, result = forms.as_states(changes.after, [*self.slots, changes.result], leaves)
+        leaves = {index: tangents.zero_tangent(self.shapes[index]) for index in state} | given
+        if takes_states:
+            *updates, result = tangents.as_states(
+                changes.after, [*self.slots, changes.result], leaves
+            )
             return (tuple(updates), result), {}
         result = rebuild_below(changes.after, [changes.result], leaves)[0]
         if not _takes_updates(self.bwd):
@@ -212,12 +209,8 @@ class _Rules:
         variables = (i for i, entry in enumerate(layout.entries) if entry.kind in kinds.VARIABLES)
         masked = dict.fromkeys(index for index in variables if index not in written)
         masked |= {index: given.get(index) for index in layout.leaves}
-        slots = [layout.roots[root] for root in self.form.positional]
+        slots = [layout.roots[root] for root in self.pattern.positional]
         return result, {"updates_g": tuple(rebuild_below(layout, slots, masked))}
-
-
-def _primal(leaf: Any) -> Any:
-    return leaf.value if isinstance(leaf, jax.custom_derivatives.CustomVJPPrimal) else leaf
 
 
 def _takes_updates(rule: Any) -> bool:
@@ -228,44 +221,51 @@ def _takes_updates(rule: Any) -> bool:
     )
 
 
-class WithRule(Protocol[P, R_co]):
-    """What `custom_vjp` returns, for type checkers."""
-
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
-    def defvjp(
-        self,
-        fwd: Callable[..., Any],
-        bwd: Callable[..., Any],
-        symbolic_zeros: bool = False,
-        **options: Any,
-    ) -> None: ...
-
-
-class _Decorator(Protocol):
-    def __call__(self, fun: Callable[P, R], /) -> WithRule[P, R]: ...
-
-
-class _Transform(Protocol[Options]):
-    @overload
-    def __call__(
-        self, fun: Callable[P, R], /, *args: Options.args, **kwargs: Options.kwargs
-    ) -> WithRule[P, R]: ...
-    @overload
-    def __call__(self, *args: Options.args, **kwargs: Options.kwargs) -> _Decorator: ...
-
-
-def _transform(make: Callable[Concatenate[Any, Options], Any]) -> _Transform[Options]:
-    return cast("_Transform[Options]", with_decorator_form(make))
-
-
-@_transform
+@transform(TakesRule)
 def custom_vjp(
-    fun: Callable[..., Any],
+    fun: Function,
     *,
     nondiff_argnums: Sequence[Any] = (),
     nondiff_argnames: Names = (),
     graph: bool | None = None,
     graph_updates: bool | None = None,
-) -> Any:
-    """Give a function its own backward rule, with `defvjp`. The mode sets the rule's signature."""
-    return CustomVjp(fun, nondiff_argnums, nondiff_argnames, graph, graph_updates)
+) -> Function:
+    """Give a function of modules and arrays a backward rule of your own.
+
+    Use it as `custom_vjp(f, ...)` or as a decorator.
+
+    Args:
+        fun: A function, a callable module, a bound method or a partial. The modules that it holds
+            get no gradient.
+        nondiff_argnums: The positions of arguments that are static and get no gradient. The
+            backward rule receives them first. In legacy mode an entry may be a `DiffState`, which
+            keeps its argument differentiable, but only in the Variables that match.
+        nondiff_argnames: Arguments that are static and get no gradient, by name.
+        graph: False for tree mode, True for a graph mode. None follows `set_graph_mode`.
+        graph_updates: True for legacy mode, False for shared. None follows `set_graph_updates`.
+
+    Returns:
+        A function that is called like `fun`, once its method `defvjp(fwd, bwd)` has set the rules.
+        `fwd` takes the same arguments and returns `(result, res)`. `bwd` returns a tuple with a
+        gradient for each differentiable argument.
+
+    Modes:
+        In shared and tree mode the backward rule is `bwd(res, out_g)`. In legacy mode it is
+        `bwd(res, (updates_g, out_g))`, where `updates_g` has a `State` for each module, with the
+        cotangents of what was written. Pass `graph_updates=False` to get the first form in any
+        context. Only legacy mode lets `fun` change a module's structure or return an input
+        Variable. Tree mode refuses shared objects. See docs/modes.md, also for modules that
+        the function captures.
+
+    Example:
+        Round on the way forward, but let the gradient through.
+
+        >>> @compat.custom_vjp(graph_updates=False)
+        ... def quantize(x):
+        ...     return jnp.round(x)
+        >>> quantize.defvjp(lambda x: (jnp.round(x), None), lambda res, out_g: (out_g,))
+        >>> value, gradient = compat.value_and_grad(quantize)(2.7)
+        >>> float(value), float(gradient)
+        (3.0, 1.0)
+    """
+    return CustomVjp(fun, Flags(graph, graph_updates), nondiff_argnums, nondiff_argnames).for_user()

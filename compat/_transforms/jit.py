@@ -1,59 +1,89 @@
-"""`jit`, and the partial applications of it."""
+"""`jit`: compile a function of modules."""
 
-import functools
-from collections.abc import Callable, Mapping
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar, cast, overload
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import jax
+from typing_extensions import TypedDict, Unpack
 
-from compat._core import guards, placement
+from compat._core import boundary, guards
+from compat._core.callee import Traces
+from compat._core.function import Function
 from compat._core.lifting import Bound
 from compat._core.modes import Flags
 from compat._core.parameters import Names, Numbers
 from compat._core.tracebacks import user_facing
-from compat._core.transformed import Cached, Call, with_decorator_form
-from compat._transforms import stages
-from compat._transforms.partitioned import Direct, Partition, Partitioned, Variant
-from tree_mode import jax_adapter
-from tree_mode.assignment import Assignment
-from tree_mode.errors import PrefixError
-from tree_mode.prefixes import ANY
-from tree_mode.rebuild import roots_of
-from tree_mode.walk import walk
+from compat._core.transformed import Cached, Call
+from compat._transforms._shared import stages
+from compat._transforms._shared.decorators import Compiles, transform
+from compat._transforms._shared.partitioned import Direct, Partition, Partitioned, Variant
+from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.backend import Placement
+from compat_engine.changes.changes import Changes
+from compat_engine.changes.write_back import plan_of
+from compat_engine.errors import ArgumentError, PrefixError, StructureError
+from compat_engine.objects import kinds
+from compat_engine.objects.layout import PLAIN
+from compat_engine.objects.rebuild import roots_of
+from compat_engine.prefixes.assignment import Assignment
+from compat_engine.prefixes.specs import ANY, Spec
 
-P = ParamSpec("P")
-Rest = ParamSpec("Rest")
-Options = ParamSpec("Options")
-R = TypeVar("R")
-R_co = TypeVar("R_co", covariant=True)
+
+class JitOptions(TypedDict, total=False):
+    keep_unused: bool
+    device: jax.Device | None
+    backend: str | None
+    inline: bool
+    compiler_options: dict[str, object] | None
+    abstracted_axes: object
 
 
-class Program(NamedTuple):
+class _Executable(NamedTuple):
     compiled: Direct
-    placed: Mapping[int, Any]
+    placement: Placement | None = None
 
-    def call(self, call: Call, variant: Variant, function: Any) -> Any:
-        outcome, values = function(*variant.arguments(call.flat, call.captured))
-        return call.finish(outcome, values, self.placed)
+    def call(self, call: Call, traces: Traces, variant: Variant, function: Function) -> Any:
+        return variant.call(call.flat, traces.captured_arrays, self.placement, function)
+
+    def trace(self, call: Call) -> tuple[Variant, Any]:
+        return self.compiled.run(lambda v: (v, v.function.trace(*call.flat.leaves)))
 
 
-def _for_jax(shardings: Any) -> tuple[Any, ...]:
+def _for_jax(shardings: Iterable[Spec]) -> tuple[Spec, ...]:
     return tuple(None if sharding is ANY else sharding for sharding in shardings)
 
 
-class Jit(Cached):
+def _refuse_lost_edits(changes: Changes) -> None:
+    """`nnx.cached_partial` passes copies of the modules. Only their Variables are the caller's."""
+    layout = changes.before
+    for index in plan_of(changes).targets.all:
+        entry = layout.entries[index]
+        if entry.kind is kinds.MODULE or not (entry.kind.is_node or entry.context & PLAIN):
+            raise StructureError(
+                f"The function changes `{layout.name(index)}`, but `nnx.cached_partial` passed a "
+                "copy of it, so the change would be lost. Use `compat.cached_partial`."
+            )
+
+
+class Jit(Cached[_Executable]):
     _walks_first = 0
 
     def __init__(
         self,
-        function: Any,
-        shardings: tuple[Any, Any],
+        function: Function,
+        flags: Flags,
+        in_shardings: object,
+        out_shardings: object,
         static: tuple[Numbers, Names],
         donate: tuple[Numbers, Names],
-        options: Mapping[str, Any],
-        flags: tuple[bool | None, bool | None],
+        max_traces: int | None,
+        options: JitOptions,
     ) -> None:
-        super().__init__(function, *flags)
+        if max_traces is not None and (type(max_traces) is not int or max_traces < 1):
+            raise ArgumentError(
+                f"`max_traces` takes an int from 1 up, or None, not {max_traces!r}."
+            )
+        super().__init__(function, flags, max_traces)
         self._options = jax_adapter.supported(jax.jit, options)
         self._static = self._parameters.select("static_argnums", *static)
         self._donate = self._parameters.select("donate_argnums", *donate)
@@ -62,109 +92,134 @@ class Jit(Cached):
                 raise PrefixError(
                     f"Static and donated arguments cannot intersect, but share {both}."
                 )
-        self._in_shardings = self._argument_prefix("in_shardings", shardings[0])
-        self._out_shardings = self._prefix("out_shardings", shardings[1])
+        self._in_shardings = self._argument_prefix("in_shardings", in_shardings)
+        self._out_shardings = self._prefix("out_shardings", out_shardings)
         for position in sorted(set(self._static.positions)):  # `in_shardings` skips these
-            self._positions_needed += 0 <= position < self._positions_needed
+            if 0 <= position < self._positions_needed:
+                self._positions_needed += 1
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Function:
         return self if instance is None else Bound(self, instance)
 
     def _assign(self, call: Call) -> Assignment | None:
         if self._in_shardings.spec is None and self._out_shardings.spec is None:
             return None
         specs = self._specs(call, self._in_shardings, keywords=ANY, hidden=ANY, lists_static=False)
-        return Assignment.of(call.flat, [ANY if s is None else s for s in specs], "in_shardings")
+        return call.assign([ANY if s is None else s for s in specs], "in_shardings")
 
-    def _build(self, call: Call, prefixes: Assignment | None) -> Program:
+    def _build(self, call: Call, prefixes: Assignment | None) -> _Executable:
         layout, result_spec = call.flat.layout, self._out_shardings.spec
-        call.form.require_hashable_statics(roots_of(call.flat))
+        call.pattern.require_hashable_statics(roots_of(call.flat))
         guards.require_arrays(layout, layout.leaves, call.flat.leaves)
         result_prefix = ANY if result_spec is None else result_spec, "out_shardings"
         body = self._body(call, prefixes=prefixes, result_prefix=result_prefix)
-        donated = call.form.roots(self._donate)
+        donated = call.pattern.roots(self._donate)
         if prefixes is None and not donated:
-            return Program(Direct(jax.jit(body.named(), **self._options)), {})
+            return _Executable(Direct(jax.jit(body.named(), **self._options)))
         options = dict(self._options)
         inputs = _for_jax(prefixes.of_leaves() if prefixes else ())
         if any(sharding is not None for sharding in inputs):
             options["in_shardings"] = inputs
 
-        def wrap(function: Callable[..., Any], partition: Partition) -> Any:
+        def wrap(function: Function, partition: Partition) -> Any:
             outputs = list(_for_jax(partition.outputs or ()))
             is_set = any(sharding is not None for sharding in outputs)
             extra: dict[str, Any] = {"out_shardings": (None, outputs)} if is_set else {}
             return jax.jit(function, donate_argnums=partition.donated, **options, **extra)
 
-        places = call.mode.backend.graph_updates
-        placed = placement.state_shardings(prefixes) if prefixes and places else {}
-        return Program(Partitioned(body, wrap, donated), placed)
+        placement = call.mode.backend.placement(prefixes) if prefixes else None
+        return _Executable(Partitioned(body, wrap, donated), placement)
 
     def _run(self, call: Call) -> Any:
-        program: Program = self._program(call)
+        is_given_copies = flax_adapter.take_partial_cache()
+        program, traces = self._program(call)
+        if is_given_copies:
+            _refuse_lost_edits(program.trace(call)[1].out_info[0].changes)
         if jax_adapter.jit_is_disabled():  # with no trace cache, a retry would run it twice
             return call.finish(*self._body(call)(*call.flat.leaves))
-        return program.compiled.run(lambda variant: program.call(call, variant, variant.function))
+        compiled, placement = program
+        return compiled.run(Variant.call, call.flat, traces.captured_arrays, placement)
 
     @user_facing
     def trace(self, /, *args: Any, **kwargs: Any) -> stages.Traced:
-        """Trace for these arguments, which may be abstract. Nothing is written."""
-        call = self._enter(args, kwargs)
-        program: Program = self._program(call)
-        variant, traced = program.compiled.run(lambda v: (v, v.function.trace(*call.flat.leaves)))
+        """Trace the function without running it. Nothing is written.
+
+        Args:
+            *args: The arguments of a call. They may be abstract, as from `compat.eval_shape`.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The traced stage, with `jaxpr`, `out_info` and `lower()`.
+
+        Example:
+            >>> traced = compat.jit(jnp.outer).trace(jnp.ones(2), jnp.ones(3))
+            >>> traced.out_info.shape
+            (2, 3)
+        """
+        call = self._enter(args, kwargs, only_traces=True)
+        program, traces = self._program(call)
+        variant, traced = boundary.with_arguments(call.flat, program.trace, call)
         call.report(traced.out_info[0])
-        execute = stages.Execution(self._enter, self._callee, call, program.call, variant)
+        execute = stages.Execution(self._enter, self._callee, traces, call, program.call, variant)
         return stages.Traced(traced, execute, traced.out_info)
 
     @user_facing
     def lower(self, /, *args: Any, **kwargs: Any) -> stages.Lowered:
+        """Trace and lower the function, to compile it ahead of time. Nothing is written.
+
+        Args:
+            *args: The arguments of a call. They may be abstract, as from `compat.eval_shape`.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The lowered stage. Its `compile()` gives a function that takes real objects of the same
+            structure and shapes, and writes to them as the jitted function does.
+
+        Example:
+            >>> draw, rngs = compat.jit(lambda rngs: rngs.noise()), nnx.Rngs(noise=0)
+            >>> compiled = draw.lower(rngs).compile()
+            >>> key = compiled(rngs)
+            >>> int(rngs.noise.count[...])
+            1
+        """
         return self.trace(*args, **kwargs).lower()
 
     @user_facing
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Find the shapes of the result without running the function. Nothing is written.
+
+        Args:
+            *args: The arguments of a call. They may be abstract, as from `compat.eval_shape`.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The result, with a shape and a type in place of each array.
+
+        Example:
+            >>> compat.jit(jnp.outer).eval_shape(jnp.ones(2), jnp.ones(3)).shape
+            (2, 3)
+        """
         return self.trace(*args, **kwargs).out_info
 
     def clear_cache(self) -> None:
-        self._callee.programs.clear()
-        self._forms.clear()
+        """Forget this function's traces and compiled programs.
+
+        Example:
+            >>> announce = compat.jit(lambda: print("tracing"))
+            >>> announce()
+            tracing
+            >>> announce()
+            >>> announce.clear_cache()
+            >>> announce()
+            tracing
+        """
+        self._callee.clear()
+        self._patterns.clear()
 
 
-class Jitted(Protocol[P, R_co]):
-    """What `jit` returns, for type checkers."""
-
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
-    @overload
-    def __get__(self, instance: None, owner: Any = None) -> "Jitted[P, R_co]": ...
-    @overload
-    def __get__(
-        self: "Jitted[Concatenate[Any, Rest], R_co]", instance: object, owner: Any = None
-    ) -> "Jitted[Rest, R_co]": ...
-    def trace(self, *args: Any, **kwargs: Any) -> stages.Traced: ...
-    def lower(self, *args: Any, **kwargs: Any) -> stages.Lowered: ...
-    def eval_shape(self, *args: Any, **kwargs: Any) -> Any: ...
-    def clear_cache(self) -> None: ...
-
-
-class _Decorator(Protocol):
-    def __call__(self, fun: Callable[P, R], /) -> Jitted[P, R]: ...
-
-
-class _JitTransform(Protocol[Options]):
-    @overload
-    def __call__(
-        self, fun: Callable[P, R], /, *args: Options.args, **kwargs: Options.kwargs
-    ) -> Jitted[P, R]: ...
-    @overload
-    def __call__(self, *args: Options.args, **kwargs: Options.kwargs) -> _Decorator: ...
-
-
-def _jit_transform(make: Callable[Concatenate[Any, Options], Any]) -> _JitTransform[Options]:
-    return cast("_JitTransform[Options]", with_decorator_form(make))
-
-
-@_jit_transform
+@transform(Compiles)
 def jit(
-    fun: Callable[..., Any],
+    fun: Function,
     /,
     *,
     in_shardings: Any = None,
@@ -173,48 +228,56 @@ def jit(
     static_argnames: Names = None,
     donate_argnums: Numbers = None,
     donate_argnames: Names = None,
+    max_traces: int | None = None,
     graph: bool | None = None,
     graph_updates: bool | None = None,
-    **options: Any,
-) -> Any:
+    **options: Unpack[JitOptions],
+) -> Function:
     """Compile a function of modules and arrays. Its writes reach the caller's objects.
 
-    `options` are those of `jax.jit`, such as `keep_unused`, `inline` and `compiler_options`.
+    Use it as `jit(f, ...)` or as a decorator.
+
+    Args:
+        fun: A function, a callable module, a bound method or a partial.
+        in_shardings: Where the arguments lie: one sharding for all, or a tuple with an entry for
+            each positional argument that is not static. An entry may be a `compat.prefix`. None
+            leaves the choice to JAX.
+        out_shardings: The same for the result.
+        static_argnums: The positions of arguments that are not traced. They must be hashable, and
+            each value gets its own program.
+        static_argnames: The same, by name.
+        donate_argnums: The positions of arguments whose memory the program may reuse. You lose
+            their plain arrays, and the old value of the state that `fun` writes. State that it only
+            reads stays usable.
+        donate_argnames: The same, by name.
+        max_traces: If given, a call that would need more traces than this raises
+            `TraceLimitError` with the reason. It keeps a test from passing while it recompiles.
+        graph: False for tree mode, True for a graph mode. None follows `set_graph_mode`.
+        graph_updates: True for legacy mode, False for shared. None follows `set_graph_updates`.
+        **options: Passed to `jax.jit`, such as `keep_unused`, `inline` and `compiler_options`.
+
+    Returns:
+        A function that is called like `fun`. It also has the methods `trace`, `lower`, `eval_shape`
+        and `clear_cache`.
+
+    Modes:
+        Only legacy mode lets `fun` change a module's structure or return an input Variable. Tree
+        mode refuses shared objects. Only legacy mode takes a `StateSharding`, and moves the arrays
+        that `fun` only reads to their `in_shardings`. See docs/modes.md, also for modules
+        that the function captures.
+
+    Example:
+        >>> @compat.jit
+        ... def forward(norm, x):
+        ...     return norm(x)
+        >>> norm = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
+        >>> forward(norm, jnp.full((4, 1), 6.0)).shape
+        (4, 1)
+        >>> norm.mean[...].tolist()  # the running mean moved half way to 6
+        [3.0]
     """
     static, donate = (static_argnums, static_argnames), (donate_argnums, donate_argnames)
-    return Jit(fun, (in_shardings, out_shardings), static, donate, options, (graph, graph_updates))
-
-
-def _check_bound_arguments(args: tuple[Any, ...], flags: Flags) -> None:
-    """With `graph=False`, an alias is refused at once."""
-    if flags.graph is False:
-        layout = walk(args, [f"args[{at}]" for at in range(len(args))]).layout
-        flags.mode().backend.check_inputs(layout)
-
-
-@user_facing
-def jit_partial(fun: Callable[..., R], *partial_args: Any, **options: Any) -> Jitted[..., R]:
-    """`jit(fun, **options)` with its first arguments given. They are checked on every call.
-
-    Argument numbers and `in_shardings` count the given arguments too.
-    """
-    _check_bound_arguments(partial_args, Flags(options.get("graph")))
-    return cast("Jitted[..., R]", _bind(jit(fun, **options), partial_args))
-
-
-@user_facing
-def cached_partial(
-    f: Callable[..., R],
-    *cached_args: Any,
-    graph: bool | None = None,
-    graph_updates: bool | None = None,
-) -> Callable[..., R]:
-    """`f` with its first arguments given. They are checked on every call, so never stale."""
-    _check_bound_arguments(cached_args, Flags(graph, graph_updates))
-    return _bind(f, cached_args)
-
-
-def _bind(function: Any, args: tuple[Any, ...]) -> functools.partial[Any]:
-    if type(function) is Bound:
-        return Bound(function.func, *function.args, *args, **function.keywords)
-    return Bound(function, *args)
+    flags = Flags(graph, graph_updates)
+    return Jit(
+        fun, flags, in_shardings, out_shardings, static, donate, max_traces, options
+    ).for_user()

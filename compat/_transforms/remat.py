@@ -1,41 +1,55 @@
 """`remat`: recompute in the backward pass instead of saving."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+from typing_extensions import TypedDict, Unpack
 
 from compat._core import guards
+from compat._core.function import Function
+from compat._core.modes import Flags
 from compat._core.parameters import Names, Numbers
-from compat._core.transformed import Cached, Call, transform
-from compat._transforms.refs import RefsByValue
-from tree_mode import jax_adapter
-from tree_mode.assignment import Assignment
+from compat._core.transformed import Cached, Call
+from compat._transforms._shared.decorators import (
+    SameType,
+    transform,
+)
+from compat._transforms._shared.refs import RefsByValue
+from compat_engine.adapters import jax_adapter
+from compat_engine.prefixes.assignment import Assignment
 
 
-class Remat(Cached):
+class RematOptions(TypedDict, total=False):
+    concrete: bool
+
+
+_ByRefPositions = Callable[[tuple[int, ...]], Function]
+
+
+class Remat(Cached[_ByRefPositions]):
     def __init__(
         self,
-        function: Any,
-        prevent_cse: Any,
+        function: Function,
+        flags: Flags,
+        prevent_cse: object,
         static: tuple[Numbers, Names],
-        options: dict[str, Any],
-        *flags: Any,
+        options: Mapping[str, object],
     ) -> None:
-        super().__init__(function, *flags)
+        super().__init__(function, flags)
         self._static = self._parameters.select("static_argnums", *static)
         self._prevent_cse = self._prefix("prevent_cse", prevent_cse)
         self._options = jax_adapter.supported(jax.checkpoint, options)
 
-    def _build(self, call: Call, prefixes: Assignment | None) -> Any:
+    def _build(self, call: Call, prefixes: Assignment | None) -> _ByRefPositions:
         guards.require_arrays(call.flat.layout, call.flat.layout.leaves, call.flat.leaves)
         prevent_cse = self._prevent_cse.spec
         if not isinstance(prevent_cse, bool):
             specs = self._specs(
                 call, self._prevent_cse, keywords=True, hidden=True, lists_static=False
             )
-            each = Assignment.of(call.flat, specs, "prevent_cse").of_leaves()
+            each = call.assign(specs, "prevent_cse").of_leaves()
             prevent_cse = tuple(each) if len(set(each)) > 1 else all(each)
         body = self._body(call)
 
@@ -49,13 +63,13 @@ class Remat(Cached):
     def _run(self, call: Call) -> Any:
         leaves = call.flat.leaves
         refs = RefsByValue.among(leaves, range(len(leaves)))
-        outcome, values = self._program(call)(refs.positions)(*refs.read(leaves))
+        outcome, values = self._program(call)[0](refs.positions)(*refs.read(leaves))
         return call.finish(outcome, refs.write(leaves, values))
 
 
-@transform
+@transform(SameType)
 def remat(
-    f: Callable[..., Any],
+    f: Function,
     /,
     *,
     prevent_cse: bool | tuple[Any, ...] = True,
@@ -64,8 +78,41 @@ def remat(
     policy: Callable[..., Any] | None = None,
     graph: bool | None = None,
     graph_updates: bool | None = None,
-    **options: Any,
-) -> Any:
-    """`jax.checkpoint` for functions of modules. Each write happens once."""
+    **options: Unpack[RematOptions],
+) -> Function:
+    """Save memory in a gradient: recompute the function's inner values instead of keeping them.
+
+    This is `jax.checkpoint` for functions of modules. Each write happens once, although the
+    computation runs twice. Use it as `remat(f, ...)` or as a decorator.
+
+    Args:
+        f: A function, a callable module, a bound method or a partial.
+        prevent_cse: Whether to stop the compiler from merging the two computations, which would
+            undo the saving. A tuple has an entry for each positional argument that is not static.
+        static_argnums: The positions of arguments that are not traced.
+        static_argnames: The same, by name.
+        policy: Which inner values to keep after all, such as one of `jax.checkpoint_policies`. None
+            keeps none.
+        graph: False for tree mode, True for a graph mode. None follows `set_graph_mode`.
+        graph_updates: True for legacy mode, False for shared. None follows `set_graph_updates`.
+        **options: Passed to `jax.checkpoint`.
+
+    Returns:
+        A function with the arguments, the result and the gradient of `f`.
+
+    Modes:
+        Only legacy mode lets `f` change a module's structure or return an input Variable. Tree mode
+        refuses shared objects. See docs/modes.md, also for modules that the function
+        captures.
+
+    Example:
+        >>> @compat.remat
+        ... def loss(layer, x):
+        ...     return jnp.tanh(layer(x)).sum()
+        >>> layer = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
+        >>> compat.grad(loss, argnums=1)(layer, jnp.ones(2)).shape
+        (2,)
+    """
     static = static_argnums, static_argnames
-    return Remat(f, prevent_cse, static, {"policy": policy, **options}, graph, graph_updates)
+    flags = Flags(graph, graph_updates)
+    return Remat(f, flags, prevent_cse, static, {"policy": policy, **options}).for_user()

@@ -1,7 +1,6 @@
 """`scan`: a loop over an axis."""
 
-import enum
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -9,43 +8,25 @@ import jax.numpy as jnp
 
 from compat._core import boundary, guards
 from compat._core.annotations import is_axis
-from compat._core.boundary import Body, Output, Step
-from compat._core.transformed import Cached, Call, transform
-from compat._flax_names import Carry
-from compat._transforms import axes
-from compat._transforms.write_set import WriteSet, check_loop_edits
-from graph_mode.filters import FilterRule
-from tree_mode import flax_adapter
-from tree_mode.assignment import Assignment
-from tree_mode.errors import ControlFlowError, PrefixError
-from tree_mode.paths import Path
-from tree_mode.prefixes import Branch, Prefix, Spec
-from tree_mode.rebuild import with_states_copied
+from compat._core.boundary import Body, Output, StepResult
+from compat._core.by_value import copied
+from compat._core.function import Function
+from compat._core.modes import Flags
+from compat._core.transformed import Cached, Call
+from compat._reexports import Carry
+from compat._transforms._shared import axes
+from compat._transforms._shared.axes import Axes
+from compat._transforms._shared.decorators import SameType, transform
+from compat._transforms._shared.write_set import WriteSet, check_loop_edits
+from compat_engine.adapters import flax_adapter
+from compat_engine.errors import ControlFlowError, PrefixError
+from compat_engine.objects.rebuild import with_states_copied
+from compat_engine.prefixes.assignment import Assignment
+from compat_engine.prefixes.specs import Branch, Prefix, Spec
+from graph_mode import rng_restarts
 
-
-class _Axis(enum.Enum):
-    RESTART = "None"
-    """Each step starts from the state that the scan was given."""
-
-    def __str__(self) -> str:
-        return "None in a StateAxes"
-
-
-class _RestartingRngs(FilterRule):
-    """RNG state that a `StateAxes` broadcasts gives the same keys at each step."""
-
-    def choose(self, path: Path, state: Any) -> Any:
-        axis = super().choose(path, state)
-        is_rng = isinstance(state, flax_adapter.nnx.RngState)
-        return _Axis.RESTART if axis is None and is_rng else axis
-
-
-def _with_restarts(spec: Spec) -> Spec:
-    if isinstance(spec, Branch):
-        children = {key: _with_restarts(child) for key, child in spec.children.items()}
-        return Branch(spec.cls, children, spec.fallback)
-    is_state_axes = isinstance(spec, FilterRule) and spec.legacy_name == "StateAxes"
-    return _RestartingRngs(spec.mapping) if is_state_axes else spec
+_SOLE = -1
+"""The position of a carry that is the only argument, or the whole result."""
 
 
 def _below(spec: Spec) -> Iterable[Spec]:
@@ -56,10 +37,10 @@ def _below(spec: Spec) -> Iterable[Spec]:
 
 
 def _carry_position(prefix: Prefix) -> int | None:
-    """Where the carry is among the arguments or results; -1 if it is the only one."""
+    """Where the carry is among the arguments or results."""
     spec = prefix.spec
     if spec is Carry:
-        return -1
+        return _SOLE
     is_sequence = isinstance(spec, Branch) and spec.cls in (tuple, list)
     top = list(spec.children.values()) if is_sequence else [spec]
     for item in top:
@@ -86,11 +67,13 @@ def _check_out_axes(prefix: Prefix) -> None:
         raise PrefixError("Cannot broadcast output state. Got None in `out_axes`: give it an axis.")
 
 
-class Scan(axes.OverAxis, Cached):
+class Scan(axes.OverAxis, Cached[tuple[Function, Assignment]]):
     _markers = (None, Carry)
 
-    def __init__(self, options: dict[str, Any], *common: Any) -> None:
-        super().__init__(*common)
+    def __init__(
+        self, function: Function, flags: Flags, over: Axes, options: dict[str, Any]
+    ) -> None:
+        super().__init__(function, flags, over)
         self._carry_in, self._carry_out = map(_carry_position, (self._in_axes, self._out_axes))
         if (self._carry_in is None) != (self._carry_out is None):
             raise PrefixError(
@@ -98,56 +81,55 @@ class Scan(axes.OverAxis, Cached):
                 "Without a carry, pass for instance `in_axes=0, out_axes=0`."
             )
         _check_out_axes(self._out_axes)
-        self._in_axes.spec = _with_restarts(self._in_axes.spec)
-        self._positions_needed = max(self._positions_needed, self._carry_in == -1)
+        self._in_axes.spec = rng_restarts.with_restarts(self._in_axes.spec)
+        self._positions_needed = self._positions_needed or (1 if self._carry_in == _SOLE else 0)
         self._options = options
 
     def _assign(self, call: Call) -> Assignment:
-        spec, count = self._in_axes.spec, len(call.form.positional)
-        if self._carry_in == -1 and count != 1:
+        spec, count = self._in_axes.spec, len(call.pattern.positional)
+        if self._carry_in == _SOLE and count != 1:
             raise PrefixError(
                 f"When in_axes=Carry, the function must take exactly one argument, not {count}. "
                 "Give `in_axes` a tuple with an entry for each."
             )
         keywords = None if spec is Carry or isinstance(spec, Branch) else spec
         specs = self._specs(call, self._in_axes, keywords=keywords)
-        return Assignment.of(call.flat, specs, "in_axes")
+        return call.assign(specs, "in_axes")
 
     def _carry_root(self, call: Call) -> int | None:
-        return None if self._carry_in is None else call.form.positional[max(self._carry_in, 0)]
+        return None if self._carry_in is None else call.pattern.positional[max(self._carry_in, 0)]
 
-    def _build(self, call: Call, prefixes: Assignment | None) -> Any:
+    def _build(self, call: Call, prefixes: Assignment | None) -> tuple[Function, Assignment]:
         assert prefixes is not None
-        form, layout, root, position = (
-            call.form,
-            call.flat.layout,
-            self._carry_root(call),
-            self._carry_out,
-        )
+        pattern, layout = call.pattern, call.flat.layout
+        root, position = self._carry_root(call), self._carry_out
         guards.require_arrays(layout, layout.leaves, call.flat.leaves)
         out_spec, name = self._out_axes.spec, self._callee.name
 
-        def invoke(function: Callable[..., Any], roots: list[Any]) -> Any:
-            result = form.invoke(function, roots)
+        def invoke(function: Function, roots: list[Any]) -> Any:
+            result = pattern.invoke(function, roots)
             if root is None or position is None:
                 return with_states_copied(result)
-            if position < 0:
-                return Step(None, root, result)
+            if position == _SOLE:
+                return StepResult(None, root, result)
             if not isinstance(result, (tuple, list)) or len(result) != len(out_spec.children):
                 raise ControlFlowError(
                     f"`out_axes` has {len(out_spec.children)} entries, so `{name}` must return a "
                     "tuple of that many. If it returns only the carry, pass `out_axes=Carry`."
                 )
-            return Step(
+            return StepResult(
                 with_states_copied(_replace_at(result, position, None)), root, result[position]
             )
 
-        body = self._mapped_body(call, prefixes, invoke=invoke)
-        loop = _Loop(body, prefixes, -1 if root is None else layout.roots[root], self._options)
+        body = self._mapped_body(call, prefixes, invoke=invoke, is_loop_step=True)
+        loop = self._loop(body, prefixes, -1 if root is None else layout.roots[root])
         return jax.jit(body.named(loop), inline=True), prefixes
 
+    def _loop(self, body: Body, prefixes: Assignment, carry: int) -> "Loop":
+        return Loop(body, prefixes, carry, self._options)
+
     def _run(self, call: Call) -> Any:
-        program, prefixes = self._program(call)
+        (program, prefixes), _ = self._program(call)
         try:
             output = program(*call.flat.leaves)
         except (TypeError, ValueError, IndexError, AssertionError):
@@ -158,7 +140,9 @@ class Scan(axes.OverAxis, Cached):
         if root is None or self._carry_out is None:
             return result
         carry = layout.value(layout.roots[root], objects)
-        return carry if self._carry_out < 0 else _replace_at(result, self._carry_out, carry)
+        if self._callee.by_value:
+            carry = copied(carry)
+        return carry if self._carry_out == _SOLE else _replace_at(result, self._carry_out, carry)
 
 
 def _replace_at(items: Any, position: int, value: Any) -> Any:
@@ -166,15 +150,19 @@ def _replace_at(items: Any, position: int, value: Any) -> Any:
     return getattr(type(items), "_make", type(items))(replaced)
 
 
-class _Loop:
+class Loop:
     """Mapped leaves are sliced, written ones are carried, and the others are constants."""
 
-    def __init__(self, body: Body, prefixes: Assignment, carry: int, options: Any) -> None:
+    def __init__(
+        self, body: Body, prefixes: Assignment, carry: int, options: dict[str, Any]
+    ) -> None:
         self.layout, self.traced = body.layout, body.traced_once()
         self.carry, self.options = carry, options
         specs = {index: prefixes.specs[index] for index in body.layout.leaves}
         self.mapped = {index: axis for index, axis in specs.items() if is_axis(axis)}
-        self.restarting = {index for index, axis in specs.items() if axis is _Axis.RESTART}
+        self.restarting = {
+            index for index, axis in specs.items() if axis is rng_restarts.Axis.RESTART
+        }
 
     def __call__(self, *leaves: Any) -> Output:
         numbers, state = (
@@ -211,9 +199,9 @@ def _move(array: Any, source: int, destination: int) -> Any:
     return array if source == destination else jnp.moveaxis(array, source, destination)
 
 
-@transform
+@transform(SameType)
 def scan(
-    f: Callable[..., Any],
+    f: Function,
     *,
     length: int | None = None,
     reverse: bool = False,
@@ -224,12 +212,55 @@ def scan(
     transform_metadata: Mapping[str, Any] | None = None,
     graph: bool | None = None,
     graph_updates: bool | None = None,
-) -> Any:
-    """Loop over an axis. Each argument is sliced (an int), carried (`Carry`) or broadcast (None).
+) -> Function:
+    """Run a function on the slices of an axis in turn, handing a carry from step to step.
 
-    Writes to broadcast state are carried from step to step, as in a Python loop.
+    Each argument is sliced, carried or broadcast. Writes to broadcast state also pass from step to
+    step, as in a Python loop. A step must keep the structure, shapes and types of its carry, and
+    return the carry's modules where they came in. Use it as `scan(f, ...)` or as a decorator.
+
+    Args:
+        f: One step. By default it is `f(carry, x)` and returns `(carry, y)`.
+        length: The number of steps. It is needed only if no array is sliced.
+        reverse: Whether to go from the last slice to the first. The results keep the slices' order.
+        unroll: How many steps one round of the compiled loop holds. True means all of them.
+        _split_transpose: Passed to `jax.lax.scan`, where it is experimental.
+        in_axes: A tuple with an entry for each positional argument: an int slices that axis, None
+            broadcasts, and `compat.Carry` marks the one carry. A `compat.prefix` treats the parts
+            of a module differently. Keyword arguments that the tuple does not cover are broadcast.
+            A single int slices every argument, and a single `Carry` is for a step of one argument.
+        out_axes: For each result, the axis to stack it on, or `compat.Carry`. It has a `Carry`
+            exactly if `in_axes` has one. A single `Carry` is for a step that returns nothing else.
+        transform_metadata: `{nnx.PARTITION_NAME: "name"}` gives the axis that name in the sharding
+            annotations of the mapped Variables.
+        graph: False for tree mode, True for a graph mode. None follows `set_graph_mode`.
+        graph_updates: True for legacy mode, False for shared. None follows `set_graph_updates`.
+
+    Returns:
+        A function that takes the first carry and the whole arguments. It gives the last carry and
+        the stacked results, in the order of `out_axes`.
+
+    Modes:
+        Only legacy mode lets a step add or replace state that has an axis, such as sown values. No
+        mode allows other changes of structure. Only legacy mode takes a `StateAxes`: RNG state that
+        it maps to None gives every step the same keys. Tree mode refuses shared objects. See
+        docs/modes.md, also for modules that the function captures.
+
+    Example:
+        Pass an input through a stack of four layers.
+
+        >>> keys = jax.random.split(jax.random.key(0), 4)
+        >>> stack = compat.vmap(lambda key: nnx.Linear(3, 3, rngs=nnx.Rngs(key)))(keys)
+        >>> @compat.scan(in_axes=(compat.Carry, 0), out_axes=(compat.Carry, 0))
+        ... def forward(x, layer):
+        ...     x = layer(x)
+        ...     return x, x.max()
+        >>> y, peaks = forward(jnp.ones(3), stack)
+        >>> y.shape, peaks.shape
+        ((3,), (4,))
     """
     options: dict[str, Any] = {"length": length, "reverse": reverse, "unroll": unroll}
     if _split_transpose:
         options["_split_transpose"] = True
-    return Scan(options, f, in_axes, out_axes, transform_metadata, graph, graph_updates)
+    over = Axes(in_axes, out_axes, transform_metadata)
+    return Scan(f, Flags(graph, graph_updates), over, options).for_user()

@@ -1,21 +1,33 @@
-"""`vmap`, and `transform_metadata`, which treats annotations as a mapped axis does."""
+"""`vmap`: map over an axis."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
+from typing_extensions import TypedDict, Unpack
 
-from compat._core.annotations import PARTITION_NAME
-from compat._core.transformed import Call, transform
-from compat._flax_names import Carry
-from compat._transforms import axes
-from compat._transforms.grouping import Grouped
-from tree_mode import jax_adapter
+from compat._core.function import Function
+from compat._core.modes import Flags
+from compat._core.transformed import Call
+from compat._transforms._shared import axes
+from compat._transforms._shared.axes import Axes
+from compat._transforms._shared.decorators import (
+    SameType,
+    transform,
+)
+from compat._transforms._shared.grouping import Grouped
+from compat_engine.adapters import jax_adapter
+
+
+class VmapOptions(TypedDict, total=False):
+    sum_match: bool
 
 
 class Vmap(axes.OverAxis):
-    def __init__(self, options: dict[str, Any], *common: Any) -> None:
-        super().__init__(*common)
+    def __init__(
+        self, function: Function, flags: Flags, over: Axes, options: Mapping[str, object]
+    ) -> None:
+        super().__init__(function, flags, over)
         self._options = jax_adapter.supported(jax.vmap, options)
 
     def _run(self, call: Call) -> Any:
@@ -26,7 +38,7 @@ class Vmap(axes.OverAxis):
         mapped = [at for at, axis in enumerate(leaf_axes) if axis is not None]
         in_axes = tuple(leaf_axes[at] for at in mapped)
 
-        def wrap(function: Callable[..., Any], out_axes: list[Any]) -> Any:
+        def wrap(function: Function, out_axes: list[Any]) -> Any:
             return jax.vmap(function, in_axes, out_axes, **self._options)
 
         if self._options["axis_size"] is not None:  # JAX 0.4 would ignore one that does not fit
@@ -49,9 +61,9 @@ class Vmap(axes.OverAxis):
         return call.finish(*output)
 
 
-@transform
+@transform(SameType)
 def vmap(
-    f: Callable[..., Any],
+    f: Function,
     /,
     *,
     in_axes: Any = 0,
@@ -62,36 +74,53 @@ def vmap(
     transform_metadata: Mapping[str, Any] | None = None,
     graph: bool | None = None,
     graph_updates: bool | None = None,
-    **options: Any,
-) -> Any:
-    """Map a function over an axis. State is written back along the axis that it came in on."""
-    options |= {"axis_name": axis_name, "axis_size": axis_size, "spmd_axis_name": spmd_axis_name}
-    return Vmap(options, f, in_axes, out_axes, transform_metadata, graph, graph_updates)
+    **options: Unpack[VmapOptions],
+) -> Function:
+    """Run a function on every slice of an axis at once. Modules are sliced like arrays.
 
+    Written state goes back along the axis that it came in on. State that is not mapped is written
+    once, so its new value must be the same for all slices. Use it as `vmap(f, ...)` or as a
+    decorator.
 
-class TransformMetadata(axes.OverAxis):
-    _markers = (None, Carry)
+    Args:
+        f: A function, a callable module, a bound method or a partial. The modules that it holds are
+            not mapped.
+        in_axes: The axis to map, as an int, or None to give every slice the whole value. Pass one
+            for all positional arguments, or a tuple with an entry for each. An entry may be a
+            container shaped like its argument, or a `compat.prefix` for the parts of a module.
+            Keyword arguments that the tuple does not cover are mapped on axis 0.
+        out_axes: Where the result gets the axis, in the same form. None is for a value that is the
+            same for all slices.
+        axis_name: A name by which collectives in `f`, such as `jax.lax.pmean`, refer to the axis.
+        axis_size: The number of slices. It is needed only if no array is mapped.
+        spmd_axis_name: The mesh axis, or a tuple of them, over which the mapped axis is sharded.
+        transform_metadata: `{nnx.PARTITION_NAME: "name"}` gives the axis that name in the sharding
+            annotations of the mapped Variables.
+        graph: False for tree mode, True for a graph mode. None follows `set_graph_mode`.
+        graph_updates: True for legacy mode, False for shared. None follows `set_graph_updates`.
+        **options: Passed to `jax.vmap`.
 
-    def _run(self, call: Call) -> Any:
-        self._admit(call)
-        body = self._mapped_body(
-            call, self._assign(call), returns_only_arrays=False, is_checked=False
-        )
-        return call.finish(*body(*call.flat.leaves))
+    Returns:
+        A function that takes the stacked arguments and gives the stacked results.
 
+    Modes:
+        Only legacy mode lets `f` change a module's structure or return an input Variable. Tree mode
+        refuses shared objects. Only legacy mode takes a `StateAxes`. See docs/modes.md, also
+        for modules that the function captures.
 
-@transform
-def transform_metadata(
-    f: Callable[..., Any],
-    /,
-    *,
-    in_axes: Any = 0,
-    out_axes: Any = 0,
-    partition: str | None,
-    graph: bool | None = None,
-    graph_updates: bool | None = None,
-) -> Any:
-    """Name the axis of an enclosing `vmap` or `scan` in the sharding annotations."""
-    return TransformMetadata(
-        f, in_axes, out_axes, {PARTITION_NAME: partition}, graph, graph_updates
-    )
+    Example:
+        Make an ensemble of five layers, and give them all the same input.
+
+        >>> @compat.vmap
+        ... def create(key):
+        ...     return nnx.Linear(2, 3, rngs=nnx.Rngs(key))
+        >>> ensemble = create(jax.random.split(jax.random.key(0), 5))
+        >>> ensemble.kernel[...].shape
+        (5, 2, 3)
+        >>> predict = compat.vmap(lambda layer, x: layer(x), in_axes=(0, None))
+        >>> predict(ensemble, jnp.ones(2)).shape
+        (5, 3)
+    """
+    named = {"axis_name": axis_name, "axis_size": axis_size, "spmd_axis_name": spmd_axis_name}
+    over = Axes(in_axes, out_axes, transform_metadata)
+    return Vmap(f, Flags(graph, graph_updates), over, {**options, **named}).for_user()

@@ -87,10 +87,8 @@ class Sampler(nnx.Module):
 class Decay(nnx.Module):
     def __init__(self):
         self.rate = nnx.Param(jnp.array(0.9))
-        self.steps = Count(jnp.array(0))
 
     def __call__(self, total, x):
-        self.steps.value += 1
         return self.rate.value * total + x
 
 

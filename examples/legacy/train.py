@@ -185,6 +185,17 @@ def smoothing():
     return [smooth(Decay(), jnp.zeros(()), jnp.arange(4.0))]
 
 
+@nnx.jit
+def brightness(batch):
+    batch["pixels"] = batch["pixels"] / 255
+    return batch["pixels"].mean()
+
+
+def rescaling():
+    batch = {"pixels": jnp.full(4, 51.0)}
+    return [brightness(batch) for _ in range(2)]
+
+
 def export():
     """Runs only when it is named, so the audit of a plain run says nothing about it."""
     shapes = nnx.eval_shape(lambda: TiedModel(nnx.Rngs(0)))
@@ -205,6 +216,7 @@ EXPERIMENTS = [
     sampling,
     clipping,
     smoothing,
+    rescaling,
 ]
 
 if __name__ == "__main__":

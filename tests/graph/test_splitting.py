@@ -16,7 +16,6 @@ from support import (
     get,
     put,
     refused,
-    set_metadata,
 )
 
 import compat
@@ -117,7 +116,7 @@ def test_a_copy_keeps_its_values_and_shares_its_arrays(mode, snapshot):
     best, array = snapshot(model), get(model.w)
     put(model.w, jnp.zeros(2))
     put(model.log, [1, 2])
-    set_metadata(model.w, note="new")
+    compat.set_metadata(model.w, note="new")
     assert get(best.w) is array
     assert (get(best.log), best.w.note) == ([1], "old")
 

@@ -117,3 +117,14 @@ def test_view_info_lists_the_settings():
     ]
     assert "  deterministic: bool | None = None\n" in text
     assert text.endswith("  scale: <class 'int'> = 1\n    What the output\n    is multiplied by.")
+
+
+def test_view_sets_variables_too_unless_it_fails():
+    class Switch(nnx.Variable):
+        def set_view(self, flag=None):
+            compat.set_metadata(self, flag=flag)
+
+    model = Box(switch=Switch(1.0))
+    with refused(model, error=compat.ArgumentError, match="unknown"):
+        compat.view(model, flag=True, unknown=1)
+    assert compat.view(model, flag=True).switch.flag

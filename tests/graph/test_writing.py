@@ -107,3 +107,12 @@ def test_pop_leaves_no_hole_in_a_sequence(container):
 def test_pop_needs_a_filter():
     with refused(match="at least one filter"):
         compat.pop(Gain())
+
+
+@pytest.mark.parametrize("cls", [compat.List, *filter(None, [getattr(nnx, "List", None)])])
+def test_update_extends_a_list_but_leaves_no_gap(cls):
+    model = Box(items=cls([nnx.Param(ONE)]))
+    compat.update(model, {"items": {"2": nnx.Param(3 * ONE), "1": nnx.Param(2 * ONE)}})
+    assert [get(item) for item in model.items] == [1, 2, 3]
+    with refused(model, error=compat.StructureError, match="Cannot set key 4"):
+        compat.update(model, {"items": {0: 5 * ONE, 4: nnx.Param(ONE)}})

@@ -1,3 +1,4 @@
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,9 +22,10 @@ class Result:
 
     @property
     def notes(self):
-        """Each finding as `file:line: CODE`."""
+        """Each finding as `file:line: CODE`, by its place and whatever its class."""
         lines = (line for line in self.out.splitlines() if ": NC" in line)
-        return [line[: line.index(": NC") + 7] for line in lines]
+        notes = [line[: line.index(": NC") + 7] for line in lines]
+        return sorted(notes, key=lambda n: re.sub(r"\d+", lambda m: m[0].zfill(9), n[:-7]))
 
 
 class Project:

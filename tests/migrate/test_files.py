@@ -1,11 +1,13 @@
 import os
+import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from compat._tools.migrate import plan
+from compat._tools.migrate import plan, runner
 
 OLD = "from flax import nnx\nif nnx.Param:\n\tf = 'é', nnx.jit(f)   # é\n"
 NEW = "import compat\n" + OLD.replace("nnx.jit", "compat.jit")
@@ -198,3 +200,70 @@ def test_the_command_imports_neither_jax_nor_flax(project, arguments, status):
     assert done.returncode == status
     assert "compat" in imported
     assert not imported & {"jax", "jaxlib", "flax"}
+
+
+def git(*arguments):
+    if shutil.which("git") is None:
+        pytest.skip("needs git")
+    subprocess.run(["git", *arguments], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("ignore", ["*\n!*/\n!a.py\n", "src/**\n!src/a.py\n", "src/**/\nb.py\n"])
+def test_git_says_what_is_ignored(project, ignore):
+    git("init")
+    project.write(ignore, ".gitignore")
+    project.write(OLD, "src/a.py")
+    project.write(OLD, "src/b.py")
+    assert project.run(".").out == f"Rewrote {Path('src/a.py')}\n"
+
+
+def test_what_is_taken_in_a_repository(project):
+    git("init")
+    git("init", "inner")
+    project.write("gen_*.py\nbuild/\n", ".gitignore")
+    project.write("", "env/pyvenv.cfg")
+    taken = ["gen_tracked.py", "inner/x.py", "new \xe9.py"]
+    for name in [*taken, "deleted.py", "gen_x.py", "env/lib/x.py", "build/x.py"]:
+        project.write(OLD, name)
+    git("add", "--force", "gen_tracked.py", "deleted.py")
+    Path("deleted.py").unlink()
+    Path("link.py").symlink_to("gen_x.py")
+    result = project.run(".")
+    assert (result.status, result.out) == (1, "".join(f"Rewrote {Path(n)}\n" for n in taken))
+    assert project.run("build").status == 1
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["lib/__init__.py", "lib/tools/compat.py", "lib/tools/train.py"],
+        ["lib/tools/compat.py", "main.py"],
+        ["lib/compat.py", "lib/models/net.py"],
+    ],
+)
+def test_a_nested_compat_module_does_not_shadow(project, names):
+    for name in names:
+        project.write(OLD, name)
+    assert project.run(".").status == 1
+
+
+@pytest.fixture
+def ctrl_c():
+    """A shell starts its background jobs with that signal ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+def test_an_interrupted_run_has_named_and_reported_what_it_rewrote(project, monkeypatch, ctrl_c):
+    def write_and_interrupt(path, content):
+        path.write_bytes(content)
+        signal.raise_signal(signal.SIGINT)
+
+    project.write(OLD + "nnx.state(m)\n")
+    later = project.write(OLD, "b.py")
+    monkeypatch.setattr(runner, "write_atomically", write_and_interrupt)
+    result = project.run(".")
+    assert (result.status, later.read_bytes()) == (130, OLD.encode())
+    assert result.out.startswith("Rewrote a.py\na.py:5: NC203")
+    assert result.err.startswith("Interrupted: 1 of 2 files rewritten")

@@ -56,7 +56,7 @@ def test_imports_are_added_and_pruned(project, before, after):
         "from pandas import compat\n",
         "def g(compat): ...\n",
         "compat = 1\n",
-        "from tools import *\ncompat.check()\n",
+        "from tools import *\ncompat.check()\ndef f(): ...\n",
     ],
 )
 def test_a_taken_name_is_avoided(project, other):
@@ -89,3 +89,21 @@ def test_any_part_of_an_import_list_can_go(project, layout):
         assert kept == [name for name in names if name.istitle()]
         assert text.count("#") == layout.count("#")
         assert all(line.strip() for line in text.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("other", "stays"),
+    [
+        ("import flax\nflax.nnx.Module\n", True),
+        ("import flax as f\nf.nnx.bridge.ToNNX\n", True),
+        ("import flax.nnx\nflax.nnx.Module\n", False),
+        ("import flax\nflax.struct, flax.nnx.vmap(f)\n", False),
+    ],
+)
+def test_the_import_that_loads_nnx_stays(project, other, stays):
+    assert (NNX in project.rewrite(NNX + other + CALL).text) == stays
+
+
+def test_the_import_that_loads_nnx_for_another_file_stays(project):
+    project.write("import flax\nclass Net(flax.nnx.Module): ...\n", "b.py")
+    assert NNX in project.rewrite(NNX + "import b\n" + CALL).text

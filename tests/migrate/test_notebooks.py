@@ -52,10 +52,12 @@ def test_findings_and_diffs_name_the_cell(project):
     assert project.run(".").notes == ["n.ipynb:cell 2:2: NC203"]
 
 
-def test_an_optimizer_used_in_a_magic_is_left(project):
-    cell = "from flax import nnx\nm = M()\no = nnx.Optimizer(m, tx)\no.update(g)\n%time o.update(g)"
-    project.write(notebook(cell), "n.ipynb")
-    assert project.run(".").status == 0
+def test_an_optimizer_used_in_a_magic_keeps_its_interface(project):
+    made = "import optax\nfrom flax import nnx\nm = M()\no = nnx.Optimizer(m, optax.sgd(1))\n"
+    path = project.write(notebook(made + "o.update(g)\n%time o.update(g)"), "n.ipynb")
+    project.run(".")
+    assert "compat.OldOptimizer(m, optax.sgd(1))" in path.read_text()
+    assert path.read_text().count("o.update(g)") == 2
 
 
 @pytest.mark.parametrize(
@@ -72,3 +74,27 @@ def test_a_broken_notebook_is_named_and_left(project, content, cause):
     result = project.run(".")
     assert (result.status, path.read_text()) == (2, content)
     assert f"n.ipynb: error: {cause}" in result.err
+
+
+@pytest.mark.parametrize("odd", ["  x = 1\n  y = 2", ">>> x = 1", 'd["a"] = !ls', "see above (!"])
+def test_an_odd_cell_blocks_nothing(project, odd):
+    path = project.write(notebook(odd, "from flax import nnx\nnnx.jit(f)"), "n.ipynb")
+    assert project.run(".").status == 1
+    assert path.read_text() == notebook(odd, "import compat\ncompat.jit(f)")
+
+
+@pytest.mark.parametrize("margin", ["  ", "\t", ">>> ", "In [1]: "])
+def test_a_pasted_cell_is_rewritten_behind_its_margin(project, margin):
+    cell = "~from flax import nnx\n~nnx.Param, nnx.state(m)".replace("~", margin)
+    path = project.write(notebook(cell), "n.ipynb")
+    assert project.run(".").notes == ["n.ipynb:cell 1:3: NC203"]
+    new = cell.replace("nnx.state", "compat.state")
+    assert path.read_text() == notebook(f"{margin}import compat\n{new}")
+
+
+def test_a_broken_cell_that_uses_flax_is_named_and_keeps_its_import(project):
+    path = project.write(notebook("from flax import nnx\nnnx.jit(f)", "nnx.vmap(f"), "n.ipynb")
+    result = project.run(".")
+    assert (result.status, "does not parse: cell 2" in result.err) == (2, True)
+    first = "import compat\nfrom flax import nnx\ncompat.jit(f)"
+    assert path.read_text() == notebook(first, "nnx.vmap(f")

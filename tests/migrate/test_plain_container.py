@@ -30,6 +30,8 @@ def program(body):
         ("data", "self.xs = <[[Block()], [Block()]]>"),
         ("data", "xs = []\nself.xs = <xs>\nxs.append(Block())"),
         ("data", "self.xs = <[Block()]>\nprint(self.xs + given)"),
+        ("Dict", "self.xs = <{}>\ndef adapt(net): net.xs['a'] = Block()"),
+        ("data", "self.xs = <None>\nif given: self.xs = Block()"),
     ],
 )
 def test_a_proved_container_is_wrapped(project, wrapper, body):
@@ -51,6 +53,12 @@ def test_a_bare_tuple_gets_parentheses(project):
         (program("self.xs = [Block()]  # compat: ignore"), []),
         (program("self.xs = [Block()]").replace("Net(Block)", "Net"), []),
         (program("self.xs = [Imported(rngs=rngs)]"), ["a.py:5: NC202"]),
+        (program("self.xs = given\nfor layer in self.xs: layer(1)"), ["a.py:5: NC202"]),
+        (program("self.xs = [make(given)]\nself.xs[0](1)"), ["a.py:5: NC202"]),
+        (program("self.xs, self.ys = [], []\nself.ys[0](1)"), ["a.py:5: NC202"]),
+        (program("self.xs = {}\ndef adapt(net): net.xs['a'] = make()"), ["a.py:5: NC202"]),
+        (program("self.xs = [nnx.relu, lambda x: x]\nself.xs[0](1)"), []),
+        (program("if given: self.x = Block()\nelse: self.x = None"), []),
     ],
 )
 def test_left_alone(project, text, notes):
@@ -97,3 +105,52 @@ def test_extending_a_wrapped_container_is_no_finding(project):
     records = [ContainerRecord(line=line, **fields) for line in (5, 6)]
     result = project.migrate(project.audit(containers=records))
     assert (result.notes, "self.xs = compat.data([])" in result.text) == ([], True)
+
+
+def test_a_walk_in_another_file_meets_no_new_module(project):
+    project.write("print(list(net.iter_modules()))", "b.py")
+    text = "from flax import nnx\nclass N(nnx.Module):\n  def f(self): self.a = [nnx.Linear()]\n"
+    assert "compat.data([nnx.Linear()])" in project.rewrite(text).text
+
+
+DATACLASS = """\
+import compat, dataclasses, jax, typing as tp
+from flax import nnx
+@dataclasses.dataclass
+class Net(nnx.Module):
+  {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("parts: list[nnx.Linear]", "parts: list[nnx.Linear] = compat.data()"),
+        (
+            "a: dict[str, jax.Array] | None = None",
+            "a: dict[str, jax.Array] | None = compat.data(default=None)",
+        ),
+        (
+            "a: tp.Sequence[nnx.Module] = dataclasses.field(default_factory=list)",
+            "a: tp.Sequence[nnx.Module] = compat.data(default_factory=list)",
+        ),
+        ("widths: tp.Sequence[int]", None),
+        ("first: nnx.Linear", None),
+        ("head: nnx.Linear | None = None", None),
+        (
+            "head: nnx.Linear | None = None\nnet.head = make()",
+            "head: nnx.Linear | None = compat.data(default=None)\nnet.head = make()",
+        ),
+    ],
+)
+def test_a_dataclass_field_is_declared_as_data(project, old, new):
+    result = project.rewrite(DATACLASS.format(old))
+    expected = DATACLASS.format(new or old)
+    assert (result.text, result.notes) == (expected, [])
+
+
+def test_a_field_of_unknown_items_needs_an_audit(project):
+    assert project.rewrite(DATACLASS.format("parts: list")).notes == ["a.py:5: NC202"]
+    record = ContainerRecord(file="a.py", line=5, class_name="Net", attribute="parts", kind="list")
+    result = project.migrate(project.audit(containers=[record]))
+    assert (result.text, result.notes) == (DATACLASS.format("parts: list = compat.data()"), [])

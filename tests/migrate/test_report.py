@@ -49,13 +49,13 @@ def test_unknown_keys_are_ignored_and_the_column_is_optional(tmp_path):
     [
         (lambda d: d.update(version=2), "its version is 2"),
         (lambda d: d.pop("version"), 'an object with a "version"'),
-        (lambda d: d.pop("files"), "files is missing"),
+        (lambda d: d.pop("files"), "missing required field `files`"),
         (lambda d: d.update(files={}), "'src/train.py' has no hash"),
-        (lambda d: d.update(sites={}), "sites must be a list"),
-        (lambda d: d["sites"][0].update(line="3"), "sites[0].line must be an integer, not '3'"),
-        (lambda d: d["sites"][0].update(line=True), "sites[0].line must be an integer"),
+        (lambda d: d.update(sites={}), "Expected `array`, got `object` - at `$.sites`"),
+        (lambda d: d["sites"][0].update(line="3"), "`int`, got `str` - at `$.sites[0].line`"),
+        (lambda d: d["sites"][0].update(line=True), "`int`, got `bool` - at `$.sites[0].line`"),
         (lambda d: d["sites"][0].update(line=0), "below 1"),
-        (lambda d: d["sites"][0].update(needs="graph"), "one of tree, shared, legacy"),
+        (lambda d: d["sites"][0].update(needs="graph"), "'graph' - at `$.sites[0].needs`"),
     ],
 )
 def test_a_damaged_report_names_the_value(tmp_path, damage, message):

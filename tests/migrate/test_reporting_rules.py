@@ -18,7 +18,7 @@ class Net(nnx.Module):
         ("isinstance(x, nnx.VariableState)", "NC204"),
         ("def f(x: nnx.VariableState): ...", None),
         ("  def f(self): return self.v.value * self.v.value", "NC205"),
-        ("  def f(self): self.v += 1", "NC205"),
+        ("  def f(self): self.v = other(); self.v += 1", "NC205"),
         ("  def f(self): self.n += self.w.value", None),
         ("nnx.Param(x, sharding=('a',))", "NC206"),
         ("nnx.with_partitioning(init, ('a',))", "NC206"),

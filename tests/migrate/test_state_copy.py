@@ -21,3 +21,19 @@ def test_without_an_audit_the_choice_is_the_users(project):
     result = project.rewrite("from flax import nnx\n" + PROGRAM.format("").replace("X", "nnx"))
     assert result.text == "import compat\n" + PROGRAM.format("").replace("X", "compat")
     assert result.notes == [f"a.py:{line}: NC203" for line in (2, 3, 4)]
+
+
+@pytest.mark.parametrize(("version", "added"), [("0.10.7", ", copy=True"), ("0.11.0rc1", "")])
+def test_the_named_flax_settles_it_without_an_audit(project, version, added):
+    text = "from flax import nnx\n" + PROGRAM.format("").replace("X", "nnx")
+    result = project.rewrite(text, f"--from-flax={version}")
+    assert result.text == "import compat\n" + PROGRAM.format(added).replace("X", "compat")
+    assert result.notes == []
+
+
+@pytest.mark.parametrize("version", ["old", "0.12"])
+def test_a_bad_or_contradicted_flax_is_refused(project, version):
+    project.write("from flax import nnx\nnnx.state(m)\n")
+    result = project.run(".", project.audit(copies=True), f"--from-flax={version}")
+    assert (result.status, result.out) == (2, "")
+    assert result.err.startswith("error: --from-flax")

@@ -4,11 +4,15 @@ Everything is drawn as plain data, so that the same graph can be built twice: on
 Python and once for the transforms.
 """
 
+import functools
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from hypothesis import strategies as st
-from support import Box, Tally, data, get, put, set_metadata
+from jax.sharding import PartitionSpec as P
+from support import Box, Tally, data, get, line_mesh, put
 
 import compat
 
@@ -147,7 +151,7 @@ def run(program, roots, x):
         elif operation == "pop" and items:
             items.pop(0)
         elif operation == "metadata" and variable is not None:
-            set_metadata(variable, note=second)
+            compat.set_metadata(variable, note=second)
         elif operation == "grow value" and tally is not None:
             put(tally, {**get(tally), "x": (*get(tally)["x"], x)})
         elif operation == "detach" and isinstance(old := vars(module).get(name), nnx.Param):
@@ -183,9 +187,48 @@ def _vmap(f):
     return lambda a, b, x: mapped(a, b, x)[1]
 
 
+def _pmap(f):
+    # JAX wants a mapped argument. It is not `x`, so that the devices write alike.
+    mapped = compat.pmap(lambda a, b, x, _: f(a, b, x), in_axes=(None, None, None, 0))
+    return lambda a, b, x: mapped(a, b, x, np.zeros(4))[-1]
+
+
+def _shard_map(f):
+    check = hasattr(jax, "shard_map")  # the experimental one has no rule for `cond` or `while`
+    return compat.shard_map(f, mesh=line_mesh(), in_specs=P(), out_specs=P(), check_vma=check)
+
+
 def _grad(f):
     differentiated = compat.value_and_grad(f, argnums=(0, 1), wrt=nnx.Param)
     return lambda a, b, x: differentiated(a, b, x)[0]
+
+
+def _jacobian(transform):
+    def wrap(f):
+        twin = transform(lambda *a: (y := f(*a), y), argnums=(0, 1, 2), wrt=nnx.Param, has_aux=True)
+        return lambda a, b, x: twin(a, b, x)[1]
+
+    return wrap
+
+
+def _custom_jvp(f):
+    function = compat.custom_jvp(f)
+    function.defjvp(lambda primals, tangents: (f(*primals), tangents[2]))
+    return function
+
+
+def _map(batch_size):
+    def wrap(f):
+        def mapped(a, b, x):
+            return compat.map(functools.partial(f, a, b), jnp.stack([x, x]), batch_size=batch_size)
+
+        return lambda a, b, x: mapped(a, b, x).sum()
+
+    return wrap
+
+
+def _summed(f):
+    return lambda a, b, x: f(a, b, x) + f(a, b, x)
 
 
 def _skip(a, b, x):
@@ -202,8 +245,14 @@ STRAIGHT = {
     "donating jit": (lambda f: compat.jit(f, donate_argnums=(0, 1)), _same),
     "remat": (compat.remat, _same),
     "vmap": (_vmap, _same),
+    "pmap": (_pmap, _same),
+    "shard_map": (_shard_map, _same),
     "grad": (_grad, _same),
     "jvp": (lambda f: lambda *args: compat.jvp(f, args, (None, None, args[2]))[0], _same),
+    "jacfwd": (_jacobian(compat.jacfwd), _same),
+    "jacrev": (_jacobian(compat.jacrev), _same),
+    "hessian": (_jacobian(compat.hessian), _same),
+    "custom_jvp": (_custom_jvp, _same),
     "checkify": (lambda f: lambda *args: compat.checkify(f)(*args)[1], _same),
     "switch alike": (lambda f: lambda *args: compat.switch(1, [f, lambda *a: f(*a)], *args), _same),
     "twice": (_twice, _twice),
@@ -219,10 +268,29 @@ CONTROL = {
         _twice,
     ),
     "scan carry": (_scan_carry, _twice),
+    "map": (_map(None), _summed),
+    "map in batches": (_map(2), _summed),
     "while": (_while, _twice),
     "fori": (_fori, _twice),
 }
 TRANSFORMS = STRAIGHT | CONTROL
+
+
+@functools.cache
+def _pmap_can_be_inner():
+    """The older `jax.pmap` cannot compile or differentiate an unmapped output from outside."""
+    try:
+        jax.jit(jax.pmap(lambda _: 0.0, out_axes=None))(np.zeros(4))
+    except TypeError:
+        return False
+    return True
+
+
+def jax_can_nest(names):
+    """Whether JAX itself runs these transforms, listed from the inside out."""
+    if names.count("pmap") + names.count("shard_map") > 1:
+        return False  # each takes all the devices
+    return "pmap" not in names[:-1] or _pmap_can_be_inner()
 
 
 def nest(names, program, eager):

@@ -1,12 +1,10 @@
-"""The one rule, on random programs. COMPAT_TEST_EXAMPLES sets how many of them each test runs."""
-
-import os
+"""The one rule, on random programs."""
 
 import jax
 import numpy as np
 import pytest
 from flax import nnx
-from hypothesis import HealthCheck, event, given, settings, strategies as st
+from hypothesis import event, given, settings, strategies as st
 from programs import (
     EDITS,
     STRAIGHT,
@@ -15,23 +13,20 @@ from programs import (
     build,
     graphs,
     items_of,
+    jax_can_nest,
     nest,
     number,
     programs,
     reachable,
 )
+from seeding import seeded
 from support import MODES, Box, get, using
 
 import compat
 
-seeded = settings(
-    max_examples=int(os.environ.get("COMPAT_TEST_EXAMPLES", "40")),
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Some donated buffers", "ignore:The jitted function .* includes a pmap"
 )
-pytestmark = pytest.mark.filterwarnings("ignore:Some donated buffers")
 
 
 def picture(known, roots):
@@ -94,14 +89,16 @@ def check(graph, program, nesting, mode, may_refuse):
 
 
 def nestings(transforms):
-    return st.lists(st.sampled_from(sorted(transforms)), min_size=1, max_size=3)
+    drawn = st.lists(st.sampled_from(sorted(transforms)), min_size=1, max_size=3)
+    return drawn.filter(jax_can_nest)
 
 
 modes = st.sampled_from(sorted(MODES))
+IN_PLACE = [operation for operation in WRITES if operation != "renew list"]
 
 
 @seeded
-@given(graphs, programs([op for op in WRITES if op != "renew list"]), nestings(TRANSFORMS), modes)
+@given(graphs, programs(IN_PLACE), nestings(TRANSFORMS), modes)
 def test_writes_are_always_kept(graph, program, nesting, mode):
     check(graph, program, nesting, mode, may_refuse=False)
 
@@ -116,3 +113,15 @@ def test_legacy_mode_keeps_every_edit(graph, program, nesting):
 @given(graphs, programs(WRITES + EDITS), nestings(TRANSFORMS), modes)
 def test_anything_is_kept_or_refused(graph, program, nesting, mode):
     check(graph, program, nesting, mode, may_refuse=True)
+
+
+# The tests above draw these two only now and then.
+@pytest.mark.parametrize("outer", ["pmap", "shard_map"])
+@pytest.mark.parametrize("mode", MODES)
+@settings(seeded, max_examples=max(1, seeded.max_examples // 8))
+@given(graphs, st.data())
+def test_state_is_kept_on_four_devices(outer, mode, graph, data):
+    operations = WRITES + EDITS if mode == "legacy" else IN_PLACE
+    inner = st.lists(st.sampled_from(sorted(STRAIGHT.keys() - {"pmap", "shard_map"})), max_size=2)
+    program, nesting = data.draw(programs(operations).filter(len)), [*data.draw(inner), outer]
+    check(graph, program, nesting, mode, may_refuse=False)

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from support import MODES, close, contents
+from jax.sharding import PartitionSpec as P
+from support import MODES, close, contents, line_mesh
 
 import compat
 
@@ -16,6 +17,16 @@ ONE = np.float32(1.5)
 def vmap(f):
     mapped = compat.vmap(f, in_axes=None, axis_size=1)
     return lambda m, x: np.asarray(mapped(m, x))[0]
+
+
+def pmap(f):
+    # JAX wants a mapped argument. It is not `x`, so that the devices write alike.
+    mapped = compat.pmap(lambda m, x, _: f(m, x), in_axes=(None, None, 0))
+    return lambda m, x: mapped(m, x, np.zeros(4))[-1]
+
+
+def shard_map(f):
+    return compat.shard_map(f, mesh=line_mesh(), in_specs=P(), out_specs=P())
 
 
 def scan(f):
@@ -38,6 +49,20 @@ def custom_vjp(f):
     function = compat.custom_vjp(f)
     function.defvjp(lambda m, x: (f(m, x), None), lambda saved, g: (None, None))
     return function
+
+
+def custom_jvp(f):
+    function = compat.custom_jvp(f)
+    function.defjvp(lambda primals, tangents: (f(*primals), None))
+    return function
+
+
+def jacfwd(f):
+    def with_value(m, x):
+        return (y := f(m, x)), y
+
+    differentiated = compat.jacfwd(with_value, argnums=1, has_aux=True)
+    return lambda m, x: differentiated(m, x)[1]
 
 
 def fori_loop(f):
@@ -66,12 +91,16 @@ CROSSINGS = {
     "jit": compat.jit,
     "remat": compat.remat,
     "vmap": vmap,
+    "pmap": pmap,
+    "shard_map": shard_map,
     "scan": scan,
     "scan_carry": scan_carry,
     "grad": grad,
     "vjp": lambda f: lambda m, x: compat.vjp(f, m, x, wrt=nnx.Param)[0],
     "jvp": lambda f: lambda m, x: compat.jvp(functools.partial(f, m), (x,), (x,))[0],
     "custom_vjp": custom_vjp,
+    "custom_jvp": custom_jvp,
+    "jacfwd": jacfwd,
     "cond": lambda f: lambda m, x: compat.cond(True, f, f, m, x),
     "switch": lambda f: lambda m, x: compat.switch(1, [f, f], m, x),
     "fori_loop": fori_loop,
@@ -79,27 +108,36 @@ CROSSINGS = {
     "checkify": checkify,
 }
 LOOPS = ("scan", "scan_carry", "fori_loop", "while_loop")
-CACHED = ("jit", "remat", "scan", "cond", "switch", "fori_loop", "while_loop")
-NARROW, GRAPH = ("shared", "tree"), ("legacy", "shared")
+CACHED = ("jit", "remat", "pmap", "scan", "cond", "switch", "fori_loop", "while_loop")
+PER_DEVICE = ("pmap", "shard_map")
+NARROW, GRAPH = ("tree", "shared"), ("legacy", "shared")
 
 
-def across(*names, without=()):
-    """Gives the test a `wrap` for each named transform, or for all of them."""
+def across(*names, without=(), modes=tuple(MODES), on_every_row=False):
+    """Runs the test with a `wrap` for each named transform, or for all, in each of the modes.
+
+    The whole product takes too long for every row of the matrix. So only `jit` and the first of
+    the modes always run, and the rest is marked slow, unless `on_every_row` is set.
+    """
+
+    def case(name, mode):
+        always = on_every_row or name == "jit" or mode == modes[0]
+        marks = () if always else pytest.mark.slow
+        return pytest.param(CROSSINGS[name], mode, id=f"{name}-{mode}", marks=marks)
+
     chosen = [name for name in names or CROSSINGS if name not in without]
-    return pytest.mark.parametrize("wrap", [CROSSINGS[name] for name in chosen], ids=chosen)
+    return _with_modes(("wrap", "mode"), [case(name, mode) for name in chosen for mode in modes])
 
 
-def across_modes(*names, without=(), modes=tuple(MODES)):
-    """As `across`, with the modes taking turns: every combination would take too long."""
-    chosen = [name for name in names or CROSSINGS if name not in without]
+def in_modes(modes=tuple(MODES)):
+    """As `across`, for a test that brings its own transforms. All but the first mode are slow."""
+    others = [pytest.param(mode, marks=pytest.mark.slow) for mode in modes[1:]]
+    return _with_modes("mode", [modes[0], *others])
 
-    def parametrize(test):
-        turns = enumerate(chosen, len(test.__name__))  # so that tests start from different modes
-        pairs = [(name, modes[turn % len(modes)]) for turn, name in turns]
-        cases = [pytest.param(CROSSINGS[n], mode, id=f"{n}-{mode}") for n, mode in pairs]
-        return pytest.mark.parametrize(("wrap", "mode"), cases, indirect=["mode"])(test)
 
-    return parametrize
+def _with_modes(parameters, cases):
+    parametrize = pytest.mark.parametrize(parameters, cases, indirect=["mode"])
+    return lambda test: parametrize(pytest.mark.usefixtures("mode")(test))
 
 
 def call(m, x):

@@ -5,9 +5,10 @@ import enum
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import nnx
-from safety.crossings import CACHED, ONE, across, across_modes
-from support import Box, Gain, Meter, Tied, close, get, put, set_metadata
+from safety.crossings import CACHED, GRAPH, ONE, PER_DEVICE, across
+from support import Box, Gain, Meter, Tied, close, get, put
 
 import compat
 
@@ -21,7 +22,8 @@ class Level(enum.IntEnum):
     LOW = 1
 
 
-@across("jit", "remat", "cond")
+@pytest.mark.filterwarnings("ignore::compat.RetraceWarning")
+@across("jit", "remat", "cond", *PER_DEVICE)
 def test_equal_statics_of_different_types_trace_apart(wrap):
     seen = []
 
@@ -37,10 +39,10 @@ def test_equal_statics_of_different_types_trace_apart(wrap):
         assert seen[-1] == repr(value)
 
 
-@across("jit", "remat", "scan", "while_loop")
+@across("jit", "remat", "scan", "while_loop", *PER_DEVICE)
 def test_changes_in_place_are_seen(wrap):
     model = Box(sizes=[1], table={"k": 1}, config=Config([1]), tags={1}, layer=Gain())
-    set_metadata(model.layer.w, scale=[1])
+    compat.set_metadata(model.layer.w, scale=[1])
 
     def f(m, x):
         parts = *m.sizes, *m.table.values(), *m.config.k, *m.tags, *m.layer.w.scale
@@ -54,13 +56,13 @@ def test_changes_in_place_are_seen(wrap):
         lambda: model.config.k.append(4),
         lambda: model.tags.add(5),
         lambda: model.layer.w.scale.append(6),
-        lambda: set_metadata(model.layer.w, scale=[20]),
+        lambda: compat.set_metadata(model.layer.w, scale=[20]),
     ):
         change()
         close(wrapped(model, ONE), f(model, ONE))
 
 
-@across(*CACHED)
+@across(*CACHED, "shard_map", modes=GRAPH)
 def test_new_alias_is_seen(wrap):
     def f(m, x):
         put(m.a.w, get(m.a.w) + 1)
@@ -73,8 +75,9 @@ def test_new_alias_is_seen(wrap):
     close(wrapped(model, ONE), 5 * 5 * ONE)
 
 
-@across_modes(*CACHED)
-def test_fresh_objects_of_the_same_structure_do_not_trace_again(wrap, mode):
+# JAX's `shard_map` has no cache.
+@across(*CACHED)
+def test_fresh_objects_of_the_same_structure_do_not_trace_again(wrap):
     traces = []
 
     def f(m, x):
@@ -101,7 +104,7 @@ def test_one_call_runs_the_function_once(wrap):
     assert len(traces) == 1
 
 
-def test_nan_static_hits_the_cache():
+def test_nan_static_hits_the_cache(mode):
     traces = []
     f = compat.jit(lambda m: traces.append(1))
     for _ in range(2):

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from safety.crossings import NARROW, ONE, across, across_modes
+from safety.crossings import NARROW, ONE, PER_DEVICE, across
 from support import Box, Meter, Tally, X, close, get, put, refused
 
 import compat
@@ -59,8 +59,8 @@ def total(tree):
     return sum(leaf.astype(np.float32) for leaf in jax.tree.leaves(tree))
 
 
-@across_modes()
-def test_foreign_arguments_and_values(wrap, mode):
+@across()
+def test_foreign_arguments_and_values(wrap):
     def f(parts, x):
         plain, variable = parts
         assert jax.tree.structure(plain) == jax.tree.structure(foreign())
@@ -80,8 +80,8 @@ def test_module_inside_a_foreign_pytree_is_updated(wrap):
     assert get(record.value.calls) == 1
 
 
-@across_modes(modes=NARROW)
-def test_reading_keeps_a_foreign_value_itself(wrap, mode):
+@across(modes=NARROW)
+def test_reading_keeps_a_foreign_value_itself(wrap):
     value = Padded(ONE)
     model = Box(v=Tally(value))
     close(wrap(lambda m, x: x * get(m.v).value)(model, ONE), ONE * ONE)
@@ -108,7 +108,8 @@ def ref_variable(value):
     pytest.skip("this Flax has no Ref Variables")
 
 
-@across(without=("vmap",))  # JAX refuses writes to a ref that is not mapped
+# JAX refuses writes to a ref that is not mapped, and any ref in an eager `shard_map`.
+@across(without=("vmap", *PER_DEVICE))
 def test_ref_variables_are_updated(wrap):
     def f(m, x):
         m.v[...] = m.v[...] + 1
@@ -121,7 +122,7 @@ def test_ref_variables_are_updated(wrap):
     close(model.v[...], 3.0)
 
 
-def test_mapped_ref_variable_is_updated():
+def test_mapped_ref_variable_is_updated(mode):
     def add(m, x):
         m.v[...] = m.v[...] + x
 
@@ -152,7 +153,7 @@ def test_hijax_variables_work_or_are_refused(wrap):
         close(get(variable), 2.0)
 
 
-@across("jit", "remat", "cond", "scan_carry", "fori_loop")
+@across("jit", "remat", "cond", "scan_carry", "fori_loop", *PER_DEVICE)
 def test_object_that_is_no_pytree_is_named(wrap):
     meter = Meter()
     with refused(meter, match=r"\['odd'\]|\.odd"):

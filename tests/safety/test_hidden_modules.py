@@ -6,9 +6,10 @@ import warnings
 import flax.errors
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
-from safety.crossings import CACHED, ONE, across, across_modes, call
+from safety.crossings import CACHED, GRAPH, ONE, PER_DEVICE, across, call, in_modes, shard_map
 from support import Box, Gain, Meter, X, close, get, put, refused
 
 import compat
@@ -17,6 +18,8 @@ RUNS = {
     "jit": lambda f: compat.jit(f)(ONE),
     "remat": lambda f: compat.remat(f)(ONE),
     "vmap": lambda f: compat.vmap(f)(ONE[None]).reshape(()),
+    "pmap": lambda f: compat.pmap(f)(np.full(4, ONE))[-1],
+    "shard_map": lambda f: shard_map(f)(ONE),
     "scan": lambda f: compat.scan(f, in_axes=0, out_axes=0)(ONE[None]).reshape(()),
     "grad": lambda f: compat.value_and_grad(f)(ONE)[0],
     "vjp": lambda f: compat.vjp(f, ONE)[0],
@@ -37,6 +40,7 @@ SHARED = Gain()
 
 @pytest.mark.parametrize("form", CALLABLES)
 @pytest.mark.parametrize("name", RUNS)
+@in_modes()
 def test_callable_that_holds_a_module_is_lifted(name, form):
     model = Meter()
     function = CALLABLES[form](model)
@@ -52,8 +56,8 @@ def test_fori_loop_lifts_its_body(mode):
     assert get(model.calls) == 3
 
 
-@across_modes()
-def test_write_to_a_closure_names_the_variable_and_the_remedy(wrap, mode):
+@across()
+def test_write_to_a_closure_names_the_variable_and_the_remedy(wrap):
     counter = Meter()
     with refused(counter, match=r"(?s)counter.*argument") as caught:
         wrap(lambda m, x: counter(x))(Box(), ONE)
@@ -71,7 +75,7 @@ CAPTURED_WRITES = {
 }
 
 
-@across("jit", "vmap", "grad", "cond")
+@across("jit", "vmap", "grad", "cond", *PER_DEVICE)
 @pytest.mark.parametrize("write", CAPTURED_WRITES)
 def test_every_kind_of_captured_write_is_refused(wrap, write):
     held = Box(w=nnx.Param(jnp.asarray(2.0)), sizes=[1], rngs=nnx.Rngs(0), drop=nnx.Dropout(0.5))
@@ -85,7 +89,7 @@ def test_every_kind_of_captured_write_is_refused(wrap, write):
 
 
 @pytest.mark.filterwarnings("ignore::compat.CaptureWarning")
-@across(*CACHED, "scan_carry")
+@across(*CACHED, "scan_carry", "shard_map")
 @pytest.mark.parametrize("is_passed_too", [False, True])
 def test_closure_is_never_stale(wrap, is_passed_too):
     held = Gain(1.0)
@@ -146,7 +150,7 @@ def with_stored_method():
     return model
 
 
-@across()
+@across(modes=GRAPH)  # the method closes a cycle
 def test_stored_bound_method_writes_to_its_module(wrap):
     model = with_stored_method()
     close(wrap(lambda m, x: m.run(x))(model, ONE), 2 * ONE)
@@ -154,6 +158,7 @@ def test_stored_bound_method_writes_to_its_module(wrap):
     assert model.run.__self__ is model
 
 
+@in_modes(GRAPH)  # the method closes a cycle
 def test_stored_bound_method_gets_its_gradient():
     grads = compat.grad(lambda m: m.run(3.0), wrt=nnx.Param)(with_stored_method())
     close(get(grads["w"]), 3.0)
@@ -170,7 +175,7 @@ def test_lifted_module_is_not_differentiated(mode):
     close(compat.grad(Gain(3.0))(ONE), jax.grad(lambda x: 3 * x)(ONE))
 
 
-@across("jit", "grad", "cond", "scan")
+@across("jit", "grad", "cond", "scan", *PER_DEVICE)
 def test_module_inside_a_plain_object_is_not_lost(wrap):
     class Holder:
         def __init__(self):
@@ -199,7 +204,7 @@ HOLDERS = {
 
 @pytest.mark.filterwarnings("ignore::compat.CaptureWarning")
 @pytest.mark.parametrize("holder", HOLDERS)
-def test_new_weights_are_seen_however_the_module_is_held(holder):
+def test_new_weights_are_seen_however_the_module_is_held(holder, mode):
     model = Gain(1.0)
     f = HOLDERS[holder](model)
     close(f(ONE), ONE)
@@ -217,12 +222,14 @@ STORED = {
 
 
 @pytest.mark.parametrize("stored", STORED)
-def test_stored_wrapper_of_a_layer_gets_its_gradient_or_is_refused(stored):
+def test_stored_wrapper_of_a_layer_gets_its_gradient_or_is_refused(stored, mode):
     layer = Gain()
     model = Box(layer=layer, run=STORED[stored](layer))
+    # In tree mode, a wrapper that holds the layer is a second path to it.
+    refusal = (compat.CaptureError, compat.AliasError) if mode == "tree" else compat.CaptureError
     try:
         grads = compat.grad(lambda m: m.run(X).sum(), wrt=nnx.Param)(model)
-    except compat.CaptureError as error:
+    except refusal as error:
         assert "layer" in str(error)
     else:
         close(jax.tree.leaves(grads), [X.sum()])

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
+from safety.crossings import in_modes, pmap, shard_map
 from support import Box, Gain, Meter, Tally, X, close, data, get, put, refused
 
 import compat
@@ -48,11 +49,13 @@ WRAPPERS = {
     "remat": compat.remat,
     "grad": lambda f: lambda m: compat.value_and_grad(f, wrt=nnx.Param)(m)[0],
     "cond": lambda f: lambda m: compat.cond(True, f, f, m),
+    "pmap": lambda f: lambda m: pmap(lambda m, _: f(m))(m, None),
+    "shard_map": shard_map,
 }
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
-def test_closure_may_name_the_owner_of_a_written_argument(wrap):
+def test_closure_may_name_the_owner_of_a_written_argument(wrap, mode):
     layers = Box(items=data([Meter(), Meter()]))
     close(wrap(lambda layer: layer(3.0) / len(layers.items))(layers.items[0]), 3.0)
     assert get(layers.items[0].calls) == 1
@@ -106,6 +109,7 @@ def test_branch_follows_a_rebound_number(mode):
         close(compat.cond(True, scale, scale, X), X * factor)
 
 
+@in_modes(["legacy"])  # it changes the structure
 def test_scan_fills_a_placeholder_with_stacked_state():
     def init_cache(layer):
         layer.cache = Tally(get(layer.w) * 2)
@@ -132,10 +136,12 @@ def test_dataclass_without_equality_keeps_its_identity(mode):
     [
         lambda f, m: compat.jit(f, donate_argnums=0)(m),
         lambda f, m: compat.cond(True, f, f, m),
+        # Not `pmap`, which still runs it three times here.
+        lambda f, m: shard_map(f)(m),
         lambda f, m: compat.scan(f, in_axes=None, out_axes=0, length=1)(m),
     ],
 )
-def test_function_runs_once_when_jit_is_disabled(call):
+def test_function_runs_once_when_jit_is_disabled(call, mode):
     meter, runs = Meter(), []
     with jax.disable_jit():
         call(lambda m: runs.append(1) or put(m.calls, get(m.calls) + 1), meter)
@@ -143,13 +149,13 @@ def test_function_runs_once_when_jit_is_disabled(call):
 
 
 @pytest.mark.parametrize("wrap", [*WRAPPERS.values(), compat.vmap])
-def test_no_tracer_outlives_its_trace(wrap):
+def test_no_tracer_outlives_its_trace(wrap, mode):
     model = Gain(jnp.asarray(X))
     with jax.checking_leaks():
         close(jnp.sum(wrap(lambda m: m(2.0).sum())(model)), 2 * X.sum())
 
 
-def test_stored_closure_is_refused_after_a_clone_was_accepted():
+def test_stored_closure_is_refused_after_a_clone_was_accepted(mode):
     model = Box(inner=Gain(3.0))
     model.run = run = lambda x: model.inner(x)
     f = compat.jit(lambda m: m.run(1.0))
@@ -160,7 +166,7 @@ def test_stored_closure_is_refused_after_a_clone_was_accepted():
 
 
 @pytest.mark.filterwarnings("ignore::compat.CaptureWarning")
-def test_captures_in_tables_classes_and_growing_lists():
+def test_captures_in_tables_classes_and_growing_lists(mode):
     first, second, late = Gain(1.0), Gain(1.0), []
     table, holder = {"f": lambda x: first(x)}, type("Holder", (), {"model": second})()
     f = compat.jit(lambda x: table["f"](x) * holder.model(x) + sum(m(x) for m in late))

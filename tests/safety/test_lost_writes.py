@@ -14,8 +14,8 @@ from safety.crossings import (
     LOOPS,
     NARROW,
     ONE,
+    PER_DEVICE,
     across,
-    across_modes,
     agrees_or_is_refused,
     agrees_with_eager,
     call,
@@ -32,7 +32,6 @@ from support import (
     get,
     put,
     refused,
-    set_metadata,
 )
 
 import compat
@@ -48,8 +47,8 @@ def tally():
     return Tally(jnp.array(0))
 
 
-@across()
-def test_values_arrays_containers_and_rngs_are_kept(wrap, mode):
+@across(on_every_row=True)
+def test_values_arrays_containers_and_rngs_are_kept(wrap):
     def make():
         parts = {"bare": jnp.array(1), "items": data([tally()]), "table": data({"k": tally()})}
         return Box(meter=Meter(), rngs=nnx.Rngs(0), **parts)
@@ -74,8 +73,9 @@ def test_variables_in_plain_arguments_are_kept(wrap):
     agrees_with_eager(wrap, f, lambda: {"items": [tally()], "single": tally()})
 
 
-@across_modes()
-def test_change_to_a_plain_argument_is_kept_or_refused(wrap, mode):
+@across()
+@pytest.mark.filterwarnings("ignore::compat.ContainerWarning")
+def test_change_to_a_plain_argument_is_kept_or_refused(wrap):
     def f(parts, x):
         parts.append(tally())
         return x
@@ -84,12 +84,12 @@ def test_change_to_a_plain_argument_is_kept_or_refused(wrap, mode):
 
 
 def tag(m, x):
-    set_metadata(m.w, note="seen")
+    compat.set_metadata(m.w, note="seen")
     return m(x)
 
 
-@across_modes(without=LOOPS)
-def test_metadata_is_kept(wrap, mode):
+@across(without=LOOPS)
+def test_metadata_is_kept(wrap):
     agrees_with_eager(wrap, tag, Meter, calls=2)
 
 
@@ -104,7 +104,7 @@ def swap(m):
 
 EDITS = {
     "add": (lambda m: setattr(m, "new", tally()), "new"),
-    "replace": (lambda m: setattr(m, "old", Tally(jnp.array(7))), "old"),
+    "replace": (lambda m: setattr(m, "old", nnx.Cache(jnp.array(7))), "old"),
     "detach": (detach, "old"),
     "swap": (swap, "old"),
     "static": (lambda m: setattr(m, "steps", m.steps + 1), "steps"),
@@ -127,14 +127,14 @@ def editing(name):
     return f
 
 
-@across(without=(*LOOPS, "switch"))
+@across(without=(*LOOPS, "switch"), modes=["legacy"])
 @pytest.mark.parametrize("edit", EDITS)
 def test_legacy_mode_keeps_structure_changes(wrap, edit):
     agrees_with_eager(wrap, editing(edit), editable)
 
 
-@across_modes(modes=NARROW)
-def test_other_modes_refuse_structure_changes_by_name(wrap, mode):
+@across(modes=NARROW)
+def test_other_modes_refuse_structure_changes_by_name(wrap):
     for edit, (_, name) in EDITS.items():
         model = editable()
         with refused(model, match=name):
@@ -155,8 +155,8 @@ def test_loops_keep_or_refuse_other_structure_changes(wrap, edit):
     agrees_or_is_refused(wrap, editing(edit), editable)
 
 
-@across_modes(modes=NARROW)
-def test_change_that_does_not_outlast_the_call_is_allowed(wrap, mode):
+@across(modes=NARROW)
+def test_change_that_does_not_outlast_the_call_is_allowed(wrap):
     def f(m, x):
         m.scratch = Tally(x)
         y = m(get(m.scratch))
@@ -166,7 +166,7 @@ def test_change_that_does_not_outlast_the_call_is_allowed(wrap, mode):
     agrees_with_eager(wrap, f, Meter)
 
 
-@across(without=LOOPS)
+@across(without=LOOPS, modes=["legacy"])
 def test_detached_variable_has_its_last_value(wrap):
     model = editable()
     old = model.old
@@ -174,8 +174,8 @@ def test_detached_variable_has_its_last_value(wrap):
     assert get(old) == 1 and "old" not in vars(model)
 
 
-@across_modes(modes=GRAPH)
-def test_shared_variable_is_one_variable(wrap, mode):
+@across(modes=GRAPH)
+def test_shared_variable_is_one_variable(wrap):
     def f(m, x):
         bump(m.a.w)
         bump(m.b.w)
@@ -184,10 +184,10 @@ def test_shared_variable_is_one_variable(wrap, mode):
     agrees_with_eager(wrap, f, Tied)
 
 
-@across()
+@across(modes=["tree"])
 def test_tree_mode_reports_every_path_of_a_shared_variable(wrap):
     model = Tied()
-    with compat.set_graph_mode(False), refused(model, match=r"(?s)\.a\.w.*\.b\.w"):
+    with refused(model, match=r"(?s)\.a\.w.*\.b\.w"):
         wrap(call)(model, ONE)
 
 
@@ -198,12 +198,12 @@ class Opaque:
 LEAKS = {
     "list": lambda m, x: m.sizes.append(x),
     "object": lambda m, x: setattr(m.opaque, "value", x),
-    "metadata": lambda m, x: set_metadata(m.w, note=x),
+    "metadata": lambda m, x: compat.set_metadata(m.w, note=x),
     "closure": lambda m, x: setattr(m, "later", lambda: x),
 }
 
 
-@across("jit", "grad", "scan", "cond")
+@across("jit", "grad", "scan", "cond", *PER_DEVICE)
 @pytest.mark.parametrize("leak", LEAKS)
 def test_no_tracer_is_left_behind(wrap, leak):
     model = Box(w=tally(), sizes=[1], opaque=Opaque())

@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from safety.crossings import ONE, across, across_modes, call
+from safety.crossings import ONE, across, call, in_modes, shard_map
 from support import Box, Gain, Meter, close, data, get
 
 import compat
 
 
-@across_modes()
+@across()
 def test_reading_leaves_every_object_in_place(wrap, mode):
     ids, sizes, order = np.array([2**40 + 1]), [1, 2], {"z": 1, "a": 2}
     layers = {"z": Gain(3.0), "a": Gain(5.0)}
@@ -25,9 +25,13 @@ def test_reading_leaves_every_object_in_place(wrap, mode):
     wrap(f)(model, ONE)
     assert model.ids is ids and model.sizes is sizes and model.order is order
     assert model.layers is layers and list(layers) == ["z", "a"]
-    assert get(model.meter.w) is weight
+    if wrap is shard_map and mode == "legacy":  # `in_specs` places the caller's arrays, as in Flax
+        close(get(model.meter.w), weight)
+    else:
+        assert get(model.meter.w) is weight
 
 
+@pytest.mark.filterwarnings("ignore:The jitted function .* includes a pmap")
 @across(without=("vmap", "scan", "scan_carry", "custom_vjp"))
 def test_captured_model_can_be_passed_on_inside_plain_jax(wrap):
     model = Gain(3.0)
@@ -45,6 +49,7 @@ JAX = {
 
 
 @pytest.mark.parametrize("outer", JAX)
+@in_modes()
 def test_scanning_model_works_inside_plain_jax(outer):
     stack, layer = Gain(np.float32([2, 3])), compat.remat(lambda x, m: m(x))
     tower = compat.scan(layer, in_axes=(compat.Carry, 0), out_axes=compat.Carry)
@@ -90,6 +95,7 @@ W, ROW = np.ones((64, 64), np.float32), np.ones(64, np.float32)
 
 
 @pytest.mark.parametrize("name", OURS)
+@in_modes()
 def test_inference_needs_no_more_memory_than_plain_jax(name):
     output, temporary = memory(compat.jit(OURS[name]), Gain(W), ROW)
     plain_output, plain_temporary = memory(jax.jit(PLAIN[name]), W, ROW)
@@ -98,6 +104,7 @@ def test_inference_needs_no_more_memory_than_plain_jax(name):
 
 
 @pytest.mark.parametrize("name", ["scan", "remat_scan"])
+@in_modes()
 def test_gradient_needs_no_more_memory_than_plain_jax(name):
     ours = compat.jit(compat.grad(lambda m, x: OURS[name](m, x).sum(), wrt=nnx.Param))
     plain = jax.jit(jax.grad(lambda w, x: PLAIN[name](w, x).sum()))

@@ -8,20 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cloudpickle
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from safety.crossings import ONE, across, across_modes, call
+from safety.crossings import ONE, PER_DEVICE, across, agrees_with_eager, call
 from support import MODES, Box, Gain, Meter, Tied, close, get, put, refused, using
 
 import compat
 
 ROOT = Path(compat.__file__).parents[1]
-OURS = [ROOT / name for name in ("compat", "graph_mode", "tree_mode")]
+OURS = [ROOT / name for name in ("compat", "compat_engine", "graph_mode", "tree_mode")]
 
 
-@across_modes()
+@across()
 def test_exception_changes_nothing_and_the_next_call_works(wrap, mode):
     failures = [KeyError("mine")]
 
@@ -91,7 +92,8 @@ def test_deleted_model_and_its_arrays_are_freed(wrap, collect):
     assert [reference() for reference in references] == [None] * 3
 
 
-@across("jit", "scan", "cond", "fori_loop")
+# Not `pmap`: the newer `jax.pmap` itself keeps its function alive.
+@across("jit", "scan", "cond", "fori_loop", "shard_map")
 def test_captured_model_is_freed_with_its_function(wrap, collect):
     def run():
         model = Gain(np.ones(3, np.float32))
@@ -105,7 +107,7 @@ def test_captured_model_is_freed_with_its_function(wrap, collect):
 
 
 @pytest.mark.filterwarnings("ignore::compat.CaptureWarning")
-def test_superseded_trace_releases_its_arrays(collect):
+def test_superseded_trace_releases_its_arrays(collect, mode):
     model = Gain(np.ones(3, np.float32))
     f, old = compat.jit(lambda x: model(x)), weakref.ref(get(model.w))
     f(ONE)
@@ -115,7 +117,8 @@ def test_superseded_trace_releases_its_arrays(collect):
     assert old() is None
 
 
-@across("jit", "remat", "vmap", "scan", "scan_carry", "grad", "custom_vjp", "checkify")
+# Not `shard_map`: JAX cannot pickle the devices of a mesh.
+@across("jit", "remat", "vmap", "pmap", "scan", "scan_carry", "grad", "custom_vjp", "checkify")
 def test_used_function_survives_cloudpickle(wrap):
     wrapped, model = wrap(lambda m, x: m(x)), Meter()
     wrapped(model, ONE)
@@ -123,7 +126,7 @@ def test_used_function_survives_cloudpickle(wrap):
     assert get(model.calls) == 2
 
 
-def test_pickled_function_keeps_its_options_and_its_module():
+def test_pickled_function_keeps_its_options_and_its_module(mode):
     f = compat.jit(lambda m, k: m(len(k)), static_argnames="k", graph=False)
     f, bound = cloudpickle.loads(cloudpickle.dumps((f, compat.jit_partial(call, Gain(3.0)))))
     close(f(Gain(), "abc"), 6.0)
@@ -148,8 +151,8 @@ def call_innermost(m, x):
     return m(x)
 
 
-@across_modes("jit", "scan_carry", "grad")
-def test_chain_of_2000_modules(wrap, mode):
+@across("jit", "scan_carry", "grad", *PER_DEVICE)
+def test_chain_of_2000_modules(wrap):
     (model, end), wrapped = chain(2000), wrap(call_innermost)
     for _ in range(2):
         close(wrapped(model, ONE), 2 * ONE)
@@ -172,3 +175,17 @@ def test_error_message_has_no_array_dump(narrow_mode):
     with pytest.raises(compat.StructureError, match=r"model\.w") as caught:
         compat.jit(replace)(Gain(np.full(500, 7.25)))
     assert "7.25" not in str(caught.value)
+
+
+@across()
+def test_jax_finds_no_leaked_tracer(wrap):
+    with jax.checking_leaks():
+        agrees_with_eager(wrap, call, Meter)
+
+
+def test_jax_finds_no_leak_in_a_nested_call_that_donates():
+    def outer(m, x):
+        return compat.jit(lambda m: m(x), donate_argnums=0)(m)
+
+    with jax.checking_leaks():
+        agrees_with_eager(compat.jit, outer, Meter)

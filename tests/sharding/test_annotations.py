@@ -7,10 +7,10 @@ from jax.sharding import NamedSharding, PartitionSpec as P
 from support import Box, close, get, refused
 
 import compat
-from tree_mode.jax_adapter import use_mesh
+from compat_engine.adapters.jax_adapter import use_mesh
 
 # Newer releases of Flax warn about the older spellings.
-pytestmark = pytest.mark.filterwarnings("ignore:.*sharding.*:DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*sharding.*:DeprecationWarning:flax")
 
 SPELLINGS = ["sharding", "sharding_names", "out_sharding"]
 LAYERS = {nnx.PARTITION_NAME: "layers"}
@@ -115,3 +115,34 @@ def test_optimizer_state_inherits_the_annotation(mesh, extra, names):
     moment = abstract["opt_state"][0]["mu"]["w"]
     assert annotation(moment) == names
     assert get(moment).sharding.is_equivalent_to(NamedSharding(mesh, P(*names)), 2)
+
+
+@pytest.mark.parametrize("partition", ["layers", None])
+def test_the_name_goes_to_the_given_index_whatever_the_rank(partition):
+    def make():
+        return Box(w=nnx.Param(jnp.array(0), eager_sharding=False, sharding=("a", "b")))
+
+    made = compat.transform_metadata(make, out_axes=1, partition=partition)()
+    assert annotation(made.w) == ("a", partition, "b")
+
+
+def test_eval_shape_keeps_the_sharding_that_the_trace_shows(explicit_mesh):
+    def create(scale):
+        return nnx.Param(scale * jnp.ones(4), sharding=(None,))
+
+    with use_mesh(explicit_mesh):
+        scales = jax.device_put(jnp.ones(2), NamedSharding(explicit_mesh, P("data")))
+        # Under `jit`, since on Flax 0.12.1 and 0.12.2 an eager `jax.vmap` gathers the array.
+        expected = jax.jit(jax.vmap(lambda scale: get(create(scale))))(scales).sharding
+        assert expected.spec == P("data", None)
+        assert get(compat.eval_shape(compat.vmap(create), scales)).sharding == expected
+
+
+def test_zero_tangents_have_the_sharding_of_their_primals(explicit_mesh):
+    total = compat.custom_vjp(lambda m: get(m.w).sum())
+    total.defvjp(lambda m: (total(m), None), lambda _, g: (jax.tree.map(g[1].__add__, g[0][0]),))
+    with use_mesh(explicit_mesh):
+        model = Box(w=nnx.Param(jax.device_put(FILLS, NamedSharding(explicit_mesh, P("data")))))
+        close(get(compat.jit(compat.grad(total))(model)["w"]), jnp.ones(4))
+        slope = compat.jit(lambda m: compat.jvp(lambda m, x: get(m.w) * x, (m, 1.0), (None, 1.0)))
+        close(slope(model)[1], FILLS)

@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding, PartitionSpec as P
 from support import Box, Tally, close, get, put, refused, using
 
 import compat
-from tree_mode.jax_adapter import use_mesh
+from compat_engine.adapters.jax_adapter import use_mesh
 
 W = np.arange(16, dtype=np.float32).reshape(4, 4) / 16
 BATCH = np.arange(8, dtype=np.float32).reshape(2, 4)

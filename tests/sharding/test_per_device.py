@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec as P
 from support import Box, Gain, Meter, Tally, close, get, put, refused, using
 
 import compat
-from tree_mode.jax_adapter import use_mesh
+from compat_engine.adapters.jax_adapter import use_mesh
 
 V = np.arange(1.0, 5.0, dtype=np.float32)
 

@@ -10,10 +10,11 @@ import pytest
 from flax import nnx
 
 import compat
-from compat._core import boundary, observer
+from compat._core import observer
 from compat._tools.api_names import FUNCTIONS
+from compat._tools.audit.variables import IN_PLACE
 from compat._tools.cli import main
-from tree_mode import flax_adapter
+from compat_engine.adapters import flax_adapter
 
 PRELUDE = "import functools, jax, jax.numpy as jnp, optax, compat; from flax import nnx; "
 PRELUDE += "from support import *"
@@ -48,12 +49,13 @@ def _patched_namespaces():
     node = flax_adapter.Node
     return [
         *((module, FUNCTIONS & vars(module).keys()) for module in modules),
-        (compat, {*FUNCTIONS, "__getattr__", "__doc__"}),
-        *((cls, {"__init__", "update", "model"}) for cls in (nnx.Optimizer, compat.Optimizer)),
+        (compat, {"__doc__"}),
+        (nnx.Optimizer, {"__init__", "update", "model"}),
         (node, {"__setattr__"}),
         (type(node), {"__call__"}),
+        (flax_adapter.Variable, {"__setattr__", *IN_PLACE}),
         (observer, {"active"}),
-        (boundary, {"collect"}),
+        (os, {"_exit", "execv", "execve"}),
         (sys, {"argv", "path"}),
     ]
 
@@ -101,6 +103,22 @@ class Shell:
         assert result.status == status, result.err
         return result
 
+    def record(self, text, *options, status=0):
+        self.write(text)
+        result = self.compat("record", "--output", "before.rec", *options, "main.py")
+        assert result.status == status, result.err
+        return result
+
+    def verify(self, text=None, *options):
+        """The verdict, and the exit status under "status"."""
+        if text:
+            self.write(text)
+        result = self.compat("verify", "--against=before.rec", "--format=json", *options, "main.py")
+        assert result.out, result.err
+        start = result.out.index('{\n  "outcome"')  # pytest's `sys.stdout` is not the descriptor
+        rest = {"status": result.status, "out": result.out[:start], "err": result.err}
+        return json.loads(result.out[start:]) | rest
+
     def python(self, *arguments):
         done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
         return Result(done.returncode, done.stdout, done.stderr)
@@ -117,3 +135,13 @@ def shell(tmp_path, monkeypatch, capfd):
 def old_flax():
     if flax_adapter.STATE_HOLDS_VARIABLES:
         pytest.skip("needs the Optimizer and the Rngs of Flax 0.10")
+
+
+@pytest.fixture
+def flax_transforms():
+    try:
+        nnx.jit(lambda: None)()
+    except TypeError:
+        pytest.skip("the transforms of this Flax need an older JAX")
+    with flax_adapter.legacy_switches():  # as the programs in these tests were written
+        yield

@@ -87,5 +87,5 @@ def test_a_test_suite_can_be_audited(shell):
 @pytest.mark.parametrize("code", Code, ids=lambda code: code.id)
 def test_each_code_is_explained(code):
     page = (Path(__file__).parents[2] / "docs/findings.md").read_text("utf-8")
-    sections = dict(re.findall(r"^### (.*)\n\n([^#]+)", page, re.MULTILINE))
+    sections = dict(re.findall(r"^### (.*)\n\n((?:[^#\n].*\n|\n)+)", page, re.MULTILINE))
     assert "Fix" in sections[f"{code.id} {code.slug}"]

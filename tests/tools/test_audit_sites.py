@@ -48,15 +48,15 @@ def test_what_never_ran_is_not_called_safe(shell):
 
 
 def test_an_alias_answers_for_its_calls(shell):
-    shell.write("\nfast = functools.partial(nnx.jit, inline=True)\nunused = nnx.jit", "tools.py")
+    shell.write("\nfast = functools.partial(nnx.jit, inline=True)\nunused = nnx.jit", "aliases.py")
     result = shell.audit("""
-        import tools
-        @tools.fast
+        import aliases
+        @aliases.fast
         def run(model): return model(1.0)
         run(Tied())
     """)
     assert (result.verdicts, result.idle) == ([(2, "jit", "shared", "NC101")], [(3, "jit")])
-    assert result.report["sites"][0]["file"] == "tools.py"
+    assert result.report["sites"][0]["file"] == "aliases.py"
 
 
 def test_an_alias_also_answers_for_calls_that_cannot_be_traced_to_it(shell):

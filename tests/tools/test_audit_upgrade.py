@@ -70,6 +70,21 @@ def test_an_optimizer_made_in_a_transform_is_tied_to_it(shell):
     assert [place["line"] for place in result.report["sites"][0]["optimizers"]] == [5]
 
 
+def test_a_returned_optimizer_returns_the_model_that_it_was_given(shell):
+    result = shell.audit("""
+        nnx.jit(lambda model: nnx.Optimizer(model, optax.sgd(1.0)))(Gain())
+    """)
+    assert result.verdicts == [(2, "jit", "legacy", "NC110")]
+
+
+def test_the_model_of_an_old_optimizer_of_ours_is_an_alias(shell):
+    result = shell.audit("""
+        model = Gain()
+        compat.jit(lambda m, o: None)(model, compat.OldOptimizer(model, optax.sgd(1.0)))
+    """)
+    assert result.verdicts == [(3, "jit", "shared", "NC103")]
+
+
 def test_plain_containers_are_found_however_they_are_filled(shell):
     report = shell.audit("""
         class Model(nnx.Module):
@@ -109,8 +124,43 @@ def test_layers_that_keep_the_callers_rngs_are_found(shell):
     assert [(r["line"], r["class_name"]) for r in report["rng_layers"]] == [(3, "Dropout")]
 
 
+def test_layers_are_found_however_they_are_made(shell):
+    report = shell.audit("""
+        import compat
+        class Own(nnx.Dropout): pass
+        Own(0.5, rngs=nnx.Rngs(0)), compat.with_old_rngs(nnx.Dropout)(0.5, rngs=nnx.Rngs(0))
+        nnx.RNN(None)
+        nnx.Dropout(0.5, (), False, "dropout", nnx.Rngs(0))
+        exec("nnx.Dropout(0.5, rngs=nnx.Rngs(0))", {"nnx": nnx, "__name__": "library"})
+    """).report
+    found = [(r["line"], r["class_name"]) for r in report["rng_layers"]]
+    assert found == [(5, "RNN"), (6, "Dropout"), (7, "Dropout in library")]
+
+
 def test_the_remedy_for_reseed_gives_the_old_random_numbers():
     old, new = nnx.Rngs(dropout=0), nnx.Rngs(dropout=0)
     nnx.reseed(old, dropout=1)
     compat.reseed(new, dropout=1, policy=lambda *_: jax.random.key(1))
     assert old.dropout() == new.dropout()
+
+
+def test_a_dataclass_field_is_found_where_it_is_declared(shell, old_flax):
+    shell.write(
+        """
+        import dataclasses
+        @dataclasses.dataclass
+        class Base(nnx.Module):
+            widths: list
+            parts: list
+    """,
+        "base.py",
+    )
+    report = shell.audit("""
+        from base import Base
+        class Net(Base): ...
+        Net([1], [Gain()])
+    """).report
+    found = [
+        (record["file"], record["line"], record["attribute"]) for record in report["containers"]
+    ]
+    assert found == [("base.py", 6, "parts")]

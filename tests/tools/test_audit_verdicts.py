@@ -1,9 +1,9 @@
 """A verdict is proved by running the program: it works in that mode, and in no narrower one."""
 
 import pytest
-from flax import nnx
 
 from compat._tools.report import MODES
+from compat_engine.adapters import flax_adapter
 
 CASES = {
     "writes": ("nnx.jit(lambda m: m(1.0))(Meter())", "tree"),
@@ -56,7 +56,7 @@ CASES = {
     "sliced dict": ("nnx.vmap(lambda d: d.update(a=1.0))({'a': X})", "tree"),
     "carried dict": ("nnx.fori_loop(0, 2, lambda i, d: d.update(a=-X) or d, {'a': X})", "tree"),
     "abstract write": ("nnx.eval_shape(lambda d: d.update(a=-X), {'a': X})", "tree"),
-    "metadata": ("nnx.jit(lambda m: set_metadata(m.w, tag='a'))(Gain())", "tree", "NC170"),
+    "metadata": ("nnx.jit(lambda m: compat.set_metadata(m.w, tag='a'))(Gain())", "tree", "NC170"),
     "dict order": (
         "nnx.jit(lambda m: 1)(Box(d=compat.data({'b': Gain(), 'a': Gain()})))",
         "tree",
@@ -67,9 +67,10 @@ CASES = {
 
 @pytest.mark.filterwarnings("ignore:Using .Module.sow")
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.filterwarnings("ignore::compat.ContainerWarning")
 def test_the_verdict_is_the_narrowest_mode_that_works(shell, case):
     line, needs, *codes = CASES[case]
-    options = {"pytree": False} if hasattr(nnx, "Pytree") else {}
+    options = {"pytree": False} if flax_adapter.STATE_HOLDS_VARIABLES else {}
     (verdict,) = shell.audit(f"\nOPTIONS = {options}\n{line}").verdicts
     assert verdict[2:] == (needs, *codes)
     for mode in MODES[max(MODES.index(needs) - 1, 0) : MODES.index(needs) + 1]:

@@ -1,11 +1,5 @@
-"""examples/legacy is audited on Flax 0.10 and migrated, and then runs on this Flax.
+"""examples/legacy is recorded and audited on Flax 0.10, migrated, and then runs on this Flax."""
 
-On a later Flax, COMPAT_TEST_LEGACY_PYTHON names a Python that has Flax 0.10 and this package.
-If that Python is missing, the tests are skipped, or fail if the variable CI is set.
-"""
-
-import inspect
-import os
 import shutil
 import subprocess
 import sys
@@ -15,22 +9,26 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import pytest
+from legacy import legacy_python
 from support import using
 
 import compat
 from compat._tools.cli import main
 from compat._tools.codes import Code
 from compat._tools.report import Report, read_report
-from tree_mode import flax_adapter
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:__main__|model|train|flax"),
+]
 
 # For each site, by its function or else its transform: the verdict, its code, and who runs it.
 VERDICTS = {
     "train_step": ("tree", None, "training"),
     "loss_of": ("tree", "NC140", "training"),
     "count_tokens": ("tree", "NC160", "training"),
-    "smooth": ("tree", "NC170", "smoothing"),
+    "smooth": ("tree", None, "smoothing"),
+    "brightness": ("tree", "NC170", "rescaling"),
     "tied_loss": ("shared", "NC101", "tying"),
     "noisy_features": ("shared", "NC102", "dropout"),
     "agreement": ("shared", "NC103", "self_distillation"),
@@ -58,19 +56,6 @@ class Migration(NamedTuple):
     report: Report
 
 
-def legacy_python():
-    if python := os.environ.get("COMPAT_TEST_LEGACY_PYTHON"):
-        if shutil.which(python):
-            return python
-        stop = pytest.fail if os.environ.get("CI") else pytest.skip
-        stop(f"COMPAT_TEST_LEGACY_PYTHON names {python}, which does not exist")
-    if flax_adapter.STATE_HOLDS_VARIABLES:
-        pytest.skip("needs Flax 0.10, here or in COMPAT_TEST_LEGACY_PYTHON")
-    if "abstracted_axes" not in inspect.signature(jax.jit).parameters:
-        pytest.skip("the transforms of Flax 0.10, which give the reference, need an older JAX")
-    return sys.executable
-
-
 @pytest.fixture(scope="module")
 def migration(tmp_path_factory):
     python, folder = legacy_python(), tmp_path_factory.mktemp("migration") / "legacy"
@@ -84,6 +69,7 @@ def migration(tmp_path_factory):
         return {name: list(map(float, values)) for name, *values in rows}
 
     original, audited = numbers(), numbers("-m", "compat", "audit", "--output=audit.json")
+    assert numbers("-m", "compat", "record", "--output=before.rec") == original
     assert main(["migrate", str(folder), f"--audit={folder / 'audit.json'}"]) == 1
     return Migration(folder, original, audited, read_report(folder / "audit.json"))
 
@@ -162,3 +148,10 @@ def test_a_pinned_site_fails_in_the_next_narrower_mode(migration, load, name):
 
     with using("tree"), pytest.raises(compat.CompatError):
         load(narrow)[experiment]()
+
+
+def test_the_migrated_program_verifies(migration, load, shell):
+    shutil.copytree(migration.folder, ".", dirs_exist_ok=True)
+    result = shell.compat("verify", "--against=before.rec", "--mode=tree", "train.py")
+    assert result.status == 0, result.out
+    assert "Compared 26 of 26 recorded calls" in result.out

@@ -73,3 +73,51 @@ def test_a_marker_on_one_parameter_is_refused(shell, run):
     """
     shell.write(tests, "test_it.py", prelude=False)
     assert "not in pytest.param" in run().err
+
+
+@pytest.mark.parametrize(
+    "selection", [["test_it.py::Case::test_method[tree]"], ["-k", "method and tree"]]
+)
+def test_a_unittest_method_can_be_selected_by_its_mode(run, selection):
+    result = run("--graph-mode=legacy,tree", *selection)
+    assert re.findall("RAN (.*)", result.out) == ["method False False"]
+
+
+def test_a_project_with_its_own_compat_module_is_not_disturbed(shell, run):
+    shell.write("MINE = True", "compat.py", prelude=False)
+    tests = """
+        import sys, pytest
+        def test_it():
+            ours = {"compat", "compat_engine", "graph_mode", "tree_mode"}
+            assert not (ours | {"jax"}) & sys.modules.keys()
+            import compat
+            assert compat.MINE
+    """
+    shell.write(tests, "test_it.py", prelude=False)
+    assert run().status == 0
+    asked = run("--graph-mode=tree")
+    assert asked.status == pytest.ExitCode.USAGE_ERROR
+    assert "rename it or move it into a package" in asked.err
+
+
+@pytest.mark.parametrize(
+    ("marker", "registered", "passes"),
+    [
+        ("", "other", True),
+        ("('v1')", "graph_mode(version): mine", True),
+        ("('v1')", "other", False),
+    ],
+)
+def test_a_projects_own_marker_is_left_alone(shell, run, marker, registered, passes):
+    shell.write(f"[pytest]\nmarkers = {registered}", "pytest.ini", prelude=False)
+    tests = f"import pytest\n@pytest.mark.graph_mode{marker}\ndef test_it(): ..."
+    shell.write(tests, "test_it.py", prelude=False)
+    result = run()
+    assert ("1 passed" in result.out) == passes
+    assert ("marker takes some of" in result.out) != passes
+
+
+def test_a_projects_own_option_with_an_underscore_is_left_alone(shell, run):
+    option = "def pytest_addoption(parser): parser.addoption('--graph_mode', default='eager')"
+    shell.write(option, "conftest.py", prelude=False)
+    assert run().status == 0

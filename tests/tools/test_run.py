@@ -111,3 +111,51 @@ def test_what_would_not_run_as_meant_is_refused(shell, command, name, cause):
 def test_the_programs_arguments_are_its_own(shell, program):
     shell.write("import sys; print(*sys.argv[1:])", prelude=False)
     assert shell.compat("run", *program, "--mode", "-mx", "--", "y").out == "--mode -mx -- y\n"
+
+
+@pytest.mark.skipif(not hasattr(nnx, "jit_partial"), reason="needs Flax's jit_partial")
+@pytest.mark.parametrize("command", ["run", "audit"])
+def test_jit_partial_keeps_flaxs_argument_numbers(shell, command):
+    shell.write("""
+        f = lambda a, b, x, flag: x if flag else -x
+        assert nnx.jit_partial(f, Gain(), Gain(), static_argnums=2, graph=False)(1.0, False) == -1
+    """)
+    assert shell.compat(command, "main.py").status == 0
+
+
+@pytest.mark.skipif(not hasattr(nnx, "shard_map"), reason="needs Flax's shard_map")
+def test_shard_map_keeps_its_auto_axes(shell):
+    shell.write("""
+        mesh, P = jax.sharding.Mesh([jax.devices()[:1]], ("a", "b")), jax.sharding.PartitionSpec
+        f = nnx.shard_map(abs, mesh=mesh, in_specs=P("a"), out_specs=P("a"), auto=frozenset("b"))
+        assert nnx.jit(f)(-jnp.ones(2)).sum() == 2
+    """)
+    assert shell.compat("run", "main.py").status == 0
+
+
+CONTAINERS = """
+def rescale(batch):
+    batch["inputs"]["x"] /= 255
+def step(model, batch):
+    rescale(batch)
+    return {"z": model(batch["inputs"].pop("x")).sum(), "a": jnp.stack([*batch["extra"].values()])}
+batch = {"inputs": {"x": jnp.array(X * 255)}, "extra": {"b": 1.0, "a": 2.0}}
+for _ in range(2):
+    print(nnx.jit(step)(Gain(), batch), nnx.jit(donate_argnums=())(step)(Gain(), batch=batch))
+    print(nnx.cond(True, step, step, Gain(), batch), nnx.switch(0, [step], Gain(), batch))
+"""
+
+
+@pytest.mark.slow
+def test_plain_containers_are_passed_as_by_flax_and_stay_so_after_migrating(shell):
+    shell.write(CONTAINERS)
+    expected = shell.python("main.py")
+    assert expected.status == 0
+    assert shell.compat("run", "main.py").out == expected.out
+    audited = shell.audit(CONTAINERS)
+    assert audited.out.startswith(expected.out)
+    assert {verdict[3:] for verdict in audited.verdicts} == {("NC170", "NC305")}
+    assert "NC" not in shell.compat("migrate", "--audit", "audit.json", "main.py").out
+    audited = shell.compat("audit", "--output", "audit.json", "main.py")
+    assert audited.out.startswith(expected.out)
+    assert {verdict[3:] for verdict in audited.verdicts} == {()}

@@ -156,3 +156,57 @@ def test_flax_switches_are_held_on_in_graph_mode_and_never_turned_off(mode):
     with nnx.set_graph_mode(False), nnx.set_graph_updates(False):
         assert list(compat.jit(lambda: read())()) == [mode != "tree"] * 2
         assert read() == (False, False)
+
+
+def test_the_decorator_covers_each_step_of_a_generator_and_nothing_between():
+    now, seen = compat.set_graph_mode.current_value, []
+
+    @compat.set_graph_mode(False)
+    def steps():
+        try:
+            seen.append((yield now()))
+            with compat.set_graph_mode(True):
+                yield now()
+                yield now()
+            yield now()
+        finally:
+            seen.append(now())
+
+    running = steps()
+    assert (next(running), now(), running.send("sent")) == (False, True, True)
+    with compat.set_graph_mode(False):
+        assert (next(running), now()) == (True, False)
+    assert next(running) is False
+    running.close()
+    assert seen == ["sent", False] and now()
+
+
+def test_the_decorator_covers_an_async_generator():
+    now = compat.set_graph_mode.current_value
+
+    @compat.set_graph_mode(False)
+    async def steps():
+        yield now()
+        await asyncio.sleep(0)
+        yield now()
+
+    async def collect():
+        return [(inside, now()) async for inside in steps()]
+
+    assert asyncio.run(collect()) == [(False, True)] * 2
+
+
+def test_the_remedy_for_sown_values_works(narrow_mode):
+    def sow(m):
+        m.sow(nnx.Intermediate, "seen", m(1.0))
+
+    with refused(error=compat.StructureError, match=r"compat.pop\(model, nnx.Intermediate\)"):
+        compat.jit(sow)(Gain())
+    popped = compat.jit(lambda m: sow(m) or compat.pop(m, nnx.Intermediate))(Gain())
+    assert get(popped["seen"]) == (2,)
+
+
+def test_the_remedy_for_a_returned_state_works(narrow_mode):
+    with refused(error=compat.AliasError, match="copy=True"):
+        compat.jit(lambda m: nnx.State({"layer": {"w": m.w}}))(Gain())
+    assert get(compat.jit(lambda m: compat.state(m, copy=True))(Gain())["w"]) == 2

@@ -1,8 +1,12 @@
+import functools
+
 import jax.numpy as jnp
 import pytest
-from support import Box, Meter, Tied, X, close, get, put
+from flax import nnx
+from support import Box, Meter, Tied, X, close, get, put, refused
 
 import compat
+from compat._core.modes import Flags
 
 pytestmark = pytest.mark.usefixtures("mode")
 
@@ -53,3 +57,28 @@ def test_jit_partial_takes_options_and_has_stages():
     close(f("abc", X), 6 * X)
     close(f.lower("ab", X).compile()(X), 4 * X)
     assert get(model.calls) == 2
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, compat.split_rngs(splits=1), functools.partial])
+def test_the_keywords_of_cached_partial_set_the_mode(wrap):
+    step = wrap(compat.jit(lambda m: m(1.0)))
+    assert compat.cached_partial(step, Tied(3.0), graph=True)() == 9
+    edit = wrap(compat.jit(lambda m: setattr(m, "seen", True)))
+    compat.cached_partial(edit, model := Box(), graph=True, graph_updates=True)()
+    assert model.seen
+    with refused(error=compat.StructureError):
+        compat.cached_partial(edit, Box(), graph=True, graph_updates=False)()
+
+
+@pytest.mark.skipif(not hasattr(nnx, "cached_partial"), reason="this Flax lacks it")
+def test_flaxs_cached_partial_takes_our_jit():
+    def flaxs(f, model):
+        with Flags(True).mode().backend.flax_switches():
+            return nnx.cached_partial(compat.jit(f, graph=True, graph_updates=True), model)
+
+    model = Meter(3.0)
+    step = flaxs(Meter.__call__, model)
+    close([step(X), step(X)], [3 * X] * 2)
+    assert get(model.calls) == 2
+    with refused(model, error=compat.StructureError, match="compat.cached_partial"):
+        flaxs(lambda m: setattr(m, "seen", m(1.0)), model)()

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -103,3 +105,32 @@ def test_variable_is_no_prefix(mode):
 def test_hand_made_module_is_no_prefix_in_graph_mode(graph_mode):
     with pytest.raises(compat.PrefixError, match="prefix"):
         compat.vmap(lambda m: m.a, in_axes=(Box(a=0),))(Box(a=X))
+
+
+def test_a_filter_sees_the_first_path_to_a_variable_in_a_plain_dataclass():
+    @dataclasses.dataclass
+    class Pair:
+        a: object
+        b: object
+
+    shared = nnx.Param(X)
+    axes = compat.StateAxes({nnx.PathContains("a"): 0, ...: None})
+    close(
+        compat.vmap(lambda m: get(m.pair.a).sum(), in_axes=axes)(Box(pair=Pair(shared, shared))), X
+    )
+
+
+def test_two_modules_must_agree_about_a_variable_that_they_share(graph_mode):
+    shared = nnx.Param(jnp.ones((2, 2)))
+    first, second = Box(rows=shared), Box(columns=shared)
+    both = r"(?s)Inconsistent aliasing.*node\[0\].rows: 0.*node\[1\].columns: 1"
+    with refused(error=compat.AliasError, match=both):
+        compat.prefix((first, second), {nnx.PathContains("columns"): 1, ...: 0})
+    with refused(error=compat.AliasError, match=r"(?s)node\[0\].rows: 0.*node\[1\].rows: 1"):
+        compat.prefix((first, first), lambda path, _: path[0])
+
+
+def test_a_conflict_over_a_shared_module_names_both_paths(graph_mode):
+    layer = Box(inner=Gain(X))
+    with refused(error=compat.AliasError, match=r"(?s)student.inner.w: 0.*teacher.inner.w: None"):
+        compat.vmap(lambda student, teacher: None, in_axes=(0, None))(layer, layer)

@@ -149,3 +149,17 @@ def test_shared_stream_is_split_once(graph_mode):
     shapes = compat.split_rngs(splits=3)(lambda a, b: get(b.rngs.default.key).shape)
     assert shapes(Box(rngs=rngs), Box(rngs=rngs)) == (3,)
     assert get(rngs.default.count) == 1
+
+
+def test_a_stream_is_drawn_from_in_its_own_way():
+    class Skipping(nnx.RngStream):
+        def __call__(self):
+            super().__call__()
+            return jax.random.fold_in(super().__call__(), 7)
+
+    rngs, twin = nnx.Rngs(0), nnx.Rngs(0)
+    for each in (rngs, twin):
+        object.__setattr__(each.default, "__class__", Skipping)
+    split = compat.split_rngs(rngs, splits=2, graph=False)
+    assert bits(get(split.default.key)) == bits(jax.random.split(twin.default(), 2))
+    assert contents(rngs) == contents(twin)

@@ -139,3 +139,16 @@ def test_misuse_is_explained(step, options, match):
     model = Meter()
     with refused(model, error=(ValueError, TypeError), match=match):
         compat.scan(step, **options)(model, X)
+
+
+def test_a_subclass_of_state_axes_draws_as_its_base_does():
+    class Axes(nnx.StateAxes):
+        pass
+
+    def draws(cls):
+        step = compat.scan(
+            lambda rngs, _: jax.random.uniform(rngs()), in_axes=(cls({...: None}), 0), out_axes=0
+        )
+        return step(nnx.Rngs(0), X).tolist()
+
+    assert draws(Axes) == draws(nnx.StateAxes)

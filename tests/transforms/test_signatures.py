@@ -3,7 +3,6 @@
 import inspect
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -76,6 +75,8 @@ def test_transforms_work_on_methods(name, mode):
 
 TYPED = """
 import compat
+from flax import nnx
+from typing_extensions import assert_type
 
 def step(x: int, *, name: str = "") -> float:
     return 1.0
@@ -101,6 +102,30 @@ compat.grad(step, argnum=0)  # wrong
 Model().run("a")  # wrong
 bad: str = compat.jit(step)(1)  # wrong
 compat.jitt  # wrong
+
+layer = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+assert_type(compat.merge(*compat.split(layer)), nnx.Linear)
+graphdef, params, rest = compat.split(layer, nnx.Param, ...)
+assert_type(compat.merge(graphdef, params, rest), nnx.Linear)
+assert_type(nnx.merge(compat.graphdef(layer), compat.state(layer)), nnx.Linear)
+assert_type(compat.eval_shape(lambda: layer), nnx.Linear)
+assert_type(compat.value_and_grad(step)(1)[0], float)
+assert_type(compat.value_and_grad(argnums=0)(step)(1)[0], float)
+assert_type(compat.split_rngs(splits=2)(step)(1), float)
+assert_type(compat.shard_map(in_specs=(), out_specs=())(step)(1), float)
+assert_type(compat.AliasError("why"), compat.AliasError)
+assert_type(compat.with_rngs(layer, split=2), nnx.Linear)
+assert_type(compat.data([1]), list[int])
+optimizer: compat.Optimizer[nnx.Linear]
+compat.jit(fun=step, keep_unused=True)
+compat.grad(f=step)
+compat.vmap(step, in_axis=0)  # wrong
+compat.vmap(in_axis=0)  # wrong
+compat.pmap(step, in_axis=0)  # wrong
+compat.jit(step, static_argnum=0)  # wrong
+compat.jit_partial(step, 1, donate_argnum=0)  # wrong
+compat.remat(step, polcy=None)  # wrong
+compat.make_jaxpr(step, return_shapes=True)  # wrong
 """
 
 
@@ -108,14 +133,43 @@ compat.jitt  # wrong
 def test_type_checkers_see_the_users_signature(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "user.py").write_text(TYPED)
-    # Only our own annotations matter here, and reading JAX's takes many times longer.
-    for package in ("compat", "graph_mode", "tree_mode"):
-        (tmp_path / package).symlink_to(Path(compat.__file__).parents[1] / package)
-    (tmp_path / "mypy.ini").write_text(
-        "[mypy]\nfollow_imports = silent\nno_site_packages = True\nignore_missing_imports = True\n"
-    )
-    command = [sys.executable, "-m", "mypy", "user.py"]
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "user.py"]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     found = {int(line.split(":")[1]) for line in output.splitlines() if ": error:" in line}
     lines = enumerate(TYPED.splitlines(), 1)
     assert found == {number for number, line in lines if line.endswith("# wrong")}, output
+
+
+@pytest.mark.parametrize(
+    "name", [*DECORATORS, "custom_jvp", "jacfwd", "jacrev", "hessian", "pmap", "checkify", "to_jax"]
+)
+def test_a_keyword_that_cannot_be_passed_on_is_refused(name):
+    with pytest.raises(compat.UnsupportedError, match="nonsense"):
+        getattr(compat, name)(abs, nonsense=1)(X)
+
+
+@pytest.mark.parametrize("name", ["grad", "value_and_grad"])
+@pytest.mark.parametrize("has_aux", [False, True])
+@pytest.mark.skipif("with_logs" not in inspect.signature(jax.grad).parameters, reason="too old")
+def test_with_logs_has_the_form_of_jaxs(name, has_aux):
+    def f(x):
+        return (x * x, x) if has_aux else x * x
+
+    ours, theirs = (getattr(lib, name)(f, has_aux=has_aux, with_logs=True) for lib in (compat, jax))
+    assert ours(3.0) == theirs(3.0)
+
+
+@pytest.mark.parametrize("name", DECORATORS)
+def test_the_attributes_of_the_function_are_kept(name):
+    def f(x):
+        return x
+
+    f.tag = 3
+    assert getattr(compat, name)(compat.jit(f)).tag == 3
+
+
+def test_the_remedy_depends_on_where_the_value_is_and_not_on_its_name():
+    with pytest.raises(compat.ArgumentError, match="static"):
+        compat.jit(lambda results_dir: 0)("abc")
+    with pytest.raises(compat.ArgumentError, match="Leave it out"):
+        compat.jit(lambda: "abc")()

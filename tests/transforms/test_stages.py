@@ -2,9 +2,10 @@
 
 import jax
 import pytest
-from support import Gain, Meter, X, close, get, refused
+from support import Gain, Meter, X, close, get, put, refused
 
 import compat
+from compat_engine.adapters.jax_adapter import typeof
 
 pytestmark = pytest.mark.usefixtures("mode")
 
@@ -72,3 +73,29 @@ def test_lowering_and_calling_share_one_trace():
     f.lower(Meter())
     f(Meter())
     assert len(traces) == 1
+
+
+class Described:
+    shape, dtype = (3,), X.dtype
+
+
+@pytest.mark.parametrize("describe", [typeof, lambda _: Described()])
+def test_anything_with_a_shape_and_a_type_can_be_traced(describe):
+    model, x = Gain(), describe(X)
+    assert compat.eval_shape(forward, model, x).shape == (3,)
+    assert compat.make_jaxpr(forward)(model, x).out_avals[0].shape == (3,)
+    close(compat.jit(forward).lower(model, x).compile()(model, X), 2 * X)
+
+
+def test_a_variable_may_hold_a_type_in_place_of_its_array():
+    model = Gain()
+    put(model.w, typeof(X))
+    assert compat.eval_shape(forward, model, 1.0).shape == (3,)
+
+
+def test_the_stages_give_their_jax_stages_and_layouts():
+    lowered = compat.jit(forward).lower(Gain(), X)
+    compiled = lowered.compile()
+    assert isinstance(lowered.lowered, jax.stages.Lowered)
+    assert isinstance(compiled.compiled, jax.stages.Compiled)
+    assert isinstance(compiled.input_layouts[0][0], Gain)

@@ -80,3 +80,19 @@ def test_jvp_refuses_tangents_that_do_not_fit(mode, tangents):
     model = Meter()
     with refused(model):
         compat.jvp(f, (model, X), tangents())
+
+
+@pytest.mark.parametrize("tangent", [jnp.ones(3), jnp.ones(3, int)])
+def test_a_tangent_for_an_integer_is_refused(tangent):
+    with refused(error=compat.ArgumentError, match=r"`x` is .* int32"):
+        compat.jvp(lambda x: x * 2.0, (jnp.arange(3),), (tangent,))
+    for zero in (None, np.zeros(3, jax.dtypes.float0)):
+        close(compat.jvp(lambda x, y: x * y, (jnp.arange(3), 1.0), (zero, 1.0))[1], jnp.arange(3))
+
+
+def test_a_counter_may_have_float_zeros_for_a_tangent(mode):
+    model = Meter(3.0)
+    zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), compat.state(model))
+    close(compat.jvp(Meter.__call__, (model, X), (zeros, X))[1], 3 * X)
+    with refused(model, error=compat.ArgumentError, match="calls"):
+        compat.jvp(Meter.__call__, (model, X), (jax.tree.map(jnp.ones_like, zeros), X))

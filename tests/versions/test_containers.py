@@ -214,3 +214,21 @@ def test_data_declares_a_dataclass_field():
 
     assert Stack().layers == []
     assert state_paths(Stack([Gain()])) == [("layers", 0, "w")]
+
+
+def test_a_refused_deletion_leaves_the_attribute_in_the_state():
+    model = Box(kept=nnx.Param(1.0))
+    with pytest.raises(compat.StructureError):
+        compat.jit(lambda model: delattr(model, "kept"), graph=False)(model)
+    assert list(nnx.state(model)) == ["kept"]
+    if hasattr(nnx, "Pytree"):
+        assert jax.tree.leaves(model) == [1.0]
+
+
+@pytest.mark.parametrize("view", ["keys", "values", "items"])
+def test_the_views_of_a_dict_are_reversible_and_live(view):
+    plain, ours = {"z": 1, "a": 2}, compat.Dict(z=1, a=2)
+    expected, got = getattr(plain, view)(), getattr(ours, view)()
+    for edited in (plain, ours):
+        edited.update(m=3, z=4)
+    assert list(reversed(got)) == list(reversed(expected))

@@ -1,13 +1,13 @@
-import ast
-import importlib
 import inspect
-from pathlib import Path
+import pickle
+import traceback
 
 import pytest
 from flax import nnx
 from support import Meter, contents
 
 import compat
+import tree_mode.errors
 from compat._tools import api_names
 
 
@@ -19,6 +19,7 @@ def test_every_name_of_flaxs_legacy_namespace_has_a_counterpart():
 
 def test_every_name_that_the_tools_write_exists():
     assert api_names.FUNCTIONS | {"Optimizer", "List", "Dict", "data"} <= set(compat.__all__)
+    assert api_names.OLD_OPTIMIZER in compat.__all__
 
 
 @pytest.mark.parametrize("name", sorted(api_names.GRAPH_FUNCTIONS))
@@ -30,13 +31,13 @@ def test_a_graph_function_takes_graph_and_flaxs_keywords(name):
         assert {p.name for p in theirs if p.default is not p.empty} <= ours.keys()
 
 
-def test_type_checkers_see_the_names_that_load_at_run_time():
-    tree = ast.parse(Path(compat.__file__).read_text())
-    block = next(node for node in tree.body if isinstance(node, ast.If))
-    declared = {alias.asname: line.module for line in block.body for alias in line.names}
-    assert sorted(declared) == compat.__all__
-    for name, module in declared.items():
-        assert getattr(compat, name) is getattr(importlib.import_module(module), name)
+@pytest.mark.parametrize("name", [n for n in compat.__all__ if n.endswith(("Error", "Warning"))])
+def test_errors_show_under_their_public_name(name):
+    error = getattr(compat, name)("why")
+    assert traceback.format_exception_only(error) == [f"compat.{name}: why\n"]
+    assert type(pickle.loads(pickle.dumps(error))) is type(error)
+    if name != "CapturedWriteError":
+        assert getattr(tree_mode.errors, name) is type(error)
 
 
 def test_the_graph_functions_work_while_they_stand_in_for_flaxs(monkeypatch):

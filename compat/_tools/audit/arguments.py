@@ -6,15 +6,15 @@ from typing import Any
 from compat._core.callee import Cache
 from compat._tools.audit import diagnosis
 from compat._tools.audit.attributes import AttributeWatcher
-from compat._tools.audit.frames import Spot
 from compat._tools.audit.journal import Calls, Journal, Observation, Use
 from compat._tools.codes import Code
-from tree_mode import kinds
-from tree_mode.changes import Changes
-from tree_mode.errors import CompatError
-from tree_mode.layout import ARGUMENT, Flat
-from tree_mode.plan import Planner
-from tree_mode.rebuild import rebuild_below
+from compat._tools.frames import Spot
+from compat_engine.changes.changes import Changes
+from compat_engine.errors import CompatError
+from compat_engine.objects import kinds
+from compat_engine.objects.layout import ARGUMENT, Flat
+from compat_engine.objects.rebuild import rebuild_below
+from compat_engine.plan.planner import Planner
 
 
 class ArgumentWatcher:
@@ -42,7 +42,7 @@ class ArgumentWatcher:
         for index, models in diagnosis.held_models(layout):
             origins = self.origins(flat.objects[index].tx) & self._journal.optimizers.keys()
             calls.optimizers |= origins
-            comes_first = any(index in diagnosis.ancestors(layout, model) for model in models)
+            comes_first = any(index in layout.ancestors(model) for model in models)
             if not repeated.issuperset(models) or (keeps_paths and comes_first):
                 for origin in origins:
                     self._journal.optimizers[origin].uses[Use(spot, "carrier")] = []

@@ -10,13 +10,15 @@ from typing import Any, TypeVar
 
 import libcst as cst
 
+from compat import __version__
 from compat._tools import report
 from compat._tools.api_names import MODELESS_FUNCTIONS, OPTIMIZER, TRANSFORMS
-from compat._tools.audit.frames import Spot
-from compat._tools.audit.journal import Calls, Journal, Observation
-from compat._tools.audit.locating import File
+from compat._tools.audit.journal import Calls, Hazard, Journal, Observation
+from compat._tools.audit.locating import File, report_name
+from compat._tools.audit.unbuilt_classes import UnbuiltClasses
 from compat._tools.codes import Code
-from compat._tools.report import Finding, Location, Mode
+from compat._tools.frames import Spot
+from compat._tools.report import Finding, Location, ModeName
 from compat._tools.sites import Form
 
 LocationT = TypeVar("LocationT", bound=Location)
@@ -34,17 +36,24 @@ class Assembly:
     def __init__(self, journal: Journal, root: Path, started: float) -> None:
         self._journal, self._root = journal, root
         spots = [
-            *(spot for spot, _ in (*journal.calls, *journal.rng_layers)),
+            *(spot for spot, _ in (*journal.calls, *journal.rng_layers, *journal.variable_uses)),
             *(container.spot for container in journal.containers),
             *(use.spot for optimizer in journal.optimizers.values() for use in optimizer.uses),
         ]
         recorded = {spot.path for spot in spots}
-        paths = sorted(recorded | journal.files)
+        lines = {h.path for h in journal.hazards} | {spot.path for spot in journal.stable_saves}
+        paths = sorted(recorded | journal.files | lines)
         self.files = {path: File(path, root, started, path in recorded) for path in paths}
 
     def build(self, command: list[str], *, completed: bool) -> report.Report:
         ran = self._calls_by_site()
         records = [self._record(*key, calls) for key, calls in ran.items()]
+        unbuilt = UnbuiltClasses(self._journal.module_classes, self.files, self._root)
+        hazards = [*self._journal.hazards, *unbuilt.hazards()]
+        files = {f.name: report.FileRecord(sha256=f.sha256) for f in self.files.values()}
+        for path in sorted({hazard.path for hazard in hazards} - self.files.keys()):
+            record = report.FileRecord(sha256=unbuilt.sha256(path), loaded=False)
+            files[report_name(path, self._root)] = record
         return report.Report(
             sites=_in_order(r for r in records if isinstance(r, report.Site)),
             graph_calls=_in_order(r for r in records if isinstance(r, report.GraphCall)),
@@ -56,17 +65,40 @@ class Assembly:
                 for spot, name in self._journal.rng_layers
                 for location in self.files[spot.path].attributes_at(spot, name, called=True)
             ),
-            files={f.name: report.FileRecord(sha256=f.sha256) for f in self.files.values()},
+            variable_uses=_in_order(
+                {
+                    report.VariableUse(**_fields(self.files[spot.path].line(spot)), metadata=name)
+                    for spot, name in self._journal.variable_uses
+                }
+            ),
+            hazards=_in_order(map(self._hazard, hazards)),
+            stable_saves=_in_order(
+                {
+                    Location(file=report_name(spot.path, self._root), line=spot.line)
+                    for spot in self._journal.stable_saves
+                }
+            ),
+            files=files,
             root=str(self._root),
             environment=report.Environment(
                 python=platform.python_version(),
                 flax=metadata.version("flax"),
                 jax=metadata.version("jax"),
-                compat=metadata.version("nnx-compat"),
+                compat=__version__,
                 flax_copies_state=self._journal.flax_copies_state,
             ),
             command=command,
             completed=completed,
+        )
+
+    def _hazard(self, seen: Hazard) -> report.Hazard:
+        return report.Hazard(
+            file=report_name(seen.path, self._root),
+            line=seen.line,
+            code=seen.code.id,
+            message=seen.message or seen.code.meaning,
+            paths=list(seen.paths),
+            fix=seen.fix or seen.code.fix,
         )
 
     def _all_sites(self) -> Iterator[report.IdleSite]:
@@ -168,7 +200,7 @@ def _key(site: report.IdleSite) -> tuple[Location, str]:
 
 def _findings(observations: list[Observation]) -> list[Finding]:
     """One for each cause, the most blocking first."""
-    groups: dict[tuple[Mode, str, str], list[Observation]] = defaultdict(list)
+    groups: dict[tuple[ModeName, str, str], list[Observation]] = defaultdict(list)
     for seen in observations:
         groups[seen.needs, seen.code.id, seen.message or seen.code.meaning].append(seen)
     return [

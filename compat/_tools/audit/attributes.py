@@ -1,17 +1,27 @@
 """Watch modules being built, for the attributes that a later Flax treats differently."""
 
+import contextlib
+import functools
+import inspect
+import os
+import re
 import sys
 from collections import defaultdict
+from contextlib import ExitStack
+from types import FrameType
 from typing import Any, Literal
 
-from compat._tools.audit import frames
-from compat._tools.audit.frames import Spot
+from compat._core import own_code
+from compat._tools import frames
+from compat._tools.audit.built_classes import ClassWatcher
 from compat._tools.audit.journal import Container, Journal
+from compat._tools.frames import Spot
 from compat._tools.stand_ins import is_internal
-from tree_mode import flax_adapter, kinds
-from tree_mode.errors import CompatError
-from tree_mode.layout import ATTRIBUTE
-from tree_mode.walk import walk
+from compat_engine.adapters import flax_adapter
+from compat_engine.errors import CompatError
+from compat_engine.objects import kinds
+from compat_engine.objects.layout import ATTRIBUTE
+from compat_engine.objects.walk import walk
 
 nnx, Node = flax_adapter.nnx, flax_adapter.Node
 _PLAIN = (list, tuple, dict)
@@ -23,10 +33,12 @@ class AttributeWatcher:
         self._assignments: dict[type, set[tuple[str, type, Spot]]] = defaultdict(set)
         """For each class: where which attribute was given None, or which type of container."""
 
-    def install(self) -> None:
+    def install(self, running: ExitStack) -> None:
         if hasattr(nnx, "List"):  # this Flax refuses plain containers itself
             return
         assign, construct = Node.__setattr__, type(Node).__call__
+        classes = ClassWatcher(self._journal)
+        running.callback(classes.note_defined)
 
         def watched_assign(node: Any, name: str, value: Any) -> None:
             old = vars(node).get(name, value)
@@ -42,21 +54,37 @@ class AttributeWatcher:
                     self._journal.containers.add(Container(at, type(node).__name__, name, "other"))
             if value is None or isinstance(value, _PLAIN):
                 is_generated = caller.f_code.co_filename == "<string>"  # by `dataclass`
-                if spot := frames.nearest_spot(caller) if is_generated else frames.spot_of(caller):
+                spot = frames.spot_of(caller)
+                if is_generated:
+                    spot = _field_spot(node.__class__, name) or frames.nearest_spot(caller)
+                if spot:
                     self._assignments[type(node)].add((name, type(value), spot))
                     self._inspect_attribute(node, name)
 
         def watched_construct(cls: type, /, *args: Any, **kwargs: Any) -> Any:
             node = construct(cls, *args, **kwargs)
+            classes.note_built(cls)
             self.inspect(node)
-            rngs = vars(node).get("rngs")
-            is_flax_layer = cls.__module__.startswith("flax.nnx.nn.")
-            if is_flax_layer and isinstance(rngs, nnx.Rngs) and rngs is kwargs.get("rngs"):
-                spot = frames.spot_of(sys._getframe(1))
-                self._journal.rng_layers.update([(spot, cls.__name__)] if spot else [])
+            if isinstance(vars(node).get("rngs"), nnx.Rngs):
+                self._record_layer(cls, sys._getframe(1))
             return node
 
         Node.__setattr__, type(Node).__call__ = watched_assign, watched_construct
+
+    def _record_layer(self, cls: type, caller: FrameType) -> None:
+        """Of a subclass in the user's files, the source tells all."""
+        layer = next((c for c in cls.__mro__ if _is_flax_layer(c)), None)
+        if layer is None or not (spot := frames.nearest_spot(caller)):
+            return
+        if cls is layer:
+            module, file = caller.f_globals.get("__name__"), caller.f_code.co_filename
+        else:
+            module = next(c for c in cls.__mro__ if layer in c.__bases__).__module__
+            file = getattr(sys.modules.get(module), "__file__", None) or ""
+            if not file or frames.is_users(file) or own_code.is_our_file(file):
+                return
+        name = cls.__name__ if frames.is_users(file) else f"{cls.__name__} in {module}"
+        self._journal.rng_layers.add((spot, name))
 
     def inspect(self, node: Any) -> None:
         """A container may be filled long after it was assigned."""
@@ -74,6 +102,23 @@ class AttributeWatcher:
         for attribute, cls, spot in list(self._assignments[type(node)]):
             if (attribute, cls) == (name, assigned):
                 self._journal.containers.add(Container(spot, type(node).__name__, name, kind))
+
+
+@functools.lru_cache(maxsize=4096)
+def _field_spot(cls: type, name: str) -> Spot | None:
+    """The line that declares a dataclass's field."""
+    owner = next((c for c in cls.__mro__ if name in inspect.get_annotations(c)), object)
+    with contextlib.suppress(OSError, TypeError):
+        path = inspect.getfile(owner)
+        lines, first = inspect.getsourcelines(owner)
+        for number, line in enumerate(lines, first):
+            if frames.is_users(path) and re.match(rf"\s+{name}\s*:", line):
+                return Spot(os.path.realpath(path), number, None)
+    return None
+
+
+def _is_flax_layer(cls: type) -> bool:
+    return cls.__module__.startswith("flax.nnx.nn.") and cls.__name__ != "RNNCellBase"
 
 
 def _holds_state(value: Any) -> bool:

@@ -1,21 +1,25 @@
 """What a narrower mode would refuse in a call's arguments and changes, and why."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
+from compat._shims.old_optimizer import OldOptimizer
 from compat._tools.audit.journal import Observation
 from compat._tools.codes import Code
-from tree_mode import aliases, flax_adapter, jax_adapter, kinds
-from tree_mode.changes import Changes, EditedKey, structure_updates
-from tree_mode.layout import PLAIN, Flat, Layout
-from tree_mode.prefixes import Prefix
+from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.changes.changes import Changes, EditedKey
+from compat_engine.objects import kinds
+from compat_engine.objects.layout import PLAIN, Flat, Layout
+from compat_engine.prefixes.specs import Prefix
+from tree_mode import no_aliases
+from tree_mode.no_structure_updates import replaced_variables, structure_updates
 
 nnx = flax_adapter.nnx
 
 
 def of_arguments(flat: Flat) -> Iterator[Observation]:
     layout = flat.layout
-    yield from _sharing(layout, aliases.shared(layout))
+    yield from _sharing(layout, no_aliases.shared(layout))
     for index, entry in enumerate(layout.entries):
         if entry.kind is kinds.MODULE and not _stays_a_pytree(flat.objects[index]):
             fix = f"derive {entry.cls.__name__} from nnx.Module, without pytree=False"
@@ -38,17 +42,16 @@ def of_changes(changes: Changes) -> Iterator[Observation]:
         yield from (_edit(changes, key) for key in keys)
         if not keys:
             yield Observation(Code.STATIC_WRITE, "legacy", (before.name(index),))
-    for index in changes.renewed:
-        if before.entries[index].kind in kinds.VARIABLES and not _is_in_state(before, index):
-            yield Observation(Code.REPLACED_ATTRIBUTE, "legacy", (before.name(index),))
-    for alias in _without_optimizers(changes.after, aliases.returned_inputs(changes)):
+    for index in replaced_variables(changes):
+        yield Observation(Code.REPLACED_ATTRIBUTE, "legacy", (before.name(index),))
+    for alias in no_aliases.returned_inputs(changes):
         fix = f"leave `{alias.paths[0]}` out of the result: the caller's object is updated in place"
         is_returned = any(_root(path) == "result" for path in alias.paths)
         if is_returned:  # Otherwise it was stored somewhere, which is an edit.
             yield Observation(Code.RETURNED_INPUT, "legacy", tuple(alias.paths), fix)
         elif not list(structure_updates(changes)):
             yield Observation(Code.REPLACED_ATTRIBUTE, "legacy", tuple(alias.paths))
-    yield from _sharing(changes.after, aliases.shared_outputs(changes))
+    yield from _sharing(changes.after, no_aliases.shared_outputs(changes))
 
 
 def of_prefixes(prefixes: Sequence[Prefix]) -> Iterator[Observation]:
@@ -64,11 +67,14 @@ def of_prefixes(prefixes: Sequence[Prefix]) -> Iterator[Observation]:
 def held_models(layout: Layout) -> Iterator[tuple[int, list[int]]]:
     """Each Flax 0.10 optimizer, with the modules that it holds as its model."""
     for index, entry in enumerate(layout.entries):
-        if issubclass(entry.cls, nnx.Optimizer) and "model" in entry.keys:
+        is_flaxs = issubclass(entry.cls, nnx.Optimizer) and not issubclass(entry.cls, OldOptimizer)
+        if is_flaxs and "model" in entry.keys:
             yield index, list(layout.outermost_nodes(entry.slots[entry.keys.index("model")]))
 
 
-def _without_optimizers(layout: Layout, found: list[aliases.Alias]) -> Iterator[aliases.Alias]:
+def _without_optimizers(
+    layout: Layout, found: list[no_aliases.Alias]
+) -> Iterator[no_aliases.Alias]:
     """An old optimizer's reference to its model goes away in the migration."""
     held = list(held_models(layout)) if found and not flax_adapter.STATE_HOLDS_VARIABLES else []
     for alias in found:
@@ -86,7 +92,7 @@ def _root(path: str) -> str:
     return re.split(r"[.\[]", path)[0]
 
 
-def _sharing(layout: Layout, found: list[aliases.Alias]) -> Iterator[Observation]:
+def _sharing(layout: Layout, found: list[no_aliases.Alias]) -> Iterator[Observation]:
     for index, _, paths in _without_optimizers(layout, found):
         first, last = paths[0], paths[-1]
         if issubclass(layout.entries[index].cls, (nnx.Rngs, nnx.RngStream, nnx.RngState)):
@@ -122,15 +128,6 @@ def _is_sown(layout: Layout, index: int) -> bool:
         return False
     holds_tuple = entry.slots[0] >= 0 and layout.entries[entry.slots[0]].kind is kinds.TUPLE
     return holds_tuple or issubclass(entry.cls, nnx.Intermediate)
-
-
-def ancestors(layout: Layout, index: int) -> Iterable[int]:
-    while (index := layout.places[index][0]) >= 0:
-        yield index
-
-
-def _is_in_state(layout: Layout, index: int) -> bool:
-    return any(layout.entries[above].cls is nnx.State for above in ancestors(layout, index))
 
 
 def _stays_a_pytree(node: object) -> bool:

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from compat._core.boundary import Outcome
-from compat._tools.audit.diagnosis import ancestors
 from compat._tools.audit.journal import Observation
 from compat._tools.codes import Code
-from tree_mode import kinds
-from tree_mode.prefixes import ANY
+from compat._tools.flax_options import PLAIN_CONTAINER
+from compat_engine.adapters import flax_adapter
+from compat_engine.objects import kinds
+from compat_engine.prefixes.specs import ANY
 
 _LOOPS = ("scan", "while_loop", "fori_loop")
 """For these, a new value in a plain container is the next carry."""
@@ -26,18 +27,23 @@ def find(transform: str, outcome: Outcome) -> Iterator[Observation]:
         return Observation(Code.DROPPED_WRITE, "tree", (layout.name(index),), message=message)
 
     def is_in_plain_container(index: int) -> bool:
-        holders = [layout.entries[above] for above in (index, *ancestors(layout, index))]
+        holders = [layout.entries[above] for above in (index, *layout.ancestors(index))]
         return not any(holder.kind.is_node for holder in holders)
+
+    def plain(index: int) -> Observation:
+        classes = (layout.entries[above].cls for above in (index, *layout.ancestors(index)))
+        is_state = any(map(flax_adapter.is_state_leaf_class, classes))
+        return dropped(index, "a leaf of a State" if is_state else PLAIN_CONTAINER)
 
     for index in changes.writes:
         spec = outcome.prefixes.specs[index] if outcome.prefixes else ANY
         if transform == "scan" and spec is None:
             yield dropped(index, "broadcast state")
         elif transform not in _LOOPS and is_in_plain_container(index):
-            yield dropped(index, "a plain list or dict")
+            yield plain(index)
     for index in changes.edits:
         if is_in_plain_container(index):
-            yield dropped(index, "a plain list or dict")
+            yield plain(index)
         elif transform == "jit" and layout.entries[index].kind in kinds.VARIABLES:
             old, new = layout.entries[index], changes.after.entries[index]
             if old.kind.tag(old.aux, old.keys) != new.kind.tag(new.aux, new.keys):

@@ -6,8 +6,9 @@ from typing import Any
 from compat._tools.audit.journal import Observation
 from compat._tools.codes import Code
 from compat._tools.report import GradFacts
-from tree_mode import flax_adapter, kinds
-from tree_mode.layout import Flat, Layout
+from compat_engine.adapters import flax_adapter
+from compat_engine.objects import kinds
+from compat_engine.objects.layout import Flat, Layout
 
 nnx = flax_adapter.nnx
 UNCHANGED = GradFacts(modules=False)

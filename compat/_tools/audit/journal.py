@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from compat._tools.audit.frames import Spot
 from compat._tools.codes import Code
-from compat._tools.report import GradFacts, Mode
+from compat._tools.frames import Spot
+from compat._tools.report import GradFacts, ModeName
 
 
 class Observation(NamedTuple):
     code: Code
-    needs: Mode
+    needs: ModeName
     paths: tuple[str, ...] = ()
     fix: str = ""
     message: str = ""
@@ -53,12 +53,35 @@ class Container(NamedTuple):
     kind: Literal["list", "dict", "other"]
 
 
+class Hazard(NamedTuple):
+    """As in `report.Hazard`."""
+
+    path: str
+    line: int
+    code: Code
+    message: str = ""
+    fix: str = ""
+    paths: tuple[str, ...] = ()
+
+
+class ClassName(NamedTuple):
+    path: str
+    qualified: str
+
+
 @dataclass
 class Journal:
     calls: dict[tuple[Spot, str], Calls] = field(default_factory=lambda: defaultdict(Calls))
     optimizers: dict[Spot, OldOptimizer] = field(default_factory=lambda: defaultdict(OldOptimizer))
     containers: set[Container] = field(default_factory=set)
     rng_layers: set[tuple[Spot, str]] = field(default_factory=set)
+    variable_uses: set[tuple[Spot, str]] = field(default_factory=set)
+    """As in `report.VariableUse`."""
+    hazards: set[Hazard] = field(default_factory=set)
+    stable_saves: set[Spot] = field(default_factory=set)
+    module_classes: dict[ClassName, bool] | None = None
+    """The user's that were defined, and whether each was built, be it as a base. None if this
+    Flax refuses plain containers itself."""
     files: set[str] = field(default_factory=set)
     """The user's files that the program loaded."""
     flax_copies_state: bool = False

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import libcst as cst
 
+from compat._tools import inference
 from compat._tools.api_names import FUNCTIONS, OPTIMIZER
-from compat._tools.audit.frames import Spot
-from compat._tools.migrate import inference
-from compat._tools.migrate.optimizer_uses import last_name
+from compat._tools.frames import Spot
+from compat._tools.inference import last_name
 from compat._tools.report import Location, content_hash
 from compat._tools.sites import Form, SourceSite, find_sites
 from compat._tools.source import Source, SourceError, decode
@@ -22,12 +22,16 @@ _MENTIONS = [
 """A file without both has no site, and is spared the parsing."""
 
 
+def report_name(path: str, root: Path) -> str:
+    is_near = Path(path).drive == root.drive
+    return Path(os.path.relpath(path, root) if is_near else path).as_posix()
+
+
 class File:
     """One of the user's files, as it is when the program ends."""
 
     def __init__(self, path: str, root: Path, started: float, has_records: bool) -> None:
-        is_near = Path(path).drive == root.drive
-        self.name = Path(os.path.relpath(path, root) if is_near else path).as_posix()
+        self.name = report_name(path, root)
         self.sha256, self.problem = "", ""
         self.source: Source | None = None
         try:

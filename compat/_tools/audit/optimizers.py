@@ -7,35 +7,46 @@ from collections.abc import Iterator
 from types import FrameType, ModuleType
 from typing import Any, Literal
 
+from compat._tools import frames
 from compat._tools.api_names import OPTIMIZER
-from compat._tools.audit import frames
 from compat._tools.audit.arguments import ArgumentWatcher
 from compat._tools.audit.journal import Journal, Use
+from compat._tools.frames import Spot
 from compat._tools.stand_ins import is_internal
+from compat_engine.adapters import flax_adapter
 
 
 class OptimizerWatcher:
     def __init__(self, journal: Journal, arguments: ArgumentWatcher) -> None:
         self._journal, self._arguments = journal, arguments
 
-    def install(self, cls: Any) -> None:
+    def made(self, optimizer: Any, model: object) -> Spot | None:
+        """Returns where it was made, if that is in the user's code."""
+        frame = frames.outside_flax(sys._getframe())
+        while frame and frame.f_locals.get("self") is optimizer:  # a subclass's `__init__`
+            frame = frames.outside_flax(frame.f_back)
+        if spot := frames.spot_of(frame):
+            self._arguments.origins(optimizer.tx).add(spot)
+            calls = self._journal.calls[spot, OPTIMIZER]
+            calls.count += 1
+            self._arguments.see_node(spot, calls, model, "model")
+        return spot
+
+    def updating(self, optimizer: Any, model: object) -> None:
+        for spot in self._arguments.origins(optimizer.tx):
+            self._arguments.see_node(spot, self._journal.calls[spot, OPTIMIZER], model, "model")
+
+    def wrap_flax_optimizer(self) -> None:
+        cls = flax_adapter.nnx.Optimizer
         initialize, update = cls.__init__, cls.update
         holds_model = "model" not in inspect.signature(update).parameters
 
         @functools.wraps(initialize)
         def watched_initialize(optimizer: Any, model: Any, *args: Any, **kwargs: Any) -> None:
             initialize(optimizer, model, *args, **kwargs)
-            frame = frames.outside_flax(sys._getframe(1))
-            while frame and frame.f_locals.get("self") is optimizer:  # a subclass's `__init__`
-                frame = frames.outside_flax(frame.f_back)
-            if spot := frames.spot_of(frame):
-                self._arguments.origins(optimizer.tx).add(spot)
-                calls = self._journal.calls[spot, OPTIMIZER]
-                calls.count += 1
-                self._arguments.see_node(spot, calls, model, "model")
-                if holds_model:
-                    subclass = None if type(optimizer) is cls else type(optimizer).__name__
-                    self._journal.optimizers[spot].subclass = subclass
+            if (spot := self.made(optimizer, model)) and holds_model:
+                subclass = None if type(optimizer) is cls else type(optimizer).__name__
+                self._journal.optimizers[spot].subclass = subclass
 
         @functools.wraps(update)
         def watched_update(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -44,8 +55,7 @@ class OptimizerWatcher:
                 self._used(optimizer, "update", sys._getframe(1))
             else:
                 model = args[0] if args else kwargs.get("model")
-            for spot in self._arguments.origins(optimizer.tx):
-                self._arguments.see_node(spot, self._journal.calls[spot, OPTIMIZER], model, "model")
+            self.updating(optimizer, model)
             return update(optimizer, *args, **kwargs)
 
         cls.__init__, cls.update = watched_initialize, watched_update

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from compat._tools.api_names import TRANSFORMS
 from compat._tools.codes import Code
-from compat._tools.migrate.output import count, say
+from compat._tools.output import count, say
 from compat._tools.report import MODES, Finding, Location, Report, Site
 
 _SHOWN_PATHS = 4
@@ -53,7 +53,9 @@ def print_text(report: Report) -> None:
             show(f"  {location.file}:{location.line}  {title}")
             for finding in findings:
                 show(f"    {_describe(finding)}")
-                if (key := (finding.code, finding.message, finding.fix)) not in explained:
+                # Each of these names its own class, and there may be many.
+                message = "" if finding.code == Code.UNBUILT_CLASS.id else finding.message
+                if (key := (finding.code, message, finding.fix)) not in explained:
                     show(f"      Fix: {finding.fix}", "dim")
                 explained.add(key)
     show("")
@@ -129,3 +131,14 @@ def _upgrade_items(report: Report) -> Iterator[_Item]:
             yield item(call, call.name, Code.STATE_COPY)
     for layer in report.rng_layers:
         yield item(layer, layer.class_name, Code.LAYER_RNGS)
+    for use in report.variable_uses:
+        title = f"metadata {use.metadata}" if use.metadata else "in-place operator"
+        yield item(use, title, Code.VARIABLE_ACCESS)
+    slugs = {code.id: code.slug for code in Code}
+    distant = [hazard for hazard in report.hazards if not report.files[hazard.file].loaded]
+    for hazard in sorted(report.hazards, key=lambda hazard: hazard.code):
+        if report.files[hazard.file].loaded:
+            yield _Item(hazard, slugs[hazard.code].replace("-", " "), [hazard])
+    if distant:  # A large project has many. The JSON and migrate name each.
+        more = f", and {len(distant) - 1} more in such files" if distant[1:] else ""
+        yield _Item(distant[0], f"unbuilt class in a file that was not loaded{more}", [distant[0]])

@@ -3,15 +3,12 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from compat._core import boundary
 from compat._tools.audit.journal import Observation
 from compat._tools.codes import Code
-from tree_mode import flax_adapter
-from tree_mode.changes import Changes, collect
-from tree_mode.layout import PLAIN, Flat, Layout
-from tree_mode.snapshot import Snapshot
+from compat_engine.adapters import flax_adapter
+from compat_engine.changes.changes import Changes
+from compat_engine.objects.layout import PLAIN, Flat, Layout
 
 _CAUSE = "from Flax 0.11 a State holds Variables, and"
 _COPY = "a copy, such as jax.tree.map(lambda x: x, state)"
@@ -19,16 +16,10 @@ _COPY = "a copy, such as jax.tree.map(lambda x: x, state)"
 _found: weakref.WeakKeyDictionary[Changes, list[Observation]] = weakref.WeakKeyDictionary()
 
 
-def install() -> None:
+def see_result(changes: Changes, after: Flat) -> None:
     """Only the objects inside the trace tell whether a leaf of the result is an argument's."""
-
-    def collect_and_watch(snapshot: Snapshot, *args: Any) -> tuple[Changes, Flat]:
-        changes, after = collect(snapshot, *args)
-        _found[changes] = list(_in_result(after, len(changes.before.entries)))
-        return changes, after
-
     if not flax_adapter.STATE_HOLDS_VARIABLES:
-        vars(boundary)["collect"] = collect_and_watch
+        _found[changes] = list(_in_result(after, len(changes.before.entries)))
 
 
 def positions(layout: Layout) -> list[int]:

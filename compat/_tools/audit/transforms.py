@@ -8,19 +8,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from compat._core.boundary import Outcome
+from compat._core.by_value import ByValue, Copying
+from compat._core.function import Function
 from compat._core.lifting import lift
 from compat._core.modes import Flags, Mode
+from compat._core.observer import Observer
 from compat._tools.api_names import GRAD_TRANSFORMS
-from compat._tools.audit import diagnosis, dropped_writes, gradients, state_leaves
+from compat._tools.audit import diagnosis, dropped_writes, gradients, plain_containers, state_leaves
 from compat._tools.audit.arguments import ArgumentWatcher
-from compat._tools.audit.frames import Spot
 from compat._tools.audit.journal import Calls, Journal, Observation
 from compat._tools.codes import Code
-from compat._tools.stand_ins import Function
-from tree_mode import flax_adapter
-from tree_mode.layout import Flat, Layout
-from tree_mode.prefixes import Prefix
-from tree_mode.walk import walk
+from compat._tools.frames import Spot
+from compat_engine.adapters import flax_adapter
+from compat_engine.changes.changes import Changes
+from compat_engine.objects.layout import Flat, Layout
+from compat_engine.objects.walk import walk
+from compat_engine.prefixes.specs import Prefix
 
 _RNG_TRANSFORMS = ("split_rngs", "fork_rngs", "with_rngs")
 _CONTROL_FLOW = ("cond", "switch", "while_loop", "fori_loop")
@@ -36,6 +39,8 @@ class _Token:
     calls: Calls
     options: dict[str, Any]
     hidden: int
+    is_by_value: bool
+    """Whether the program itself asks for JAX's containers."""
     last: tuple[Layout, Mode] | None = None
     state_leaves: Sequence[int] = ()
     """Their positions in the last layout."""
@@ -44,9 +49,7 @@ class _Token:
         return bool, ()  # a function that is pickled is watched no more
 
 
-class TransformWatcher:
-    """The `Observer` of the core."""
-
+class TransformWatcher(Observer):
     def __init__(self, journal: Journal, arguments: ArgumentWatcher) -> None:
         self._journal, self._arguments = journal, arguments
         self._current: ContextVar[_Token | None] = ContextVar("audited", default=None)
@@ -74,7 +77,9 @@ class TransformWatcher:
         if spot:
             is_derivative = name in (*GRAD_TRANSFORMS, "vjp") and args and callable(args[0])
             hidden = len(lift(args[0]).args) if is_derivative else 0
-            token = _Token(spot, name, self._journal.calls[spot, name], options, hidden)
+            is_by_value = any(type(f) is ByValue for f in _spread(*args, *kwargs.values()))
+            calls = self._journal.calls[spot, name]
+            token = _Token(spot, name, calls, options, hidden, is_by_value)
             if name == "cached_partial" and args:  # it only binds arguments
                 _count(token.calls, args[:1])
         reset = self._current.set(token)
@@ -86,7 +91,7 @@ class TransformWatcher:
             return functools.partial(self._apply, spot, name, result, options)  # `jit(option=...)`
         return result
 
-    def created(self, transformed: Any) -> Any:
+    def created(self) -> object:
         return self._current.get() or False
 
     def called(
@@ -114,7 +119,7 @@ class TransformWatcher:
         token.last = flat.layout, mode
         self._arguments.see(token.spot, calls, flat)
         calls.observe(diagnosis.of_prefixes(prefixes))
-        is_legacy = mode.backend.graph_updates and token.options.get("wrt") is None
+        is_legacy = mode.backend.default_wrt() is not None and token.options.get("wrt") is None
         if token.name in GRAD_TRANSFORMS:
             facts, found = gradients.UNCHANGED, list[Observation]()
             if is_legacy:
@@ -123,8 +128,14 @@ class TransformWatcher:
             calls.observe(found)
         elif token.name == "vjp" and is_legacy:
             calls.observe(gradients.of_vjp(flat.layout, token.hidden))
-        elif token.name == "custom_vjp" and is_legacy:
+        elif token.name == "custom_vjp" and mode.backend.backward_rule_takes_states():
             calls.observe([Observation(Code.LEGACY_CUSTOM_VJP, "legacy")])
+
+    def collected(
+        self, changes: Changes, after: Flat, copyings: Sequence[Copying]
+    ) -> Sequence[object]:
+        state_leaves.see_result(changes, after)
+        return [plain_containers.see(changes, after, copying) for copying in copyings]
 
     def finished(self, flat: Flat, outcome: Outcome) -> None:
         token = self._running.pop(id(flat), None)
@@ -140,6 +151,8 @@ class TransformWatcher:
             if token.name not in _CONTROL_FLOW:
                 token.calls.observe(state_leaves.of_changes(outcome.changes))
             token.calls.observe(dropped_writes.find(token.name, outcome))
+            if not token.is_by_value:
+                token.calls.observe(plain_containers.find(token.name, outcome))
             self._arguments.see_result(token.calls, outcome.changes)
 
     def _split(self, spot: Spot, name: str, split: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -149,7 +162,7 @@ class TransformWatcher:
         flags = Flags(kwargs.get("graph"), kwargs.get("graph_updates"))
 
         def is_in_place() -> bool:
-            return name != "with_rngs" and flags.mode().backend.graph_updates
+            return name != "with_rngs" and flags.mode().backend.splits_rngs_in_place()
 
         if args:
             calls.count += 1
@@ -177,6 +190,11 @@ class TransformWatcher:
         return decorate_and_watch
 
 
+def _spread(*values: Any) -> list[Any]:
+    """With the branches of a `switch`."""
+    return [item for v in values for item in (v if isinstance(v, list | tuple) else [v])]
+
+
 def _count(calls: Calls, functions: Sequence[Any]) -> None:
     calls.count += 1
     if not calls.function:
@@ -185,7 +203,7 @@ def _count(calls: Calls, functions: Sequence[Any]) -> None:
 
 
 def _returned_streams(arguments: Any, result: Any) -> tuple[str, ...]:
-    layout, objects, _ = walk([result], ["result"])
+    layout, objects, *_ = walk([result], ["result"])
     keys = [at for at, obj in enumerate(objects) if isinstance(obj, flax_adapter.nnx.RngKey)]
     given = set(map(id, walk([arguments], ["arguments"]).objects)) if keys else set()
     return tuple(layout.name(at).removesuffix(".key") for at in keys if id(objects[at]) in given)

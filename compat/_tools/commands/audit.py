@@ -26,4 +26,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from compat._tools.audit.runner import audit
 
-    return audit(program.Program.from_arguments(args), args.output, args.format, args.require)
+    return audit(program.UserProgram.from_arguments(args), args.output, args.format, args.require)

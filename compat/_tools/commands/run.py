@@ -6,7 +6,7 @@ Flax's own layers keep calling Flax's. Arguments, output and exit status are as 
 import argparse
 
 from compat._tools import program
-from compat._tools.import_hook import after_nnx_import
+from compat._tools.import_hook import NNX, after_import
 from compat._tools.mode_flags import FLAGS, make_default
 from compat._tools.stand_ins import replace_in_flax
 
@@ -21,9 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    target = program.Program.from_arguments(args)
+    target = program.UserProgram.from_arguments(args)
     target.prepare()
     if args.mode:
         make_default(args.mode)
-    after_nnx_import(replace_in_flax)
+    after_import(NNX, replace_in_flax)
     return target.run()

@@ -1,10 +1,13 @@
 """Find the files under the given paths."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
+
+from compat._tools.migrate import git
 
 SUFFIXES = (".py", ".ipynb")
 _SKIPPED_FOLDERS = frozenset(
@@ -39,8 +42,7 @@ def _expand(path: Path, on_error: OnError) -> Iterator[Path]:
     try:
         path.stat()
         if path.is_dir():
-            above = reversed(project_folders(path)[1:])
-            yield from _walk(path, [i for folder in above for i in _ignores(folder)], on_error)
+            yield from _search(path, on_error)
         elif path.is_file() and path.suffix.lower() in (*SUFFIXES, ".pyi", ".pyw", ""):
             yield path
         else:
@@ -49,7 +51,27 @@ def _expand(path: Path, on_error: OnError) -> Iterator[Path]:
         on_error(path, f"cannot be read: {error.strerror}")
 
 
+def _search(folder: Path, on_error: OnError) -> Iterator[Path]:
+    listed = git.listed_paths(folder, on_error)
+    if listed is None:
+        above = reversed(project_folders(folder)[1:])
+        yield from _walk(folder, [i for parent in above for i in _ignores(parent)], on_error)
+    elif not listed and git.is_ignored(folder):  # but named, and so wanted
+        yield from _walk(folder, [], on_error)
+    else:
+        is_closed = functools.cache(lambda path: os.path.islink(path) or _is_foreign(path))
+        for name in listed:
+            path = folder / name
+            if os.path.islink(path) or any(is_closed(folder / p) for p in name.parents[:-1]):
+                continue
+            if os.path.exists(path / ".git") and not is_closed(path):
+                yield from _search(path, on_error)
+            elif path.suffix.lower() in SUFFIXES and os.path.isfile(path):
+                yield path
+
+
 def _walk(folder: Path, ignores: _Ignores, on_error: OnError) -> Iterator[Path]:
+    """Where git has no answer, as in an unpacked archive, `.gitignore` files still count."""
     try:
         ignores = [*ignores, *_ignores(folder.resolve())]
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
@@ -60,7 +82,10 @@ def _walk(folder: Path, ignores: _Ignores, on_error: OnError) -> Iterator[Path]:
         path = folder / entry.name
         if entry.is_dir(follow_symlinks=False):
             if not _is_foreign(path) and not _is_ignored(path, "/", ignores):
-                yield from _walk(path, ignores, on_error)
+                is_repository = os.path.exists(path / ".git")
+                yield from (
+                    _search(path, on_error) if is_repository else _walk(path, ignores, on_error)
+                )
         elif (
             entry.is_file(follow_symlinks=False)
             and path.suffix.lower() in SUFFIXES

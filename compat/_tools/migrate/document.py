@@ -13,6 +13,8 @@ class Document(Protocol):
     """The file's Python, as one module."""
     hidden_code: str
     """Code that runs too, but that rules cannot see: a notebook's magics."""
+    unread: list[str]
+    """Why each part that may need migrating is missing from `code`."""
 
     def edited(self, edits: Sequence[Edit]) -> bytes:
         """The file's content after `edits` to `code`."""
@@ -28,6 +30,7 @@ class PythonFile:
 
     def __init__(self, content: bytes) -> None:
         self._content = content
+        self.unread: list[str] = []
         self.code, self._encoding = decode(content)
         if self.code.encode(self._encoding) != content:
             raise SourceError(f"would not keep its bytes when written again as {self._encoding}")

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from compat._tools.report import GraphCall, Location, Report, Site
+from compat._tools.codes import Code
+from compat._tools.report import FileRecord, GraphCall, Hazard, Location, Report, Site, content_hash
 from compat._tools.sites import SourceSite
 
 LocationT = TypeVar("LocationT", bound=Location)
@@ -24,14 +25,33 @@ def audited_names(report: Report) -> dict[Path, str]:
     project. The hashes guard against a wrong match.
     """
     roots = (Path.cwd(), Path(report.root))
-    return {(root / name).resolve(): name for root in roots for name in report.files}
+    return {
+        (root / name).resolve(): name
+        for root in roots
+        for name, record in report.files.items()
+        if record.loaded or _is_unchanged(root / name, record)
+    }
+
+
+def _is_unchanged(path: Path, record: FileRecord) -> bool:
+    """A file that never ran may change without calling for a new audit."""
+    try:
+        return path.is_file() and content_hash(path.read_bytes()) == record.sha256
+    except OSError:
+        return False
 
 
 @dataclass(frozen=True)
 class Evidence:
     report: Report
-    file: str | None
-    """The file's name in the report, or None if the audited run never loaded it."""
+    listed_as: str | None
+    """The file's key in `Report.files`, if it has one."""
+
+    @property
+    def file(self) -> str | None:
+        """The file's name in the report, or None if the audited run never loaded it."""
+        name = self.listed_as
+        return name if name is not None and self.report.files[name].loaded else None
 
     def at(self, records: Iterable[LocationT], line: int, column: int) -> list[LocationT]:
         return [record for record in records if record.covers(self.file, line, column)]
@@ -52,6 +72,9 @@ class Evidence:
     def graph_calls(self, site: SourceSite) -> list[GraphCall]:
         records = self.at(self.report.graph_calls, site.line, site.column)
         return [record for record in records if record.name == site.name]
+
+    def hazards(self, code: Code) -> list[Hazard]:
+        return [h for h in self.report.hazards if (h.file, h.code) == (self.listed_as, code.id)]
 
     def ready_calls(self) -> Counter[str]:
         """For each function, the number of its sites in the file that can run in tree mode."""

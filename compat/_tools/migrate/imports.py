@@ -35,7 +35,10 @@ def root_name(node: cst.CSTNode) -> cst.CSTNode:
 class Imports:
     """The changes to one module's imports."""
 
-    def __init__(self, source: Source, used_elsewhere: set[str], reserved: set[str]) -> None:
+    def __init__(
+        self, source: Source, used_elsewhere: set[str], reserved: set[str], others_need_nnx: bool
+    ) -> None:
+        self._others_need_nnx = others_need_nnx
         self._source = source
         self._used_elsewhere, self._reserved = used_elsewhere, reserved
         self._bindings: dict[str, list[metadata.BaseAssignment]] = {}
@@ -47,12 +50,6 @@ class Imports:
             for binding in bindings
             if isinstance(binding, metadata.ImportAssignment)
         ]
-        self._read_names = {
-            access.node.value
-            for scope in source.scopes
-            for access in scope.accesses
-            if isinstance(access.node, cst.Name)
-        }
         self._added: dict[cst.CSTNode, dict[str, None]] = {}
         self._dropped: set[cst.CSTNode] = set()
         self._needed: set[str] = set()
@@ -82,14 +79,16 @@ class Imports:
     def edits(self, *, may_prune: bool, ignored_lines: set[int]) -> Iterator[Edit]:
         added = self._without_repeats()
         for node in self._source.nodes(cst.Import) + self._source.nodes(cst.ImportFrom):
-            start, end = self._source.span(node)
             aliases = [] if isinstance(node.names, cst.ImportStar) else list(node.names)
             unused = [alias for alias in aliases if self._is_unused(alias)]
-            if not may_prune or ignored_lines.intersection(range(start.line, end.line + 1)):
+            if not may_prune or not unused:
                 continue
-            if unused and unused == aliases:
+            start, end = self._source.span(node)
+            if ignored_lines.intersection(range(start.line, end.line + 1)):
+                continue
+            if unused == aliases:
                 yield self._replace_statement(node, added.pop(node, []))
-            elif unused:
+            else:
                 yield from self._remove_aliases(aliases, unused)
         for anchor, statements in added.items():
             decorators = getattr(anchor, "decorators", ())
@@ -150,7 +149,11 @@ class Imports:
     def _is_free(self, name: str, module: str) -> bool:
         paths = {imported_path(b) for b in self._bindings.get(name, ())}
         # A name that is read but never bound comes from a star import or a magic.
-        return paths == {module} if paths else name not in self._read_names | self._reserved
+        return paths == {module} if paths else not (name in self._reserved or self._is_read(name))
+
+    def _is_read(self, name: str) -> bool:
+        accesses = (access for scope in self._source.scopes for access in scope.accesses[name])
+        return any(isinstance(access.node, cst.Name) for access in accesses)
 
     def _without_repeats(self) -> dict[cst.CSTNode, list[str]]:
         """The imports to add, less those that an earlier one in the same scope makes needless."""
@@ -181,7 +184,23 @@ class Imports:
             if alias in import_aliases(binding)
             for access in binding.references
         }
-        return bool(uses) and uses <= self._dropped
+        return bool(uses) and uses <= self._dropped and not self._must_load_nnx(alias)
+
+    def _must_load_nnx(self, alias: cst.ImportAlias) -> bool:
+        """`import flax` does not load `flax.nnx`, so that name may work only thanks to `alias`."""
+        bindings = (b for b in self._bindings[bound_name(alias)] if alias in import_aliases(b))
+        paths = (alias.evaluated_name, *map(imported_path, bindings))
+        if not any(f"{path}.".startswith("flax.nnx.") for path in paths):
+            return False
+        return self._others_need_nnx or any(
+            root_name(node) not in self._dropped and self._assumes_nnx(node)
+            for node in self._source.nodes(cst.Attribute)
+            if node.attr.value == "nnx"
+        )
+
+    def _assumes_nnx(self, node: cst.Attribute) -> bool:
+        names = (a.evaluated_name for b in self._source.bindings(node) for a in import_aliases(b))
+        return "flax.nnx" in self._source.paths(node) and "flax.nnx" not in names
 
     def _is_exported(self, alias: cst.ImportAlias) -> bool:
         if alias.evaluated_alias == alias.evaluated_name:
@@ -197,11 +216,7 @@ class Imports:
     def _replace_statement(self, node: _Import, statements: list[str]) -> Edit:
         source, line = self._source, self._source.parent(node)
         start, end = span = source.span(node)
-        comments = [
-            comment.value
-            for comment in source.nodes(cst.Comment)
-            if start < source.span(comment).start < end
-        ]
+        comments = [comment.value for comment in source.comments_within(node)]
         separator = self._separator(start)
         kept = "".join(comment + separator for comment in comments if separator != "; ")
         if statements:

@@ -8,12 +8,24 @@ from compat._tools.source import NEWLINE, parse_ast
 _PYTHON_CELL = re.compile(r"%%(capture|debug|prun|time|timeit)\b")
 _MAGIC = re.compile(
     r"""(?P<indent>\s*)(
-        (?P<targets>[\w.,\s()\[\]*]+=\s*)?[%!].*          # %magic, !shell, x = !shell
+        (?P<targets>[\w(\[*][^=]*=\s*)?[%!].*             # %magic, !shell, x = !shell
         | \?.* | [\w.*]+\?\??\s*                          # help
         | (pip|conda|cd|ls|cat|mkdir|rm|cp|mv|env|load_ext|matplotlib|run)\s.*  # without their %
     )""",
     re.VERBOSE,
 )
+_PROMPT = re.compile(r"[ \t]*(>>>|In \[\d+\]:)( |$)")
+_LATER_PROMPT = re.compile(rf"{_PROMPT.pattern}|[ \t]*\.{{3,}}:?( |$)")
+
+
+def split_margins(cell: str) -> tuple[list[str], str]:
+    """What IPython strips from each line of pasted code, a prompt or an indent, and the rest."""
+    lines = NEWLINE.split(cell)
+    first = next((line for line in lines if line.strip()), "")
+    indent = first[: len(first) - len(first.lstrip(" \t"))]
+    margin = _LATER_PROMPT if _PROMPT.match(first) else re.compile(indent)
+    margins = [match[0] if (match := margin.match(line)) else "" for line in lines]
+    return margins, "\n".join(map(str.removeprefix, lines, margins))
 
 
 def mask_magics(cell: str) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """A Jupyter notebook. Only the `source` of a changed cell is written again."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 from compat._tools.migrate import json_spans
 from compat._tools.migrate.document import unified_diff
 from compat._tools.migrate.edits import Edit, apply_edits, line_after_edits, split_lines
-from compat._tools.migrate.magics import mask_magics
-from compat._tools.source import Position, SourceError
+from compat._tools.migrate.magics import mask_magics, split_margins
+from compat._tools.source import Position, SourceError, Span
+
+_USES_FLAX = re.compile(r"\b(compat|flax|nnx)\b")
 
 
 @dataclass(frozen=True)
@@ -18,9 +21,22 @@ class _Cell:
     text: str
     lines: range
     """Its lines in `Notebook.code`."""
+    margins: list[str]
+    """What stands before each of them in `text`."""
 
     def own(self, edits: Sequence[Edit]) -> list[Edit]:
-        return [edit for edit in edits if edit.span.start.line in self.lines]
+        """The edits to this cell, as edits to `text`."""
+        return [
+            Edit(Span(*map(self.shifted, span)), text.replace("\n", "\n" + self._margin(span[0])))
+            for span, text in edits
+            if span.start.line in self.lines
+        ]
+
+    def _margin(self, position: Position) -> str:
+        return self.margins[position.line - self.lines.start] if position.line in self.lines else ""
+
+    def shifted(self, position: Position) -> Position:
+        return Position(position.line, position.offset + len(self._margin(position)))
 
 
 class Notebook:
@@ -37,14 +53,18 @@ class Notebook:
             raise SourceError("is not a notebook of format 4: no cells with a source") from error
         self._cells: list[_Cell] = []
         self.code = self.hidden_code = ""
+        self.unread: list[str] = []
         for index, text in texts.items():
+            margins, code = split_margins(text)
             try:
-                code, hidden = mask_magics(text)
+                code, hidden = mask_magics(code)
             except SyntaxError as error:
-                where = f"cell {index + 1}, line {error.lineno}"
-                raise SourceError(f"does not parse: {where}: {error.msg}") from error
+                code, hidden = "\n" * code.count("\n"), text
+                if _USES_FLAX.search(text):
+                    where = f"cell {index + 1}, line {error.lineno}"
+                    self.unread.append(f"does not parse: {where}: {error.msg}")
             first = self._cells[-1].lines.stop if self._cells else 1
-            self._cells.append(_Cell(index, text, range(first, first + code.count("\n") + 1)))
+            self._cells.append(_Cell(index, text, range(first, first + len(margins)), margins))
             self.code += code + "\n"
             self.hidden_code += hidden + "\n"
 
@@ -68,7 +88,7 @@ class Notebook:
 
     def label(self, position: Position, edits: Sequence[Edit]) -> str:
         cell = next(cell for cell in self._cells if position.line in cell.lines)
-        line = line_after_edits(position, cell.own(edits)) - cell.lines.start + 1
+        line = line_after_edits(cell.shifted(position), cell.own(edits)) - cell.lines.start + 1
         return f"cell {cell.index + 1}:{line}"
 
     def _changed_cells(self, edits: Sequence[Edit]) -> list[tuple[_Cell, str]]:

@@ -1,12 +1,14 @@
 """Recognise the places in one file that rely on a Flax 0.10 Optimizer holding its model."""
 
 import re
+from collections.abc import Iterable, Iterator
 
 import libcst as cst
 from libcst import metadata
 
+from compat._tools import inference
 from compat._tools.api_names import OPTIMIZER, Origin
-from compat._tools.migrate import inference
+from compat._tools.inference import last_name
 from compat._tools.migrate.imports import root_name
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.report import OptimizerRecord
@@ -15,14 +17,7 @@ from compat._tools.source import Source
 
 _OPTIMIZER_CLASS = frozenset({OPTIMIZER})
 
-
-def last_name(node: cst.CSTNode | None) -> str | None:
-    """`optimizer` for `optimizer`, `self.optimizer` and `optimizer[i]`."""
-    while isinstance(node, cst.Subscript):
-        node = node.value
-    if isinstance(node, cst.Attribute):
-        node = node.attr
-    return node.value if isinstance(node, cst.Name) else None
+Renaming = tuple[str | None, str | None]
 
 
 def is_hidden(rewrite: Rewrite, name: str) -> bool:
@@ -34,15 +29,37 @@ def is_plain_constructor(site: SourceSite) -> bool:
     return is_call and not any(argument.star for argument in site.arguments)
 
 
+def is_flax_class(source: Source, node: cst.CSTNode) -> bool:
+    """Whether `node` is `nnx.Optimizer` or `nnx.Optimizer[Model]`."""
+    return source.nnx_name(node.value if isinstance(node, cst.Subscript) else node) == OPTIMIZER
+
+
+def subclass_at(source: Source, site: SourceSite) -> cst.ClassDef | None:
+    """The class that has the site as a base."""
+    cls = source.enclosing(site.node, cst.ClassDef)
+    return cls if cls and source.enclosing(site.node, cst.Arg) in cls.bases else None
+
+
+def count_update_arguments(call: cst.Call) -> int | None:
+    """How many of the model and the gradients an `update` is given. None if a `*` hides that."""
+    if any(argument.star == "*" for argument in call.args):
+        return None
+    named = sum(last_name(argument.keyword) in ("model", "grads") for argument in call.args)
+    return len(inference.positional(call.args)) + named
+
+
 def old_update_call(source: Source, node: cst.Attribute) -> cst.Call | None:
     """The call, if `node` is the function in `x.update(grads)` or `x.update(grads=grads)`."""
     call = inference.call_of(source, node)
-    if node.attr.value != "update" or call is None or any(a.star == "*" for a in call.args):
+    if node.attr.value != "update" or call is None or count_update_arguments(call) != 1:
         return None
-    keywords = {argument.keyword.value for argument in call.args if argument.keyword}
-    count = len(inference.positional(call.args)) + len(keywords & {"model", "grads"})
-    first = call.args[0].keyword if call.args else None
-    return call if count == 1 and (first is None or first.value == "grads") else None
+    return call if last_name(call.args[0].keyword) in (None, "grads") else None
+
+
+def plain_update_call(source: Source, node: cst.Attribute) -> cst.Call | None:
+    """The same, if Optax gets no extra argument that could be a tree or a function of one."""
+    call = old_update_call(source, node)
+    return call if call and all(last_name(a.keyword) == "value" for a in call.args[1:]) else None
 
 
 def possible_old_uses(source: Source) -> list[cst.Attribute]:
@@ -61,26 +78,31 @@ def is_declared_optimizer(source: Source, node: cst.CSTNode) -> bool:
     return inference.is_instance(source, node, _OPTIMIZER_CLASS)
 
 
-def likely_old_uses(rewrite: Rewrite) -> list[cst.Attribute]:
-    """The uses worth a note. This goes by names too, so nothing is rewritten on its word."""
-    source = rewrite.source
-    audited = audited_uses(rewrite)
-    return [
-        use
-        for use in possible_old_uses(source)
-        if use in audited or is_declared_optimizer(source, use.value) or _looks_old(source, use)
-    ]
+def renamings(source: Source) -> Iterator[Renaming]:
+    """The pairs of names for one object that `b = a` and `f(a)` make.
+
+    The first argument of any `f` goes by the name `f(0)`, which links calls to other files' `def`s.
+    """
+    for assign in source.nodes(cst.Assign):
+        yield from ((last_name(assign.value), last_name(t.target)) for t in assign.targets)
+    for call in source.nodes(cst.Call):
+        for index, value in enumerate(inference.positional(call.args)):
+            yield last_name(value), f"{last_name(call.func)}({index})"
+        yield from ((last_name(a.value), last_name(a.keyword)) for a in call.args if a.keyword)
+    for function in source.nodes(cst.FunctionDef):
+        names = [parameter.name.value for parameter in inference.parameters(function)]
+        cls = source.enclosing(function, cst.ClassDef)
+        called = cls.name if cls and function.name.value == "__init__" else function.name
+        for index, name in enumerate(names[1:] if names[:1] in (["self"], ["cls"]) else names):
+            yield f"{called.value}({index})", name
 
 
-def _looks_old(source: Source, use: cst.Attribute) -> bool:
-    origin = inference.definition(source, use.value)
-    cls: cst.CSTNode | None = origin.func if isinstance(origin, cst.Call) else None
-    if isinstance(origin, cst.Param) and origin.annotation:
-        cls = origin.annotation.annotation
-    if cls and isinstance(inference.definition(source, cls), cst.ClassDef):
-        return False  # An optimizer class of the program's own.
-    is_named_so = re.search(r"(^|_)opt(im|imizer)?$", last_name(use.value) or "")
-    return bool(is_named_so and (use.attr.value == "model" or old_update_call(source, use)))
+def aliases(names: Iterable[str | None], pairs: set[Renaming]) -> set[str]:
+    """The names, and all that the objects get through `pairs`."""
+    found = set(filter(None, names))
+    while more := {new for old, new in pairs if new and old in found} - found:
+        found |= more
+    return found
 
 
 def audited_uses(rewrite: Rewrite) -> dict[cst.Attribute, list[OptimizerRecord]]:

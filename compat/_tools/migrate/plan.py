@@ -11,11 +11,14 @@ from compat._tools.codes import Code
 from compat._tools.migrate.document import Document, PythonFile
 from compat._tools.migrate.edits import Edit
 from compat._tools.migrate.evidence import Evidence, audited_names
+from compat._tools.migrate.flax_changes import CHANGES
 from compat._tools.migrate.neighbours import Neighbours
 from compat._tools.migrate.notebook import Notebook
 from compat._tools.migrate.rewrite import Note, Rewrite
 from compat._tools.migrate.rules import RULES
+from compat._tools.migrate.rules.eager_sharding import reads_annotations
 from compat._tools.migrate.rules.pin_mode import open_sites
+from compat._tools.migrate.written_for import WrittenFor
 from compat._tools.report import Location, Report, content_hash
 from compat._tools.source import Source, SourceError, check_syntax
 
@@ -23,7 +26,19 @@ MAX_FILE_BYTES = 200_000_000
 """A notebook's outputs can be large."""
 MAX_CODE_CHARACTERS = 1_000_000
 
-_MENTION = re.compile(rb"\bflax\b|(?<![\w.])(?:import|from)[ \t]+compat\b")
+# Each starts with a plain word, which `re` finds many times faster than a choice or a boundary.
+_MENTIONS = [
+    re.compile(rb"flax\b(?<!\wflax)"),
+    re.compile(rb"import(?<![\w.]import)[ \t]+compat\b"),
+    re.compile(rb"from(?<![\w.]from)[ \t]+compat\b"),
+]
+
+_SHARDING = re.compile(rb"\.sharding\b(?<!jax\.sharding)")
+_ATTRIBUTES = [
+    name[1:] for c in CHANGES if not c.needs_release for name in c.names.split() if name[0] == "."
+]
+_MAY_USE_NNX = re.compile(rf"\b(?:nnx|compat|{'|'.join(_ATTRIBUTES)})\b")
+"""Without an audit, no rule has anything to say of other code, such as that for Linen alone."""
 
 
 @dataclass(frozen=True)
@@ -36,10 +51,13 @@ class Plan:
     new: bytes
 
 
-class Planner:
+class Migrator:
     """Its methods raise SourceError or OSError for a file that must be left alone."""
 
-    def __init__(self, report: Report | None, codes: frozenset[Code]) -> None:
+    def __init__(
+        self, report: Report | None, codes: frozenset[Code], written_for: WrittenFor
+    ) -> None:
+        self._written_for = written_for
         self._report = report
         self._codes = codes
         self._neighbours = Neighbours()
@@ -54,18 +72,38 @@ class Planner:
         # So that a file saved as UTF-16, and a line inside JSON, match too.
         text = _read(path).replace(b"\0", b"").replace(b"\\n", b"\n")
         self._neighbours.add(path, text)
-        return self.audited_name(path) in self._recorded or _MENTION.search(text) is not None
+        is_recorded = self.audited_name(path) in self._recorded
+        return (
+            is_recorded
+            or self._may_read_annotations(text)
+            or any(m.search(text) for m in _MENTIONS)
+        )
 
-    def inspect(self, path: Path) -> Rewrite | None:
-        """The file, before any rule has run. None if the audit no longer describes it."""
+    def _may_read_annotations(self, text: bytes) -> bool:
+        """A helper that is handed a Variable need not import Flax."""
+        return reads_annotations(self._written_for) and _SHARDING.search(text) is not None
+
+    def inspect(self, path: Path, modules: set[str]) -> Rewrite | None:
+        """The file, before any rule has run.
+
+        None if the audit no longer describes it, or never did and it names none of `modules`.
+        """
         content = _read(path)
         if self._is_stale(path, content):
             return None
-        return self._start(path, _open(path, content), self._evidence(path), {})
+        document = _open(path, content)
+        if not self.audited_name(path) and not any(name in document.code for name in modules):
+            return None
+        return self._start(path, document, self._evidence(path), {})
 
     def plan(self, path: Path, held_optimizers: Mapping[Location, str]) -> Plan:
         old = _read(path)
         document = _open(path, old)
+        reads = self._neighbours.has_annotations and self._may_read_annotations(old)
+        if self._report is None and not reads and not _MAY_USE_NNX.search(document.code):
+            _check_size(document)
+            check_syntax(document.code)
+            return Plan(path, document, [], [], old, old)
         is_stale = self._is_stale(path, old)
         evidence = None if is_stale else self._evidence(path)
         rewrite = self._start(path, document, evidence, held_optimizers)
@@ -77,6 +115,7 @@ class Planner:
             if edits or self._lacks_pins(path, rewrite):
                 raise SourceError("has changed since the audit; run `compat audit` again")
             return Plan(path, document, [], [], old, old)
+        rewrite.source.close()
         new = document.edited(edits) if edits else old
         if edits:
             try:
@@ -108,16 +147,16 @@ class Planner:
         evidence: Evidence | None,
         held: Mapping[Location, str],
     ) -> Rewrite:
-        if len(document.code) > MAX_CODE_CHARACTERS:
-            raise SourceError(f"has more code than the limit of {MAX_CODE_CHARACTERS:,} characters")
+        _check_size(document)
         return Rewrite(
             Source(document.code),
             codes=self._codes,
             evidence=evidence,
+            written_for=self._written_for,
             held_optimizers=held,
             hidden_code=document.hidden_code,
-            exported_names=self._neighbours.imported_from(path),
-            reserved_names=self._neighbours.reserved_names(path),
+            path=path,
+            neighbours=self._neighbours,
         )
 
 
@@ -125,6 +164,11 @@ def _read(path: Path) -> bytes:
     if os.path.getsize(path) > MAX_FILE_BYTES:
         raise SourceError(f"is larger than the limit of {MAX_FILE_BYTES:,} bytes")
     return path.read_bytes()
+
+
+def _check_size(document: Document) -> None:
+    if len(document.code) > MAX_CODE_CHARACTERS:
+        raise SourceError(f"has more code than the limit of {MAX_CODE_CHARACTERS:,} characters")
 
 
 def _open(path: Path, content: bytes) -> Document:

@@ -3,18 +3,21 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import libcst as cst
 
 from compat._tools.api_names import DECORATOR_FACTORIES, Origin
-from compat._tools.codes import Code
+from compat._tools.codes import Code, Severity
 from compat._tools.migrate.arguments import append_arguments
 from compat._tools.migrate.edits import Edit, insertion
 from compat._tools.migrate.evidence import Evidence
 from compat._tools.migrate.imports import Imports
+from compat._tools.migrate.neighbours import Neighbours
+from compat._tools.migrate.written_for import WrittenFor
 from compat._tools.report import Location
 from compat._tools.sites import Form, SourceSite, find_sites
-from compat._tools.source import Position, Source, SourceError
+from compat._tools.source import Position, Source, SourceError, Span
 
 _IGNORE = re.compile(r"#\s*compat:\s*ignore\b")
 # Where a `functools.partial` can stand in for the function itself.
@@ -27,7 +30,9 @@ class Note:
 
     position: Position
     code: str
-    text: str
+    problem: str
+    fix: str
+    severity: Severity
 
 
 class Rewrite:
@@ -37,18 +42,24 @@ class Rewrite:
         *,
         codes: frozenset[Code],
         evidence: Evidence | None,
+        written_for: WrittenFor,
         held_optimizers: Mapping[Location, str],
         hidden_code: str,
-        exported_names: set[str],
-        reserved_names: set[str],
+        path: Path,
+        neighbours: Neighbours,
     ) -> None:
         self.source = source
         self.evidence = evidence
+        self.written_for = written_for
         self.held_optimizers = held_optimizers
         """The audited optimizers that must stay as they are, each with the reason."""
         self.hidden_code = hidden_code
+        self.path, self.neighbours = path, neighbours
         self.imports = Imports(
-            source, {*re.findall(r"\w+", hidden_code), *exported_names}, reserved_names
+            source,
+            {*re.findall(r"\w+", hidden_code), *neighbours.imported_from(path)},
+            neighbours.reserved_names(path),
+            neighbours.others_need_nnx(path) or "flax.nnx" in hidden_code,
         )
         self.edits: list[Edit] = []
         self.notes: set[Note] = set()
@@ -62,26 +73,59 @@ class Rewrite:
         self.sites = [s for s in self.all_sites if not self.is_ignored(s.node, s.call or s.node)]
         self._keywords: dict[SourceSite, dict[str, str]] = {}
         self._moved: set[SourceSite] = set()
+        self.has_jax_containers: set[SourceSite] = set()
 
     def is_ignored(self, *nodes: cst.CSTNode) -> bool:
         """Whether one of `nodes` starts or ends on a line with `# compat: ignore`."""
-        return any(p.line in self._ignored_lines for n in nodes for p in self.source.span(n))
+        lines = (position.line for node in nodes for position in self.source.span(node))
+        return bool(self._ignored_lines) and not self._ignored_lines.isdisjoint(lines)
 
-    def note(self, node: cst.CSTNode, code: Code, problem: str = "", fix: str = "") -> None:
+    def note(
+        self,
+        node: cst.CSTNode,
+        code: Code,
+        problem: str = "",
+        fix: str = "",
+        *,
+        severity: Severity | None = None,
+    ) -> None:
         line, column = self.source.name_position(node)
-        self.note_at(Position(line, column - 1), code, problem, fix)
+        self.note_at(Position(line, column - 1), code, problem, fix, severity=severity)
 
-    def note_at(self, position: Position, code: Code, problem: str = "", fix: str = "") -> None:
+    def note_at(
+        self,
+        position: Position,
+        code: Code,
+        problem: str = "",
+        fix: str = "",
+        *,
+        severity: Severity | None = None,
+    ) -> None:
+        """What is not given is the code's."""
         if code in self._codes and position.line not in self._ignored_lines:
-            text = f"{problem or code.meaning}. Fix: {fix or code.fix}"
-            self.notes.add(Note(position, code.id, text))
+            problem, fix = problem or code.meaning, fix or code.fix
+            self.notes.add(Note(position, code.id, problem, fix, severity or code.severity))
 
     def replace(self, node: cst.CSTNode, text: str) -> None:
         self.edits.append(Edit(self.source.span(node), text))
 
+    def enclose(self, node: cst.BaseExpression, opening: str, closing: str) -> None:
+        start, end = self.source.outer_span(node)
+        self.edits += [insertion(start, opening), insertion(end, closing)]
+
+    def replace_suffix(self, whole: cst.CSTNode, first: cst.BaseExpression, function: str) -> None:
+        """`first.name` or `first.name()` becomes `function(first)`."""
+        start, end = self.source.outer_span(first)
+        rest = Span(end, self.source.span(whole).end)
+        self.edits += [insertion(start, f"{function}("), Edit(rest, ")")]
+
+    def move(self, reference: cst.CSTNode, name: str) -> None:
+        """Put `compat.NAME` in the place of a name from Flax."""
+        self.imports.drop(reference)
+        self.replace(reference, f"{self.imports.spell('compat', reference)}.{name}")
+
     def move_to_compat(self, site: SourceSite) -> None:
-        self.imports.drop(site.node)
-        self.replace(site.node, f"{self.imports.spell('compat', site.node)}.{site.name}")
+        self.move(site.node, site.name)
         self._moved.add(site)
 
     def is_moved(self, site: SourceSite) -> bool:
@@ -102,9 +146,8 @@ class Rewrite:
         if site.form is Form.DECORATOR and site.name not in DECORATOR_FACTORIES:
             return f"@{site.name} takes no options"
         # Flax 0.10 would have refused any of the keywords that rules add.
-        ran_on_old_flax = self.evidence and self.evidence.report.environment.flax_copies_state
         if any(argument.star == "**" for argument in site.arguments) and not (
-            ran_on_old_flax and site.origin is Origin.NNX
+            self.written_for.copies_state and site.origin is Origin.NNX
         ):
             return "its ** argument may hold the keyword already"
         return None

@@ -1,8 +1,11 @@
-"""Plan every file, then write the changes and say what happened."""
+"""Rewrite and name each file in turn, then give the findings."""
 
+import contextlib
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -10,49 +13,54 @@ from typing import TypeVar
 from compat._tools.atomic import write_atomically
 from compat._tools.codes import Code
 from compat._tools.errors import EXIT_ERROR
+from compat._tools.migrate import findings
 from compat._tools.migrate.discovery import find_files
 from compat._tools.migrate.evidence import place
+from compat._tools.migrate.interrupts import uninterrupted
 from compat._tools.migrate.optimizer_survey import OptimizerSurvey
-from compat._tools.migrate.output import count, say, with_progress
-from compat._tools.migrate.plan import Plan, Planner
+from compat._tools.migrate.plan import Migrator, Plan
 from compat._tools.migrate.shadowing import refuse_shadowing
-from compat._tools.report import Location, Report, read_report
+from compat._tools.migrate.written_for import find_written_for
+from compat._tools.output import count, say, with_progress
+from compat._tools.report import Location, read_report
 from compat._tools.source import SourceError
 
 T = TypeVar("T")
 
 
-def migrate(
-    paths: Sequence[Path], audit: Path | None, *, codes: frozenset[Code], check: bool, diff: bool
-) -> int:
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    audit: Path | None
+    from_flax: str | None
+    codes: frozenset[Code]
+    writes: bool
+    diff: bool
+    fold: bool
+
+
+def migrate(paths: Sequence[Path], options: Options) -> int:
     """Returns the exit status."""
-    run = _Run(read_report(audit) if audit else None, codes, writes=not (check or diff))
+    run = _Run(options)
     files = find_files(paths, run.fail)
-    plans = run.plan(files)
-    if run.writes:
-        plans = [plan for plan in plans if run.attempt(plan.path, partial(_write, plan))]
-    for plan in plans:
-        _show(plan, written=run.writes, diff=diff)
-    for path, cause in run.failures.items():
-        say(f"{path}: error: {cause}", sys.stderr)
-    changed = sum(bool(plan.edits) for plan in plans)
-    summary = [f"{changed} of {count(len(files), 'file')} "]
-    summary[0] += "rewritten" if run.writes else "would be rewritten"
-    if notes := sum(len(plan.notes) for plan in plans):
-        summary.append(f"{count(notes, 'finding')} left to you")
-    if run.failures:
-        summary.append(count(len(run.failures), "error"))
-    say(", ".join(summary) + ".", sys.stderr)
-    return EXIT_ERROR if run.failures else int(changed > 0)
+    try:
+        run.migrate(files)
+    except KeyboardInterrupt:
+        # A later run cannot repeat what the audit said about a file that has been rewritten.
+        run.conclude(len(files), "Interrupted: ")
+        raise
+    run.conclude(len(files))
+    return EXIT_ERROR if run.failures else int(run.changed > 0)
 
 
 class _Run:
-    def __init__(self, report: Report | None, codes: frozenset[Code], *, writes: bool) -> None:
-        self.writes = writes
+    def __init__(self, options: Options) -> None:
+        self.changed = 0
         self.failures: dict[Path, str] = {}
-        self._report = report
-        self._codes = codes
-        self._planner = Planner(report, codes)
+        self._findings: list[findings.Finding] = []
+        self._options = options
+        self._report = report = read_report(options.audit) if options.audit else None
+        self._codes = options.codes
+        self._planner = Migrator(report, self._codes, find_written_for(options.from_flax, report))
 
     def fail(self, path: Path, cause: str) -> None:
         self.failures.setdefault(path, cause)
@@ -67,32 +75,79 @@ class _Run:
             self.fail(path, error.strerror or str(error))
         return None
 
-    def plan(self, files: list[Path]) -> list[Plan]:
+    def migrate(self, files: list[Path]) -> None:
         files = [f for f, relevant in self._each(files, self._planner.is_relevant) if relevant]
         refuse_shadowing(files)
         self._warn_about_audit(files)
+        # The uses of one optimizer can span the audited files, which then change together.
+        has_optimizers = self._report and self._report.optimizers
+        tied = {file for file in files if has_optimizers and self._planner.audited_name(file)}
         find_held = self._survey(files)
         while True:
             held = find_held()
-            planned = self._each(
-                files, partial(self._planner.plan, held_optimizers=held), "Migrating"
-            )
-            plans = [plan for _, plan in planned if self._is_writable(plan)]
+            plans = list(self._plans([file for file in files if file in tied], held))
             # A file that failed may hold a part of an optimizer that other plans rewrite.
             if find_held().keys() == held.keys():
-                return plans
+                break
+        self._carry_out(plans)
+        for plan in self._plans([file for file in files if file not in tied], held):
+            self._carry_out([plan])
+
+    def conclude(self, total: int, opening: str = "") -> None:
+        stream = sys.stderr if self._options.diff else sys.stdout  # Or stdout is only the patch.
+        for line in findings.lines(self._findings, fold=self._options.fold):
+            say(line, stream)
+        for path, cause in self.failures.items():
+            say(f"{path}: error: {cause}", sys.stderr)
+        done = "rewritten" if self._options.writes else "would be rewritten"
+        summary = [f"{opening}{self.changed} of {count(total, 'file')} {done}"]
+        if self._findings:
+            summary.append(findings.tally(self._findings))
+        if self.failures:
+            summary.append(count(len(self.failures), "error"))
+        say(", ".join(summary) + ".", sys.stderr)
+
+    def _plans(self, files: list[Path], held: dict[Location, str]) -> Iterator[Plan]:
+        plan = partial(self._planner.plan, held_optimizers=held)
+        # Names and patches would run through a bar on the same terminal.
+        planned = self._each(files, plan, "Migrating", bar=not sys.stdout.isatty())
+        return (plan for _, plan in planned if self._is_writable(plan))
+
+    def _carry_out(self, plans: list[Plan]) -> None:
+        writes = self._options.writes
+        with uninterrupted() if writes else contextlib.nullcontext():
+            done = [p for p in plans if not writes or self.attempt(p.path, partial(_write, p))]
+            for plan in done:
+                if plan.edits:
+                    self.changed += 1
+                    _name(plan, self._options)
+                told = {}  # once for a line, in however many columns
+                for note in plan.notes:
+                    line = plan.document.label(note.position, plan.edits if writes else [])
+                    finding = findings.Finding(f"{plan.path}:{line}", note)
+                    told[line, note.code, note.problem] = finding
+                self._findings += told.values()
+                if plan.document.unread:
+                    self.fail(plan.path, "; ".join(plan.document.unread))
 
     def _each(
-        self, files: list[Path], action: Callable[[Path], T | None], title: str = "Reading"
+        self,
+        files: list[Path],
+        action: Callable[[Path], T | None],
+        title: str = "Reading",
+        *,
+        bar: bool = True,
     ) -> Iterator[tuple[Path, T]]:
-        for path in with_progress([f for f in files if f not in self.failures], title):
-            if (result := self.attempt(path, partial(action, path))) is not None:
+        for path in with_progress([f for f in files if f not in self.failures], title, bar=bar):
+            with _without_garbage_collection():
+                result = self.attempt(path, partial(action, path))
+            if result is not None:
                 yield path, result
 
     def _is_writable(self, plan: Plan) -> bool:
         target = plan.path.resolve()
         if (
-            self.writes
+            self._options.writes
             and plan.edits
             and not all(os.access(p, os.W_OK) for p in (target, target.parent))
         ):
@@ -106,8 +161,10 @@ class _Run:
         if Code.OLD_OPTIMIZER not in self._codes:
             return lambda: {place(record): "its rule is off" for record in report.optimizers}
         survey = OptimizerSurvey(report)
-        for path, rewrite in self._each(files, self._planner.inspect, "Finding optimizers"):
+        inspect = partial(self._planner.inspect, modules=survey.modules)
+        for path, rewrite in self._each(files, inspect, "Finding optimizers"):
             survey.add(str(path), rewrite)
+            rewrite.source.close()
         return lambda: survey.held(
             set(filter(None, map(self._planner.audited_name, self.failures)))
         )
@@ -122,6 +179,18 @@ class _Run:
             say(f"warning: the audit, made in {root}, covers none of these files", sys.stderr)
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """The collector would search a file's growing tree again and again, and find nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _write(plan: Plan) -> bool:
     if plan.edits:
         if plan.path.read_bytes() != plan.old:
@@ -130,13 +199,9 @@ def _write(plan: Plan) -> bool:
     return True
 
 
-def _show(plan: Plan, *, written: bool, diff: bool) -> None:
-    stream = sys.stderr if diff else sys.stdout  # With --diff, stdout is only the patch.
-    if plan.edits and diff:
+def _name(plan: Plan, options: Options) -> None:
+    if options.diff:
         sys.stdout.buffer.write(plan.document.diff(plan.path.as_posix(), plan.edits))
         sys.stdout.buffer.flush()
-    elif plan.edits:
-        say(f"{'Rewrote' if written else 'Would rewrite'} {plan.path}", stream)
-    for note in plan.notes:
-        line = plan.document.label(note.position, plan.edits if written else [])
-        say(f"{plan.path}:{line}: {note.code} {note.text}", stream)
+    else:
+        say(f"{'Rewrote' if options.writes else 'Would rewrite'} {plan.path}", sys.stdout)

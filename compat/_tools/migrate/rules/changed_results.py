@@ -1,6 +1,7 @@
 """Report the calls for which `compat` and Flax's own function may give different results."""
 
 from compat._tools.codes import Code
+from compat._tools.flax_options import PLAIN_CONTAINER
 from compat._tools.migrate.rewrite import Rewrite
 
 
@@ -12,6 +13,8 @@ def apply(rewrite: Rewrite, code: Code) -> None:
     for site in filter(rewrite.is_moved, rewrite.sites):
         for run in evidence.transform_runs(site) or evidence.graph_calls(site):
             for finding in (f for f in run.findings if f.code == code.id):
+                if PLAIN_CONTAINER in finding.message and site in rewrite.has_jax_containers:
+                    continue
                 problem = f"{finding.message or code.meaning} ({', '.join(finding.paths[:3])})"
                 if code is Code.DROPPED_WRITE or problem not in told:  # one dict, many calls
                     rewrite.note(site.node, code, problem, finding.fix)

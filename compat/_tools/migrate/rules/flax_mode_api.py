@@ -2,10 +2,10 @@
 
 from compat._tools.codes import Code
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.sites import references
+from compat._tools.sites import imported_references
 
 
 def apply(rewrite: Rewrite) -> None:
-    for node in references(rewrite.source):
+    for node in imported_references(rewrite.source):
         if rewrite.source.nnx_name(node) in ("set_graph_mode", "set_graph_updates", "prefix"):
             rewrite.note(node, Code.FLAX_MODE_API)

@@ -2,9 +2,9 @@
 
 import libcst as cst
 
+from compat._tools import inference
 from compat._tools.api_names import GRAD_TRANSFORMS
 from compat._tools.codes import Code
-from compat._tools.migrate import inference
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.sites import Form, SourceSite
 from compat._tools.source import Source
@@ -81,8 +81,7 @@ def _diff_state_parts(rewrite: Rewrite, node: cst.BaseExpression) -> tuple[str, 
         return f"{node.value}.argnum", f"{node.value}.filter"
     fields = dict(zip(("argnum", "filter"), inference.positional(call.args), strict=False))
     fields |= {argument.keyword.value: argument.value for argument in call.args if argument.keyword}
-    start, end = source.span(call)
-    has_comment = any(start < source.span(c).start < end for c in source.nodes(cst.Comment))
+    has_comment = bool(source.comments_within(call))
     if fields.keys() != {"argnum", "filter"} or has_comment or rewrite.is_ignored(call):
         return None
     return source.text(fields["argnum"]), source.text(fields["filter"])

@@ -1,80 +1,110 @@
-"""`Optimizer(model, tx)` and `update(grads)` become `compat.Optimizer` and `update(model, grads)`.
+"""An `Optimizer` of Flax 0.10 becomes `compat.Optimizer` or `compat.OldOptimizer`.
 
-All the uses of one optimizer change together, or none does. For audited optimizers,
-`optimizer_survey` has decided that across files before this rule runs.
+The first needs proof that numbers and state paths stay, and then every `update(grads)` becomes
+`update(model, grads)`. For audited optimizers, `optimizer_survey` has sought that proof across
+files before this rule runs. The second is a drop-in, so only the name of the class changes.
 """
 
 import libcst as cst
 from libcst import metadata
 
-from compat._tools.api_names import OPTIMIZER, Origin
+from compat._tools import inference
+from compat._tools.api_names import OLD_OPTIMIZER, OPTIMIZER, Origin
 from compat._tools.codes import Code
-from compat._tools.migrate import inference, optimizer_uses
+from compat._tools.migrate import optimizer_tx, optimizer_uses
 from compat._tools.migrate.arguments import prepend_argument
 from compat._tools.migrate.edits import Edit, insertion
 from compat._tools.migrate.evidence import place
+from compat._tools.migrate.optimizer_age import Age, ages
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.sites import Form, SourceSite
-from compat._tools.source import Position, Span
+from compat._tools.sites import Form, SourceSite, is_target
+from compat._tools.source import Position, Source, Span
 
 _KEPT_ATTRIBUTES = frozenset({"step", "opt_state", "tx", "wrt"})
+_TYPE_TESTS = ({"builtins.isinstance"}, {"builtins.issubclass"})
 
 
 def apply(rewrite: Rewrite) -> None:
-    notes_before, edits_before = len(rewrite.notes), len(rewrite.edits)
-    handled = _apply_audited_uses(rewrite)
+    source = rewrite.source
     sites = [s for s in rewrite.sites if (s.name, s.origin) == (OPTIMIZER, Origin.NNX)]
-    annotations = [s for s in sites if rewrite.source.enclosing(s.node, cst.Annotation)]
-    for site in sites:
-        if site not in annotations:
-            handled |= _apply_to_constructor(rewrite, site)
-    for use in optimizer_uses.likely_old_uses(rewrite):
-        if use not in handled:
-            problem = f"{rewrite.source.text(use)} relies on the optimizer holding its model"
-            rewrite.note(use, Code.OLD_OPTIMIZER, problem)
+    annotations = [s for s in sites if source.enclosing(s.node, cst.Annotation)]
+    makers = [s for s in sites if s not in annotations and not _is_type_test(source, s)]
+    classes = _apply_audited_uses(rewrite)
+    if makers:
+        classes |= {_apply_to_class(rewrite, s, age) for s, age in ages(rewrite, makers).items()}
     if evidence := rewrite.evidence:
-        for record in evidence.elsewhere(evidence.report.optimizers, rewrite.all_sites):
-            if reason := rewrite.held_optimizers.get(place(record)):
-                problem = f"left as it is, because {reason}"
-                rewrite.note_at(Position(record.line, 0), Code.OLD_OPTIMIZER, problem)
-    if len(rewrite.edits) > edits_before and len(rewrite.notes) == notes_before:
-        for site in annotations:
-            if not isinstance(rewrite.source.parent(site.node), cst.Subscript):
-                rewrite.move_to_compat(site)
+        _note_indirect_calls(rewrite, makers)
+        # Any of the audited optimizers may be what an annotation describes.
+        held = (place(record) in rewrite.held_optimizers for record in evidence.report.optimizers)
+        if classes:
+            classes |= {OLD_OPTIMIZER if is_held else OPTIMIZER for is_held in held}
+    for site in annotations:
+        if classes == {OPTIMIZER}:
+            rewrite.move_to_compat(site)
+        elif classes == {OLD_OPTIMIZER}:
+            _move_to_shim(rewrite, site)
 
 
-def _apply_audited_uses(rewrite: Rewrite) -> set[cst.Attribute]:
-    handled = set()
+def _is_type_test(source: Source, site: SourceSite) -> bool:
+    """Such a site stays, because both classes of `compat` derive from Flax's."""
+    call = source.enclosing(site.node, cst.Call)
+    is_tested = call and source.paths(call.func) in _TYPE_TESTS
+    return bool(is_tested) or isinstance(source.parent(site.node), cst.MatchClass)
+
+
+def _apply_audited_uses(rewrite: Rewrite) -> set[str | None]:
+    """Returns the classes that the audited uses in this file are now for."""
+    classes: set[str | None] = set()
     for node, records in optimizer_uses.audited_uses(rewrite).items():
-        if not any(place(record) in rewrite.held_optimizers for record in records):
+        if any(place(record) in rewrite.held_optimizers for record in records):
+            classes.add(OLD_OPTIMIZER)
+        else:
             model = optimizer_uses.model_name(rewrite, node)
             assert model is not None
             _pass_model(rewrite, node, model)
-            handled.add(node)
-    return handled
+            classes.add(OPTIMIZER)
+    return classes
 
 
-def _apply_to_constructor(rewrite: Rewrite, site: SourceSite) -> set[cst.Attribute]:
-    """Returns the uses that it rewrote without an audit's help."""
+def _apply_to_class(rewrite: Rewrite, site: SourceSite, age: Age) -> str | None:
+    """Returns the class of `compat` that the site now names, if it moved."""
     evidence = rewrite.evidence
     records = evidence.at(evidence.report.optimizers, site.line, site.column) if evidence else []
-    reasons = [r for record in records if (r := rewrite.held_optimizers.get(place(record)))]
-    if reasons:
-        rewrite.note(site.node, Code.OLD_OPTIMIZER, f"left as it is, because {reasons[0]}")
-    elif records:
+    if records and not any(place(record) in rewrite.held_optimizers for record in records):
         _construct(rewrite, site)
-    elif site.form is not Form.CALL:
-        rewrite.note(site.node, Code.OLD_OPTIMIZER)
-    elif proof := _local_updates(rewrite, site):
+        return OPTIMIZER
+    if not records and (proof := _local_updates(rewrite, site)):
         model, updates = proof
         _construct(rewrite, site)
         for update in updates:
             _pass_model(rewrite, update, model)
-        return set(updates)
-    elif not site.keyword("wrt"):  # Later releases require it.
-        problem = "the source does not show every use of this optimizer; an audit that runs it does"
-        rewrite.note(site.node, Code.OLD_OPTIMIZER, problem)
-    return set()
+        return OPTIMIZER
+    if age is Age.OLD:
+        _move_to_shim(rewrite, site)
+        return OLD_OPTIMIZER
+    if age is Age.UNKNOWN:
+        problem = "this file does not show which Flax this optimizer is written for"
+        fix = "if it is used as in update(grads), write compat.OldOptimizer"
+        rewrite.note(site.node, Code.OLD_OPTIMIZER, problem, fix)
+    return None
+
+
+def _note_indirect_calls(rewrite: Rewrite, makers: list[SourceSite]) -> None:
+    """A subclass or an alias is dealt with where it names Flax's class."""
+    evidence = rewrite.evidence
+    assert evidence is not None
+    if all(site.form is Form.CALL for site in makers):
+        for record in evidence.elsewhere(evidence.report.optimizers, rewrite.all_sites):
+            if not record.subclass:
+                problem = "an Optimizer is made here, under a name that is not imported from Flax"
+                fix = "see that the name leads to compat.OldOptimizer"
+                rewrite.note_at(Position(record.line, 0), Code.OLD_OPTIMIZER, problem, fix)
+
+
+def _move_to_shim(rewrite: Rewrite, site: SourceSite) -> None:
+    """Not `move_to_compat`, after which the site would be given a mode."""
+    rewrite.imports.drop(site.node)
+    rewrite.replace(site.node, f"{rewrite.imports.spell('compat', site.node)}.{OLD_OPTIMIZER}")
 
 
 def _construct(rewrite: Rewrite, site: SourceSite) -> None:
@@ -101,6 +131,8 @@ def _local_updates(rewrite: Rewrite, site: SourceSite) -> tuple[str, list[cst.At
     source = rewrite.source
     if site.call is None or not optimizer_uses.is_plain_constructor(site):
         return None
+    if not optimizer_tx.is_blind(source, site):
+        return None
     target = inference.assigned_target(source, site.call)
     keyword = site.keyword("model")
     given = [keyword.value] if keyword else inference.positional(site.arguments)
@@ -116,9 +148,9 @@ def _local_updates(rewrite: Rewrite, site: SourceSite) -> tuple[str, list[cst.At
         use = source.parent(access.node)
         if not isinstance(use, cst.Attribute) or access.scope is not optimizer.scope:
             return None
-        call = optimizer_uses.old_update_call(source, use)
+        call = optimizer_uses.plain_update_call(source, use)
         if call and not rewrite.is_ignored(use, call):
             updates.append(use)
-        elif use.attr.value not in _KEPT_ATTRIBUTES:
+        elif use.attr.value not in _KEPT_ATTRIBUTES or is_target(source, use):
             return None
     return (model.name, updates) if updates else None

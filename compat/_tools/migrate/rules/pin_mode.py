@@ -1,47 +1,51 @@
 """A call that needs graph mode, or that never ran, gets keywords that keep it there."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import libcst as cst
 
 from compat._tools.api_names import GRAD_TRANSFORMS, MODELESS_FUNCTIONS, OPTIMIZER, TRANSFORMS
-from compat._tools.codes import ADVISORY, Code
+from compat._tools.codes import ADVISORY, Code, Severity
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.report import GraphCall, Mode, Site, widest
+from compat._tools.report import GraphCall, ModeName, Site, widest
 from compat._tools.sites import Form, SourceSite
 
 _CODES = {code.id: code for code in Code}
+
+
+class _MissingFix(NamedTuple):
+    """A safe fix that the audit's verdict counts on and that was not made."""
+
+    needs: ModeName
+    cause: str
+    fix: str
 
 
 def apply(rewrite: Rewrite) -> None:
     evidence = rewrite.evidence
     if evidence is None:
         return
-    idle = []
     for site in rewrite.sites:
         if not rewrite.is_compat(site) or not _is_open(rewrite, site):
             continue
         runs: Sequence[Site | GraphCall] = (
             evidence.transform_runs(site) if site.name in TRANSFORMS else evidence.graph_calls(site)
         )
-        mode = widest(_needs(rewrite, site, run) for run in runs) if runs else "legacy"
+        unfixed = [fix for run in runs for fix in _missing_fixes(rewrite, site, run)]
+        mode = widest([*map(_needs, runs), *(fix.needs for fix in unfixed)]) if runs else "legacy"
         if mode == "tree":
             continue
         if obstacle := rewrite.keyword_obstacle(site):
             rewrite.note(site.node, Code.PIN_MODE, f"cannot be pinned to {mode} mode: {obstacle}")
             continue
         pin(rewrite, site, mode)
-        _explain(rewrite, site, runs)
+        _explain(rewrite, site, runs, unfixed)
         if not runs:
-            idle.append(site)
-    fix = "audit a run that reaches it"
-    if idle and evidence.file is None:
-        problem = "the audited run never loaded this file, so all its calls are pinned"
-        rewrite.note(idle[0].node, Code.NOT_EXERCISED, problem, fix)
-        return
-    for site in idle:
-        problem = f"{site.name} never ran during the audit, so it is pinned"
-        rewrite.note(site.node, Code.NOT_EXERCISED, problem, fix)
+            problem = f"{site.name} never ran during the audit, so it is pinned"
+            if evidence.file is None:
+                problem = f"the audited run never loaded this file, so {site.name} is pinned"
+            rewrite.note(site.node, Code.NOT_EXERCISED, problem, "audit a run that reaches it")
 
 
 def open_sites(rewrite: Rewrite) -> list[SourceSite]:
@@ -50,7 +54,7 @@ def open_sites(rewrite: Rewrite) -> list[SourceSite]:
     return [site for site in sites if not rewrite.keyword_obstacle(site)]
 
 
-def pin(rewrite: Rewrite, site: SourceSite, mode: Mode) -> None:
+def pin(rewrite: Rewrite, site: SourceSite, mode: ModeName) -> None:
     rewrite.add_keyword(site, "graph", "True")
     if site.name in TRANSFORMS:
         rewrite.add_keyword(site, "graph_updates", str(mode == "legacy"))
@@ -69,24 +73,42 @@ def _is_open(rewrite: Rewrite, site: SourceSite) -> bool:
     )
 
 
-def _needs(rewrite: Rewrite, site: SourceSite, run: Site | GraphCall) -> Mode:
-    """The audit's verdict counts on the safe fixes, so without them the call stays legacy."""
-    if any(optimizer in rewrite.held_optimizers for optimizer in run.optimizers):
-        return "legacy"
+def _needs(run: Site | GraphCall) -> ModeName:
     if isinstance(run, GraphCall):
         return "legacy" if run.needs_graph else "tree"
-    needs_wrt = run.grad is None or run.grad.modules or run.grad.diff_state
-    if site.name in GRAD_TRANSFORMS and needs_wrt and not rewrite.has_keyword(site, "wrt"):
-        return "legacy"
     return run.needs
 
 
-def _explain(rewrite: Rewrite, site: SourceSite, runs: Sequence[Site | GraphCall]) -> None:
+def _missing_fixes(
+    rewrite: Rewrite, site: SourceSite, run: Site | GraphCall
+) -> Iterator[_MissingFix]:
+    for reason in filter(None, map(rewrite.held_optimizers.get, run.optimizers)):
+        cause = f"it gets an optimizer that still holds its model, because {reason}"
+        fix = f"move to compat.Optimizer ({Code.OLD_OPTIMIZER.id}), then remove the pin"
+        yield _MissingFix("shared", cause, fix)
+    if isinstance(run, Site) and site.name in GRAD_TRANSFORMS:
+        needs_wrt = run.grad is None or run.grad.modules or run.grad.diff_state
+        if needs_wrt and not rewrite.has_keyword(site, "wrt"):
+            fix = f"add wrt= ({Code.GRAD_WRT.id}), then remove the pin"
+            yield _MissingFix("legacy", "it has no wrt=", fix)
+
+
+def _explain(
+    rewrite: Rewrite, site: SourceSite, runs: Sequence[Site | GraphCall], unfixed: list[_MissingFix]
+) -> None:
+    causes = [(Code.PIN_MODE, missing.cause, missing.fix) for missing in unfixed]
+    # For these transforms, `unfixed` says whether the gradient is a cause.
+    told = Code.GRAD_WRT if site.name in GRAD_TRANSFORMS else None
+    causes += [cause for cause in _causes(runs) if cause[0] is not told]
+    for code, cause, fix in causes:
+        problem = f"{site.name} is pinned: {cause}"
+        rewrite.note(site.node, code, problem, fix, severity=Severity.ADVICE)
+
+
+def _causes(runs: Sequence[Site | GraphCall]) -> Iterator[tuple[Code, str, str]]:
+    """The findings that keep a call out of tree mode: each one's code, words and fix."""
     for finding in (finding for run in runs for finding in run.findings):
         code = _CODES.get(finding.code)
-        # The codes that have a rule of their own are reported by it.
-        is_cause = finding.code.startswith("NC1") or code is Code.NOT_EXERCISED
-        if code and is_cause and code not in (Code.GRAD_WRT, *ADVISORY):
+        if code and code not in ADVISORY and (code.id < "NC2" or code is Code.NOT_EXERCISED):
             paths = f" ({', '.join(finding.paths[:3])})" if finding.paths else ""
-            problem = f"{site.name} is pinned: {finding.message or code.meaning}{paths}"
-            rewrite.note(site.node, code, problem, finding.fix)
+            yield code, f"{finding.message or code.meaning}{paths}", finding.fix or code.fix

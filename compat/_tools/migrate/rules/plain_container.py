@@ -7,20 +7,15 @@ the original may matter.
 from collections.abc import Iterator
 
 import libcst as cst
-from libcst import metadata
 
+from compat._tools import inference
 from compat._tools.codes import Code
-from compat._tools.migrate import inference
-from compat._tools.migrate.edits import insertion
+from compat._tools.migrate import container_contents, dataclass_fields
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.report import ContainerRecord
 from compat._tools.source import Position, Source
 
-_STATEFUL = inference.MODULE_CLASSES | inference.VARIABLE_CLASSES
 _WRAPPERS = {"list": "List", "dict": "Dict", "other": "data"}
-_LISTS = cst.List | cst.ListComp
-_DICTS = cst.Dict | cst.DictComp
-_CONTAINERS = _LISTS | _DICTS | cst.Tuple
 _SHARED_METHODS = frozenset(
     {"append", "extend", "get", "insert", "items", "keys", "pop", "update", "values"}
 )
@@ -31,10 +26,16 @@ _SHARED_BUILTINS = frozenset(
 
 
 def apply(rewrite: Rewrite) -> None:
-    kinds = dict(_proved(rewrite))
+    kinds = dict(container_contents.proved(rewrite))
+    fields = list(dataclass_fields.proved(rewrite))
     audited: dict[cst.Attribute, str] = {}
     for target, kind in _audited(rewrite):
-        audited[target] = kind if audited.get(target, kind) == kind else "other"
+        if isinstance(target, cst.AnnAssign):
+            fields.append(target)
+        else:
+            audited[target] = kind if audited.get(target, kind) == kind else "other"
+    for field in dict.fromkeys(fields):
+        dataclass_fields.declare(rewrite, field)
     for target, kind in (kinds | audited).items():
         _wrap(rewrite, target, kind)
 
@@ -45,14 +46,14 @@ def _wrap(rewrite: Rewrite, target: cst.Attribute, kind: str) -> None:
     assert value is not None
     if rewrite.is_ignored(target, value) or _is_wrapped(source, value):
         return
-    if not (_is_unshared(source, value) and _is_used_plainly(source, target.attr.value)):
+    is_plain = _is_unshared(source, value) and _is_used_plainly(source, target.attr.value)
+    if rewrite.neighbours.walks_modules or not is_plain:  # a walk yields `List` and `Dict` too
         kind = "other"
     opening = f"{rewrite.imports.spell('compat', target)}.{_WRAPPERS[kind]}("
     closing = ")"
     if isinstance(value, cst.Tuple) and not value.lpar:
         opening, closing = opening + "(", "))"
-    start, end = source.outer_span(value)
-    rewrite.edits += [insertion(start, opening), insertion(end, closing)]
+    rewrite.enclose(value, opening, closing)
 
 
 def _is_wrapped(source: Source, value: cst.BaseExpression) -> bool:
@@ -60,20 +61,26 @@ def _is_wrapped(source: Source, value: cst.BaseExpression) -> bool:
     return name is not None and name[1] in _WRAPPERS.values()
 
 
-def _audited(rewrite: Rewrite) -> Iterator[tuple[cst.Attribute, str]]:
+def _audited(rewrite: Rewrite) -> Iterator[tuple[cst.Attribute | cst.AnnAssign, str]]:
     source, evidence = rewrite.source, rewrite.evidence
     if evidence is None:
         return
     for record in evidence.report.containers:
         if record.file != evidence.file:
             continue
-        targets = [
+        targets: list[cst.Attribute | cst.AnnAssign] = [
             node
             for node in source.nodes(cst.Attribute)
             if node.attr.value == record.attribute
             and record.covers(evidence.file, *source.name_position(node))
             and inference.assigned_value(source, node)
         ]
+        targets += (
+            field
+            for _, field in dataclass_fields.declarations(source)
+            if (source.text(field.target), source.span(field).start.line)
+            == (record.attribute, record.line)
+        )
         yield from ((target, record.kind) for target in targets)
         if not targets and not _extends_container(rewrite, record):
             problem = (
@@ -96,87 +103,6 @@ def _extends_container(rewrite: Rewrite, record: ContainerRecord) -> bool:
     )
 
 
-def _proved(rewrite: Rewrite) -> Iterator[tuple[cst.Attribute, str]]:
-    source = rewrite.source
-    attributes = list(inference.self_attributes(source))
-    for owner, target in attributes:
-        value = inference.assigned_value(source, target)
-        display = value and (inference.definition(source, value) or value)
-        if value is None or not isinstance(display, _CONTAINERS):
-            continue
-        uses: list[cst.CSTNode] = [
-            node for cls, node in attributes if cls is owner and node.attr.deep_equals(target.attr)
-        ]
-        if binding := inference.sole_binding(source, value):
-            uses += [access.node for access in binding.references]
-        entries = [*_entries(display), *(e for use in uses for e in _added_entries(source, use))]
-        leaves = [leaf for _, item in entries for leaf in _leaves(item)]
-        if any(inference.is_instance(source, leaf, _STATEFUL) for leaf in leaves):
-            yield target, _kind(display, entries)
-        elif any(map(_takes_rngs, leaves)) and not _is_audited(rewrite, target):
-            problem = f"self.{target.attr.value} seems to hold modules; only an audit can tell"
-            rewrite.note(target, Code.PLAIN_CONTAINER, problem)
-
-
-def _is_audited(rewrite: Rewrite, target: cst.Attribute) -> bool:
-    evidence = rewrite.evidence
-    position = rewrite.source.name_position(target)
-    return evidence is not None and bool(evidence.at(evidence.report.containers, *position))
-
-
-_Entry = tuple[cst.BaseExpression | None, cst.BaseExpression]
-"""An item's key, if it has one, and the item."""
-
-
-def _entries(display: cst.CSTNode) -> list[_Entry]:
-    if isinstance(display, cst.ListComp):
-        return [(None, display.elt)]
-    if isinstance(display, cst.DictComp):
-        return [(display.key, display.value)]
-    assert isinstance(display, cst.List | cst.Tuple | cst.Dict)
-    return [(getattr(element, "key", None), element.value) for element in display.elements]
-
-
-def _added_entries(source: Source, container: cst.CSTNode) -> list[_Entry]:
-    """What `container.append(item)` or `container[key] = item` adds."""
-    use = source.parent(container)
-    if isinstance(use, cst.Attribute) and use.attr.value in ("append", "insert", "extend"):
-        call = inference.call_of(source, use)
-        item = call.args[-1].value if call and call.args else None
-        if use.attr.value == "extend":
-            return _entries(item) if isinstance(item, _CONTAINERS) else []
-        return [(None, item)] if item else []
-    if isinstance(use, cst.Subscript) and use.value is container:
-        item, index = inference.assigned_value(source, use), use.slice[0].slice
-        return [(index.value, item)] if item and isinstance(index, cst.Index) else []
-    return []
-
-
-def _leaves(node: cst.BaseExpression) -> list[cst.BaseExpression]:
-    if isinstance(node, cst.IfExp):
-        return [*_leaves(node.body), *_leaves(node.orelse)]
-    if isinstance(node, _CONTAINERS):
-        return [leaf for _, item in _entries(node) for leaf in _leaves(item)]
-    return [node]
-
-
-def _kind(display: cst.CSTNode, entries: list[_Entry]) -> str:
-    if any(isinstance(item, _CONTAINERS) for _, item in entries):
-        return "other"
-    if isinstance(display, _DICTS):
-        named = all(isinstance(key, cst.SimpleString | cst.FormattedString) for key, _ in entries)
-        return "dict" if named else "other"
-    return "list" if isinstance(display, _LISTS) else "other"
-
-
-def _takes_rngs(node: cst.BaseExpression) -> bool:
-    return isinstance(node, cst.Call) and any(
-        isinstance(name, cst.Name) and name.value == "rngs"
-        for argument in node.args
-        for name in (argument.keyword, argument.value)
-    )
-
-
 def _is_unshared(source: Source, value: cst.CSTNode | None) -> bool:
     """Whether nothing else can change the container later. `List` and `Dict` copy it."""
     if isinstance(value, cst.Name):
@@ -186,7 +112,7 @@ def _is_unshared(source: Source, value: cst.CSTNode | None) -> bool:
             return False
         others = [access.node for access in binding.references if access.node is not value]
         return (
-            isinstance(binding.scope, metadata.FunctionScope)
+            inference.is_local(binding)
             and not any(isinstance(a, cst.For | cst.While) for a in source.ancestors(value))
             and all(
                 source.scope(use) is binding.scope
@@ -197,7 +123,7 @@ def _is_unshared(source: Source, value: cst.CSTNode | None) -> bool:
         )
     if isinstance(value, cst.Call):
         return source.paths(value.func) in ({"builtins.list"}, {"builtins.dict"})
-    return isinstance(value, _LISTS | _DICTS)
+    return isinstance(value, cst.List | cst.ListComp | cst.Dict | cst.DictComp)
 
 
 def _is_used_plainly(source: Source, attribute: str) -> bool:

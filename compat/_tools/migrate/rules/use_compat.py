@@ -4,9 +4,10 @@ import libcst as cst
 
 from compat._tools.api_names import FUNCTIONS, MODELESS_FUNCTIONS, Origin, split_path
 from compat._tools.codes import Code
+from compat._tools.migrate.meanings import Obstacle, adapt
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.migrate.rules.pin_mode import pin
-from compat._tools.sites import Form, SourceSite, is_target, references
+from compat._tools.sites import Form, imported_references, is_target
 from compat._tools.source import Position
 
 
@@ -16,29 +17,23 @@ def apply(rewrite: Rewrite) -> None:
     for site in rewrite.sites:
         if site.name not in FUNCTIONS or site.origin is Origin.COMPAT:
             continue
-        if difference := _difference(site, patched):
-            rewrite.note(site.node, Code.USE_COMPAT, f"left as it is, because {difference}")
+        is_legacy = site.origin is Origin.NNX_LEGACY and site.name not in MODELESS_FUNCTIONS
+        if is_legacy and (cause := rewrite.keyword_obstacle(site)):
+            problem = f"nnx.compat.{site.name} must stay in legacy mode, but {cause}"
+            fix = f"call compat.{site.name} and {Code.PIN_MODE.fix}"
+            rewrite.note(site.node, Code.USE_COMPAT, problem, fix)
             continue
-        if site.origin is Origin.NNX_LEGACY and site.name not in MODELESS_FUNCTIONS:
-            if obstacle := rewrite.keyword_obstacle(site):
-                problem = f"nnx.compat.{site.name} must stay in legacy mode, but {obstacle}"
-                fix = f"call compat.{site.name} and {Code.PIN_MODE.fix}"
-                rewrite.note(site.node, Code.USE_COMPAT, problem, fix)
-                continue
+        replaced = Obstacle(f"this file replaces nnx.{site.name}")
+        if obstacle := replaced if site.name in patched else adapt(rewrite, site):
+            reason, fix, severity = obstacle
+            problem = f"left as it is, because {reason}"
+            rewrite.note(site.node, Code.USE_COMPAT, problem, fix, severity=severity)
+            continue
+        if is_legacy:
             pin(rewrite, site, "legacy")
         rewrite.move_to_compat(site)
     _note_unresolved(rewrite)
     _note_indirect_calls(rewrite)
-
-
-def _difference(site: SourceSite, patched: set[str | None]) -> str | None:
-    """Why the function of `compat` would not do what this one does."""
-    if site.name in patched:
-        return f"this file replaces nnx.{site.name}"
-    keywords = {argument.keyword.value for argument in site.arguments if argument.keyword}
-    if site.name == "flatten" and (others := sorted(keywords - {"graph", "with_paths"})):
-        return f"compat.flatten takes no {others[0]}="
-    return None
 
 
 def _note_indirect_calls(rewrite: Rewrite) -> None:
@@ -59,7 +54,7 @@ def _note_indirect_calls(rewrite: Rewrite) -> None:
 
 def _note_unresolved(rewrite: Rewrite) -> None:
     source = rewrite.source
-    for node in references(source):
+    for node in imported_references(source):
         names = filter(None, map(split_path, source.paths(node)))
         may_be_flax = any(o is not Origin.COMPAT and name in FUNCTIONS for o, name in names)
         if may_be_flax and source.api_name(node) is None:

@@ -1,0 +1,93 @@
+"""What kind of thing an object is, and where it keeps its attributes."""
+
+import abc
+import argparse
+import builtins
+import datetime
+import decimal
+import enum
+import fractions
+import pathlib
+import re
+import threading
+import types
+import uuid
+from collections import defaultdict
+
+import numpy as np
+
+from compat._core.basis import links
+from compat._core.basis.bytecode import Hop
+from compat._core.basis.links import Fetch
+from compat._core.basis.summaries import CONTAINERS
+from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.objects import statics
+
+INERT_TYPES = statics.BARREN - {type} | {complex, object, range, slice, types.CodeType}
+# What Python puts into an abstract class, and into a named tuple for each field.
+INERT_TYPES |= {type(vars(abc.ABC)["_abc_impl"]), type(vars(Hop)["key"])}
+_INERT_BASES = (
+    *(enum.Enum, int, float, str, bytes, np.generic, np.dtype, np.ufunc),
+    *(types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType),
+    *(types.WrapperDescriptorType, types.ClassMethodDescriptorType),
+    *(types.GenericAlias, types.UnionType, re.Pattern, pathlib.PurePath, uuid.UUID),
+    *(datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction),
+    *(cls for cls in jax_adapter.ARRAY_CLASSES if cls is not np.ndarray),
+)
+_TRANSPARENT_BASES = (object, *CONTAINERS, defaultdict, types.SimpleNamespace, threading.local)
+
+
+def is_inert(value: object) -> bool:
+    """Whether nothing that a trace can see of it ever changes."""
+    try:
+        return (
+            type(value) in INERT_TYPES or issubclass(type(value), _INERT_BASES) or value is builtins
+        )
+    except TypeError:  # its metaclass has no hash
+        return False
+
+
+def is_function_like(value: object) -> bool:
+    return callable(value) and not issubclass(type(value), type)
+
+
+def has_dict(cls: type) -> bool:
+    return bool(cls.__dictoffset__) or issubclass(cls, threading.local)
+
+
+def behaviour(cls: type) -> list[type]:
+    """The classes whose methods may read an instance's attributes."""
+    if cls in (types.SimpleNamespace, argparse.Namespace):
+        return []
+    return [
+        base
+        for base in cls.__mro__
+        if base.__module__ not in ("abc", "typing") and base is not object
+    ]
+
+
+def has_native_state(cls: type) -> bool:
+    """Like an iterator, a file or NumPy's random generators."""
+    if not issubclass(cls, _TRANSPARENT_BASES[1:]) and not statics.has_attributes(cls):
+        return "__slots__" not in vars(cls)
+    made_in_c = (
+        b for b in cls.__mro__ if type(vars(b).get("__new__")) is types.BuiltinFunctionType
+    )
+    return not issubclass(cls, CONTAINERS) and next(made_in_c) not in _TRANSPARENT_BASES
+
+
+def attribute_names(obj: object) -> list[str]:
+    cls = type(obj)
+    if issubclass(cls, type):
+        return list(vars(obj))
+    if issubclass(cls, flax_adapter.Variable):
+        return list(flax_adapter.own_attributes(obj))
+    names = list(vars(obj)) if has_dict(cls) else []
+    bookkeeping = flax_adapter.STATE_KEY, flax_adapter.DATA_KEY
+    return [name for name in (*names, *flax_adapter.slot_names(cls)) if name not in bookkeeping]
+
+
+def attribute_fetch(obj: object, name: str) -> Fetch:
+    if issubclass(type(obj), type):
+        return links.CLASS_ATTRIBUTE
+    return links.SLOT if name in flax_adapter.slot_names(type(obj)) else links.ATTRIBUTE

@@ -1,0 +1,206 @@
+"""The ways in which one object leads to another, or to a summary of itself."""
+
+import dataclasses
+import functools
+import operator
+import types
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
+from typing import Any, NamedTuple
+
+from compat._core.basis import summaries
+from compat._core.basis.summaries import SEQUENCES, members, plain_base
+from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.objects import statics
+
+MISSING = object()
+_NODES = (flax_adapter.Node, flax_adapter.Variable)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fetch:
+    """It looks at what is stored, and calls no property."""
+
+    many: Callable[[Sequence[Any], Sequence[Any]], Iterable[Any]]
+    """From owners and keys to values. It takes whole lists, since checks run at every call."""
+    label: str = "{owner}"
+    """How the user would write the value."""
+    is_summary: bool = False
+    """The value is made for the purpose, and is compared by `==`. Others are by identity."""
+    is_content: bool = False
+    """The value is a part of its owner, and not of the code around it."""
+    snapshot: Callable[[Any], object] | None = None
+    """From a summary that can change, what is kept to compare with."""
+    in_c: tuple[int, str | None] | None = None
+    """How the extension does what `many` does, and through which attribute of the owner."""
+
+    def one(self, owner: object, key: object = None) -> Any:
+        return next(iter(self.many((owner,), (key,))))
+
+
+class Route(NamedTuple):
+    """How an object was first reached. It holds no object on the way."""
+
+    before: "Route | None"
+    label: str
+    key: object = None
+
+    def __str__(self) -> str:
+        routes = [self]
+        while (before := routes[-1].before) and "{owner}" in routes[-1].label:
+            routes.append(before)
+        name = ""
+        for route in reversed(routes):
+            name = route.label.format(owner=name, key=route.key)
+        return name
+
+
+class Link(NamedTuple):
+    owner: int
+    """Its `id`."""
+    fetch: Fetch
+    key: Any
+    value: Any
+    route: Route
+
+
+def _each(function: Callable[[Any, Any], object]) -> Callable[..., Iterable[Any]]:
+    return lambda owners, keys: map(function, owners, keys)
+
+
+def _keyless(function: Callable[[Any], object]) -> Callable[..., Iterable[Any]]:
+    return lambda owners, _: map(function, owners)
+
+
+def _items(owners: Iterable[Any], keys: Sequence[Any]) -> Iterable[Any]:
+    return map(dict.get, owners, keys, repeat(MISSING))
+
+
+def _field(owner: object, name: str) -> object:
+    try:
+        return object.__getattribute__(owner, name)
+    except AttributeError:
+        return MISSING
+
+
+def _cell(function: Any, name: str) -> object:
+    try:
+        return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
+    except ValueError:
+        return MISSING
+
+
+def defaults(function: types.FunctionType) -> dict[str, object]:
+    code = function.__code__
+    names, values = code.co_varnames[: code.co_argcount], function.__defaults__ or ()
+    return dict(zip(names[::-1], values[::-1], strict=False)) | (function.__kwdefaults__ or {})
+
+
+def _index(sequence: object, at: int) -> object:
+    try:
+        return plain_base(sequence).__getitem__(sequence, at)
+    except IndexError:
+        return MISSING
+
+
+def _outline(container: object) -> object:
+    if issubclass(type(container), SEQUENCES):
+        return type(container), plain_base(container).__len__(container)
+    return type(container), members(container)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_dead_end(cls: type) -> bool:
+    """A function is not searched, nor one that JAX has wrapped: this runs at each call."""
+    is_jax = str(cls.__module__).startswith("jax") and "__call__" in dir(cls)
+    return (
+        cls in statics.BARREN
+        or cls is types.FunctionType
+        or (is_jax and not issubclass(cls, functools.partial))
+    )
+
+
+def _may_lead_to_node(value: Any) -> bool:
+    if value is None:
+        return False
+    items = (
+        value.values() if type(value) is dict else value if type(value) in SEQUENCES else [value]
+    )
+    if all(map(_is_dead_end, map(type, items))):
+        return False
+    return any(map(statics.is_node, statics.nearby(value, any_object=True)))
+
+
+def _node_count(obj: object) -> int:
+    return sum(map(issubclass, map(type, vars(obj).values()), repeat(_NODES)))
+
+
+_globals = operator.attrgetter("__globals__")
+_FIELD, _ITEM, _TYPE = range(3)
+_DOT, _BRACKETS = "{owner}.{key}", "{owner}[{key!r}]"
+
+ATTRIBUTE = Fetch(
+    lambda owners, keys: _items(map(vars, owners), keys),
+    _DOT,
+    is_content=True,
+    in_c=(_ITEM, "__dict__"),
+)
+SLOT = Fetch(_each(_field), _DOT, is_content=True, in_c=(_FIELD, None))
+ITEM = Fetch(_items, _BRACKETS, is_content=True, in_c=(_ITEM, None))
+INDEX = Fetch(_each(_index), _BRACKETS, is_content=True)
+MEMBER = Fetch(lambda _, keys: keys, "<a member of {owner}>", is_content=True)
+"""Goes with an `OUTLINE`, which shows that the member is still there."""
+VALUE = Fetch(
+    lambda variables, _: flax_adapter.raw_values(variables),
+    is_content=True,
+    in_c=(_FIELD, flax_adapter.VALUE_FIELD),
+)
+
+TYPE = Fetch(_keyless(type), in_c=(_TYPE, None))
+CLASS_ATTRIBUTE = Fetch(_each(lambda cls, name: vars(cls).get(name, MISSING)), _DOT)
+BASE = Fetch(_each(lambda cls, at: cls.__mro__[at]))
+PART = Fetch(_each(_field), in_c=(_FIELD, None))
+"""A field of a function, a method, a partial or a descriptor."""
+BOUND = Fetch(_keyless(lambda method: method.__self__), "self")
+REFERENT = Fetch(_keyless(lambda reference: reference()), "{owner}()")
+CONTEXT_VALUE = Fetch(_keyless(lambda variable: variable.get(MISSING)), "{owner}.get()")
+GLOBAL = Fetch(
+    lambda functions, names: _items(map(_globals, functions), names),
+    "{key}",
+    in_c=(_ITEM, "__globals__"),
+)
+NAMED_ITEM = Fetch(_items, "{key}", in_c=(_ITEM, None))
+"""A global of code whose function was not found."""
+CELL = Fetch(_each(_cell), "{key}")
+DEFAULT = Fetch(_each(lambda function, name: defaults(function).get(name, MISSING)), "{key}")
+
+OUTLINE = Fetch(_keyless(_outline), is_summary=True, is_content=True)
+ATOMS = Fetch(lambda owners, _: owners, is_summary=True, is_content=True, snapshot=summaries.Atoms)
+SOME_ITEMS = Fetch(_keyless(summaries.sample_of_container), is_summary=True, is_content=True)
+ATTRIBUTE_COUNT = Fetch(
+    lambda owners, _: map(len, map(vars, owners)), is_summary=True, is_content=True
+)
+NODE_COUNT = Fetch(_keyless(_node_count), is_summary=True)
+BYTES = Fetch(lambda owners, _: owners, is_summary=True, is_content=True, snapshot=summaries.Bytes)
+SOME_BYTES = Fetch(_keyless(summaries.sample_of_array), is_summary=True, is_content=True)
+METADATA = Fetch(
+    lambda variables, _: flax_adapter.metadata_views(variables),
+    is_summary=True,
+    is_content=True,
+    snapshot=statics.copy_containers,
+)
+SHAPE = Fetch(
+    lambda variables, _: map(jax_adapter.describe, flax_adapter.raw_values(variables)),
+    is_summary=True,
+    is_content=True,
+)
+
+
+@functools.cache
+def leading_to_node(fetch: Fetch) -> Fetch:
+    """Whether what `fetch` gives is or holds a module or a Variable."""
+
+    def many(owners: Sequence[object], keys: Sequence[object]) -> Iterable[bool]:
+        return map(_may_lead_to_node, fetch.many(owners, keys))
+
+    return Fetch(many, fetch.label, is_summary=True)

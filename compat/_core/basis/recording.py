@@ -1,0 +1,226 @@
+"""Watching one run of the user's function: which code ran, and which outside objects it used."""
+
+import enum
+import gc
+import itertools
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FrameType, FunctionType
+from typing import TypeVar, cast
+
+from compat._core.basis import call_hooks
+from compat._core.basis.bytecode import SHAPE_NAMES, uses
+from compat._core.basis.originals import Originals
+from compat._core.basis.origins import Origin, is_users_class, is_users_code
+from compat._core.basis.reach import Reach
+from compat._core.function import Function
+from compat_engine.adapters import access, flax_adapter, jax_adapter
+from compat_engine.objects import statics
+from compat_engine.objects.layout import Flat
+
+T = TypeVar("T")
+
+_NEED_NO_VALUES = SHAPE_NAMES | {"__len__", "get_metadata", "has_metadata", "__hash__"}
+_NEED_NO_VALUES |= {"eval_shape", "graphdef", "prefix", "ones_like", "zeros_like"}
+_FINALIZER = weakref.finalize.__call__.__code__
+_IMPORT_SYSTEM = ("importlib._bootstrap", "_frozen_importlib")
+_serial_numbers = itertools.count(1)
+
+
+class Use(enum.IntEnum):
+    """How much of a module or a Variable was used. Each includes the one before."""
+
+    PART = 1
+    """A Variable's shape and metadata. The attributes of a module that the user's code names."""
+    WHOLE = 2
+
+
+def current() -> "Recording | None":
+    listener = access.thread.listener
+    return listener if isinstance(listener, Recording) else None
+
+
+class Recording:
+    """Whatever it hears, the recordings of the enclosing transforms hear too."""
+
+    def __init__(self, function: Function, inner: Flat, is_kept: bool, is_exact: bool) -> None:
+        """`inner` is the rebuilt arguments. For `is_exact`, see `Reach`."""
+        self.function, self._outer = function, current()
+        self._number = next(_serial_numbers)
+        self._births: dict[int, int] = self._outer._births if self._outer else {}
+        """By its `id`, the recording in which a `TraceState`, and so a node, was made."""
+        self._copied: set[int] = set()
+        self.used: dict[int, Use] = {}
+        self.is_complete = False
+        layout = inner.layout
+        states = (flax_adapter.trace_state_of(inner.objects[index]) for index in layout.nodes)
+        self._births.update(dict.fromkeys(map(id, states), self._number))
+        # Watching slows JAX down. An eager `grad` or `vmap` cannot go stale, so it need be watched
+        # only for what it might do to a module.
+        self._is_needed = bool(is_kept or self._outer)
+        if not self._is_needed:
+            self._start((r for r in layout.static_objects if not _is_library_code(r[1])), is_exact)
+            self._is_needed = not self.reach.rules_out_nodes()
+        if self._is_needed:
+            self._start(layout.static_objects, is_exact)
+
+    def _start(self, roots: Iterable[tuple[str, object]], is_exact: bool) -> None:
+        self.originals = Originals()
+        self.reach = Reach(self._is_inside_test(), self.originals.save, is_exact)
+        self.reach.add_root(self.function, getattr(self.function, "__name__", "self"))
+        for name, value in roots:
+            self.reach.add_root(value, name)
+
+    def _is_inside_test(self) -> Callable[[object], bool]:
+        """Not a method, as a cycle through `reach` would keep tracers alive."""
+        births, number = self._births, self._number
+
+        def is_inside(node: object) -> bool:
+            state = flax_adapter.trace_state_of(node)
+            return state is None or births.get(id(state), 0) >= number
+
+        return is_inside
+
+    def run(self, action: Callable[[], T]) -> T:
+        if not self._is_needed:
+            return action()
+        with call_hooks.listening(self._hear):
+            was_hearing = call_hooks.is_hearing()
+            access.thread.listener = self
+            try:
+                return action()
+            finally:
+                access.thread.listener = self._outer
+                self.is_complete = was_hearing and call_hooks.is_hearing()
+
+    def finish(self, returned: Iterable[object]) -> None:
+        """`returned` is what has newly come into the result or the arguments."""
+        if not self._is_needed:
+            return
+        self.reading(returned)
+        self.reach.finish()
+        if not self.reach.used.names.isdisjoint(flax_adapter.VALUE_FIELDS):  # read without a call
+            self.reading(filter(_is_variable, list(self.reach.objects.values())))
+
+    def is_outside(self, node: object) -> bool:
+        if self.reach.is_inside(node):
+            return False
+        # On some releases the copy of a Variable shares its `TraceState`.
+        return id(node) in self.reach.objects or (
+            id(flax_adapter.trace_state_of(node)) not in self._copied
+        )
+
+    # Events
+
+    def ran(self, code: CodeType, frame: FrameType | None, owner: type | None = None) -> None:
+        """`owner` is the class of the first argument, for when there is no frame."""
+        recording: Recording | None = self
+        while recording and id(code) not in recording.reach.ran:
+            if frame and not owner and code.co_argcount:
+                owner = type(frame.f_locals.get(code.co_varnames[0]))
+            recording.reach.enter(code, frame.f_globals if frame else None, owner)
+            recording = recording._outer
+
+    def use(self, node: object, use: Use) -> None:
+        for recording in self._from_outside(node):
+            if recording.used.get(id(node), 0) < use:
+                recording.used[id(node)] = use
+                recording.reach.use_node(node, wholly=use is Use.WHOLE)
+
+    def reading(self, objects: Iterable[object]) -> None:
+        """The engine reads these without calling Flax."""
+        if outside := [obj for obj in objects if statics.is_node(obj) and self.is_outside(obj)]:
+            use = self._use_by(sys._getframe(1), None)
+            for node in outside:
+                self.use(node, use if _has_array(node) else Use.WHOLE)
+
+    def writing(self, objects: Iterable[object]) -> None:
+        for obj in objects:
+            for recording in self._from_outside(obj) if statics.is_node(obj) else (self,):
+                recording.originals.expect_write(obj)
+
+    def _from_outside(self, node: object) -> Iterator["Recording"]:
+        recording: Recording | None = self
+        while recording and recording.is_outside(node):
+            yield recording
+            recording = recording._outer
+
+    def _hear(self, frame: FrameType, origin: Origin) -> None:
+        code = frame.f_code
+        if origin is Origin.USER:
+            if id(code) not in self.reach.ran and not _is_interruption(frame):
+                self.ran(code, frame)
+            if self.reach.nodes and code.co_argcount:
+                subject = frame.f_locals.get(code.co_varnames[0])
+                if issubclass(type(subject), flax_adapter.Node) and id(subject) not in self.used:
+                    self.use(subject, Use.PART)
+        elif code.co_argcount:
+            subject = frame.f_locals.get(code.co_varnames[0])
+            if type(subject) is flax_adapter.TraceState:
+                if code.co_name in ("__init__", "__setstate__"):
+                    self._births[id(subject)] = self._number
+            elif statics.is_node(subject) and self.is_outside(subject):
+                self._hear_flax(frame, subject)
+
+    def _hear_flax(self, frame: FrameType, node: object) -> None:
+        code = frame.f_code
+        if flax_adapter.is_writer(code):
+            self.writing([node])
+        if not _is_variable(node):
+            self.use(node, Use.WHOLE)
+            if flax_adapter.reads_values_unseen(code):
+                self.reading(filter(_is_variable, statics.nearby(list(vars(node).values()))))
+        elif frame.f_globals is flax_adapter.VARIABLE_NAMESPACE:
+            if code.co_name in ("copy", "replace"):
+                for recording in self._from_outside(node):
+                    recording._copied.add(id(flax_adapter.trace_state_of(node)))
+            if self.used.get(id(node)) is not Use.WHOLE:
+                self.use(node, self._use_by(frame, node) if _has_array(node) else Use.WHOLE)
+
+    def _use_by(self, frame: FrameType | None, variable: object) -> Use:
+        """From the calls between the user's code and a read: `w.shape` needs no value."""
+        is_direct = True
+        while frame and not is_users_code(frame.f_globals):
+            name = frame.f_code.co_name
+            if frame.f_code is Recording.run.__code__ or frame.f_code is Recording.finish.__code__:
+                return Use.WHOLE
+            is_direct = is_direct and frame.f_globals is flax_adapter.VARIABLE_NAMESPACE
+            if is_direct and name == "__getattr__":
+                name = frame.f_locals[frame.f_code.co_varnames[1]]
+                if name in flax_adapter.metadata(variable):
+                    return Use.PART
+            if name in _NEED_NO_VALUES:
+                return Use.PART
+            frame = frame.f_back
+        asks_shape = is_direct and frame and frame.f_lasti in uses(frame.f_code).shape_reads
+        return Use.PART if asks_shape else Use.WHOLE
+
+
+def _is_library_code(value: object) -> bool:
+    """A class or a function that was handed nothing of the user's."""
+    if type(value) is FunctionType:
+        return not (value.__closure__ or is_users_code(value.__globals__))
+    return issubclass(type(value), type) and not is_users_class(cast(type, value))
+
+
+def _is_interruption(frame: FrameType | None) -> bool:
+    """Whether the garbage collector or an import runs this code, and not the traced function."""
+    callbacks = [getattr(callback, "__code__", None) for callback in gc.callbacks]
+    while frame and frame.f_code is not Recording.run.__code__:
+        code = frame.f_code
+        if code.co_name == "__del__" or any(code is callback for callback in callbacks):
+            return True
+        if code is _FINALIZER or frame.f_globals.get("__name__") in _IMPORT_SYSTEM:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _is_variable(value: object) -> bool:
+    return issubclass(type(value), flax_adapter.Variable)
+
+
+def _has_array(node: object) -> bool:
+    value = flax_adapter.raw_value(node) if _is_variable(node) else None
+    return isinstance(value, jax_adapter.ARRAY_CLASSES)

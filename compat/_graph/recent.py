@@ -1,0 +1,91 @@
+"""What the graph functions remember of the structures that come again and again."""
+
+import contextlib
+import gc
+import types
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+import jax
+import numpy as np
+
+from compat_engine.adapters import access, jax_adapter
+from compat_engine.objects import statics
+
+Plan = TypeVar("Plan")
+
+_MOST_OBJECTS, _MOST_BYTES = 2_000_000, 1 << 20
+
+
+class UnplannableError(Exception):
+    """Flax's own function has to serve these objects."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise UnplannableError
+
+
+def is_eager() -> bool:
+    """A trace runs once, and a plan must not keep its tracers."""
+    return not (access.thread.listener or jax_adapter.is_tracing())
+
+
+def held_by(*roots: object) -> set[int]:
+    """The ids of all that these keep alive. No plan may keep a model or much data alive."""
+    found = {id(root): root for root in roots}
+    pending, size = list(roots), 0
+    while pending:
+        obj = pending.pop()
+        require(not statics.is_node(obj) and len(found) < _MOST_OBJECTS)
+        if isinstance(obj, (jax.Array, np.ndarray)):
+            require((size := size + obj.size * obj.dtype.itemsize) <= _MOST_BYTES)
+            continue
+        if isinstance(obj, types.FunctionType):  # its globals live on anyway
+            parts = [obj.__closure__, obj.__defaults__, obj.__kwdefaults__, vars(obj)]
+        else:
+            parts = [] if isinstance(obj, (type, types.ModuleType)) else gc.get_referents(obj)
+        for part in parts:
+            if type(part) not in statics.BARREN and id(part) not in found:
+                found[id(part)] = part
+                pending.append(part)
+    return set(found)
+
+
+class Recent(Generic[Plan]):
+    """The plans that were used last. Threads may at worst lose a plan, which is made again."""
+
+    PLANS, COUNTS, CALLS_TO_PAY = 16, 4096, 4
+
+    def __init__(self) -> None:
+        self.plans: tuple[Plan, ...] = ()
+        self._misses = Counter[Hashable]()
+        self._unpaid: dict[int, tuple[Hashable, int]] = {}
+        """For a new plan, by id, the likeness that it was made for and the calls it has served."""
+
+    def use(self, plan: Plan) -> None:
+        if self.plans[:1] != (plan,):
+            self.plans = (plan, *(other for other in self.plans if other is not plan))[: self.PLANS]
+
+    def served(self, plan: Plan) -> None:
+        """Once a plan has paid for itself, the next structure of its kind need not wait longer."""
+        self.use(plan)
+        if unpaid := self._unpaid.pop(id(plan), None):
+            likeness, calls = unpaid
+            if calls + 1 < self.CALLS_TO_PAY:
+                self._unpaid[id(plan)] = likeness, calls + 1
+            else:
+                self._misses.pop(likeness, None)
+
+    def missed(self, likeness: Hashable, make_plan: Callable[[], Plan]) -> None:
+        """Planning costs several calls, so it is tried at the 2nd, 4th, 8th... miss of a kind."""
+        if len(self._misses) > self.COUNTS:
+            self._misses.clear()
+            self._unpaid.clear()
+        self._misses[likeness] = count = self._misses[likeness] + 1
+        if count > 1 and count & (count - 1) == 0:
+            # The caller has its result. It must not fail over a value that cannot be compared.
+            with contextlib.suppress(Exception):
+                self.use(plan := make_plan())
+                self._unpaid[id(plan)] = likeness, 0

@@ -1,0 +1,45 @@
+"""A file's classes, read with `ast`: there may be too many files for LibCST."""
+
+import ast
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from compat._tools.ast_imports import bound_paths
+
+
+class ClassOutline(NamedTuple):
+    path: str
+    qualified: str
+    node: ast.ClassDef
+
+
+class FileOutline:
+    def __init__(self, path: str, tree: ast.Module) -> None:
+        self.classes = [ClassOutline(path, name, node) for name, node in _classes(tree, "")]
+        self._imports: dict[str, str] = {}
+        self.star_imports: list[str] = []
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                self._imports |= bound_paths(node)
+                if star := self._imports.pop("*", ""):
+                    self.star_imports.append(star.removesuffix("*"))
+
+    def dotted(self, node: ast.expr | None) -> str:
+        """The name as it was imported, with one leading dot if that was relative. "" if no name."""
+        if isinstance(node, ast.Subscript):
+            return self.dotted(node.value)
+        if isinstance(node, ast.Attribute):
+            return (owner := self.dotted(node.value)) and f"{owner}.{node.attr}"
+        return self._imports.get(node.id, node.id) if isinstance(node, ast.Name) else ""
+
+
+def _classes(parent: ast.AST, prefix: str) -> Iterator[tuple[str, ast.ClassDef]]:
+    """Each with its `__qualname__`."""
+    for node in ast.iter_child_nodes(parent):
+        if isinstance(node, ast.ClassDef):
+            yield prefix + node.name, node
+            yield from _classes(node, f"{prefix}{node.name}.")
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            yield from _classes(node, f"{prefix}{node.name}.<locals>.")
+        elif not isinstance(node, ast.expr):
+            yield from _classes(node, prefix)

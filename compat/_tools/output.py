@@ -1,0 +1,34 @@
+"""Print messages and progress."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TextIO, TypeVar
+
+T = TypeVar("T")
+
+MANY_FILES = 100
+
+
+def say(message: str, stream: TextIO) -> None:
+    """Print, even if the stream's encoding lacks a character of a path or of the user's code."""
+    encoding = stream.encoding or "utf-8"
+    print(message.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def with_progress(items: Sequence[T], title: str, *, bar: bool = True) -> Iterator[T]:
+    """A bar on a terminal. In a log, a line for each fifth of a large tree."""
+    if bar and sys.stderr.isatty() and len(items) > 1:
+        from rich.console import Console
+        from rich.progress import Progress
+
+        with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as shown:
+            yield from shown.track(items, description=title)
+        return
+    for done, item in enumerate(items):
+        if len(items) >= MANY_FILES and done % (len(items) // 5) == 0:
+            say(f"{title}: {done} of {len(items)} files", sys.stderr)
+        yield item

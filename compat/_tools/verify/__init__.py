@@ -1,0 +1,1 @@
+"""`compat record` and `compat verify`."""

@@ -1,0 +1,123 @@
+"""Run the program under a witness, for `record` or for `verify`."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from compat._core.function import Function
+from compat._tools import frames
+from compat._tools.atomic import require_writable
+from compat._tools.ending import Ending
+from compat._tools.errors import ToolError
+from compat._tools.import_hook import NNX, after_import, observe_from_import
+from compat._tools.mode_flags import make_default
+from compat._tools.output import say
+from compat._tools.patching import patch
+from compat._tools.stand_ins import stand_in
+from compat._tools.streams import lent_streams
+from compat._tools.verify import rendering
+from compat._tools.verify.comparison import Comparison
+from compat._tools.verify.events import Listener
+from compat._tools.verify.options import Run, Tolerance
+from compat._tools.verify.recorder import Recorder
+from compat._tools.verify.storage import refuse_to_overwrite
+
+if TYPE_CHECKING:
+    from compat._tools.verify.witness import Witness
+
+_OF_JAX = ("grad", "jit", "pmap", "value_and_grad", "vmap")
+"""Programs call these on a `State`."""
+_NOTHING = "the program gave no array to a transform or a module (child processes are not watched)"
+
+Conclude = Callable[[str | None, bool], int]
+"""From how the run failed, if it did, and whether we stopped it, to the exit status."""
+
+
+def record(run: Run, output: Path) -> int:
+    output = output.absolute()  # The program may change the working directory.
+    require_writable(output, "recording")
+    refuse_to_overwrite(output)
+    recorder = Recorder(output, run)
+
+    def conclude(failure: str | None, is_stopped: bool) -> int:
+        if summary := recorder.finish(has_failed=bool(failure), is_stopped=is_stopped):
+            say(f"compat record: {summary}", sys.stderr)
+        elif output.exists():
+            say(f"compat record: {output.name} is still the earlier recording", sys.stderr)
+        if failure or not summary:
+            raise ToolError(failure or f"nothing was recorded: {_NOTHING}")
+        return 0
+
+    return _watch(run, recorder, conclude, hide_output=False)
+
+
+def verify(run: Run, against: Path, tolerance: Tolerance, style: str) -> int:
+    comparison = Comparison(against.absolute(), tolerance, run.calls)
+
+    def conclude(failure: str | None, is_stopped: bool) -> int:
+        verdict = comparison.verdict(failure, is_stopped=is_stopped)
+        say(
+            rendering.to_json(verdict) if style == "json" else rendering.to_text(verdict),
+            sys.stdout,
+        )
+        if verdict.outcome == "failed":
+            raise ToolError(failure or f"nothing was compared: {_NOTHING}")
+        return int(verdict.outcome == "different")
+
+    return _watch(run, comparison, conclude, hide_output=style == "json")
+
+
+def _watch(run: Run, listener: Listener, conclude: Conclude, *, hide_output: bool) -> int:
+    root, running = Path.cwd().resolve(), contextlib.ExitStack()
+    witnesses: list[Witness] = []
+    run.program.prepare()
+    if run.mode:
+        make_default(run.mode)
+
+    def watch_flax() -> None:
+        from compat._tools.verify import watching, witness
+
+        witnesses.append(witness.Witness(listener, root))
+        watching.install(witnesses[0], running)
+
+    def watch_jax() -> None:
+        jax = sys.modules["jax"]
+        for name in _OF_JAX:
+            patch(running, jax, name, stand_in(name, getattr(jax, name), _if_the_users))
+
+    def end(failure: str | None) -> int:
+        is_stopped = False
+        try:
+            for witness in witnesses:
+                is_stopped = witness.is_stopped
+                failure = str(witness.error) if witness.error else failure
+                witness.finish(reads_modules=failure is None)
+        except ToolError as error:
+            failure = str(error)
+        finally:
+            running.close()
+        return conclude(failure, is_stopped)
+
+    ending = Ending(end)
+    ending.catch_exit()
+    ending.refuse_exec()
+    with running:
+        running.enter_context(lent_streams(hide_output=hide_output))
+        observe_from_import(watch_flax)
+        after_import("jax", watch_jax)
+        status = run.program.run()
+        return ending.after(status)
+
+
+def _if_the_users(name: str, transform: Function, caller: FrameType) -> Function:
+    """What libraries compile for themselves differs between their releases."""
+    if not frames.is_users(caller.f_code.co_filename):
+        return transform
+    importlib.import_module(NNX)
+    from compat._tools.verify.watching import watch
+
+    return watch(name, transform)

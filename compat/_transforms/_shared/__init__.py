@@ -1,0 +1,1 @@
+"""The parts that several transforms have in common."""

@@ -1,0 +1,21 @@
+"""What `jit_partial` and `cached_partial` share."""
+
+import functools
+from typing import Any
+
+from compat._core.lifting import Bound
+from compat._core.modes import Flags
+from compat_engine.objects.walk import walk
+
+
+def check_bound_arguments(args: tuple[Any, ...], flags: Flags) -> None:
+    """With `graph=False`, an alias is refused at once."""
+    if flags.graph is False:
+        layout = walk(args, [f"args[{at}]" for at in range(len(args))]).layout
+        flags.mode().backend.check_inputs(layout)
+
+
+def bind(function: Any, args: tuple[Any, ...]) -> functools.partial[Any]:
+    if isinstance(function, Bound):
+        return Bound(function.func, *function.args, *args, **function.keywords)
+    return Bound(function, *args)

@@ -1,0 +1,71 @@
+"""What `custom_vjp` and `custom_jvp` share: a rule that runs in place of the function."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from compat._core.boundary import Body, Outcome, Output
+from compat._core.callee import Callee
+from compat._core.function import Function
+from compat._core.lifting import lift
+from compat._core.transformed import Call
+from compat_engine.errors import ArgumentError, BackwardRuleError
+from compat_engine.objects import kinds
+from compat_engine.objects.rebuild import roots_of
+
+
+def require_positions(call: Call) -> None:
+    pattern = call.pattern
+    keywords = enumerate(pattern.keywords, pattern.count)
+    if unresolved := [key for root, key in keywords if root not in pattern.hidden]:
+        raise ArgumentError(
+            f"The keyword arguments {unresolved} could not be resolved to positions, so the "
+            "rule cannot have derivatives for them. Make them positional."
+        )
+
+
+def primal_of(leaf: Any) -> Any:
+    return leaf.value if isinstance(leaf, jax.custom_derivatives.CustomVJPPrimal) else leaf
+
+
+class RuledCall:
+    """The function and its rule over flat arrays. JAX may run them after the call is over."""
+
+    rule_name: str
+
+    def __init__(self, body: Body, call: Call, rule: Function) -> None:
+        self.body, self.pattern, self.layout = body, call.pattern, call.flat.layout
+        pattern, lifted = call.pattern, lift(rule)
+        own = roots_of(call.flat)[: pattern.positional.start]
+        # A method of the module that the function itself is bound to sees the traced module.
+        is_sibling = bool(lifted.args) and not lifted.kwargs and kinds.identical(lifted.args, own)
+        by_value = body.callee.by_value or lifted.by_value
+        self._rule = Callee(lifted.function if is_sibling else rule, by_value=by_value)
+        self.first_argument = 0 if is_sibling else pattern.positional.start
+        self.static_slots = [self.layout.roots[root] for root in sorted(pattern.static)]
+        self.slots = [self.layout.roots[r] for r in pattern.positional if r not in pattern.static]
+        self.outcome: Outcome | None = None
+
+    def primal(self, *leaves: Any) -> list[Any]:
+        return self._conform(leaves, self.body(*leaves))
+
+    def run_rule(self, invoke: Callable[..., Any], leaves: Sequence[Any]) -> list[Any]:
+        body = dataclasses.replace(self.body, callee=self._rule, invoke=invoke)
+        return self._conform(leaves, body(*leaves))
+
+    def _conform(self, leaves: Sequence[Any], output: Output) -> list[Any]:
+        """Whichever of the function and its rule runs first fixes the outputs."""
+        outcome, values = output
+        self.outcome = self.outcome or outcome
+        expected, changes = self.outcome.changes, outcome.changes
+        if changes is not expected and (
+            not set(changes.writes) <= set(expected.writes) or changes.shape() != expected.shape()
+        ):
+            raise BackwardRuleError(
+                f"The {self.rule_name} of `{self.body.callee.name}` must make the function's own "
+                "changes and return its result first. Have it call the function."
+            )
+        found = dict(zip((*self.layout.leaves, *changes.outputs), (*leaves, *values), strict=True))
+        return [primal_of(found[index]) for index in expected.outputs]

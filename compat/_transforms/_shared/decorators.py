@@ -1,0 +1,164 @@
+"""The two ways to apply a transform, `t(f, **options)` and `t(**options)(f)`, and their types."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
+
+from compat._core.public import public
+from compat._transforms._shared import stages
+from compat_engine.errors import UnsupportedError
+
+F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+Rest = ParamSpec("Rest")
+Options = ParamSpec("Options")
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+Gives = TypeVar("Gives")
+
+
+class Jitted(Protocol[P, R_co]):
+    """What `jit` returns, for type checkers."""
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+    @overload
+    def __get__(self, instance: None, owner: Any = None) -> "Jitted[P, R_co]": ...
+    @overload
+    def __get__(
+        self: "Jitted[Concatenate[Any, Rest], R_co]", instance: object, owner: Any = None
+    ) -> "Jitted[Rest, R_co]": ...
+    def trace(self, *args: Any, **kwargs: Any) -> stages.Traced: ...
+    def lower(self, *args: Any, **kwargs: Any) -> stages.Lowered: ...
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any: ...
+    def clear_cache(self) -> None: ...
+
+
+class WithRule(Protocol[P, R_co]):
+    """What `custom_vjp` returns, for type checkers."""
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+    def defvjp(
+        self,
+        fwd: Callable[..., Any],
+        bwd: Callable[..., Any],
+        symbolic_zeros: bool = False,
+        **options: Any,
+    ) -> None: ...
+
+
+class WithForwardRule(Protocol[P, R_co]):
+    """What `custom_jvp` returns, for type checkers."""
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+    def defjvp(self, jvp: F, symbolic_zeros: bool = False) -> F: ...
+    def defjvps(self, *jvps: Callable[..., Any] | None) -> None: ...
+
+
+class SameType:
+    """The transform gives a function of the same type."""
+
+
+class AnyResult:
+    """It gives one with the same parameters and another result."""
+
+
+class ResultAndGradient:
+    """It gives one that returns the result and something more."""
+
+
+class Compiles:
+    """It gives a `Jitted`."""
+
+
+class TakesRule:
+    """It gives a `WithRule`."""
+
+
+class TakesForwardRule:
+    """It gives a `WithForwardRule`."""
+
+
+class Transform(Protocol[Options, Gives]):
+    """A public transform. `Gives` is one of the six classes above, and picks an overload."""
+
+    @overload
+    def __call__(
+        self: "Transform[Options, SameType]", f: F, *args: Options.args, **kwargs: Options.kwargs
+    ) -> F: ...
+    @overload
+    def __call__(
+        self: "Transform[Options, AnyResult]",
+        f: Callable[P, Any],
+        *args: Options.args,
+        **kwargs: Options.kwargs,
+    ) -> Callable[P, Any]: ...
+    @overload
+    def __call__(  # type: ignore[overload-overlap]  # no option is a function
+        self: "Transform[Options, ResultAndGradient]",
+        f: Callable[P, R],
+        *args: Options.args,
+        **kwargs: Options.kwargs,
+    ) -> Callable[P, tuple[R, Any]]: ...
+    @overload
+    def __call__(  # type: ignore[overload-overlap]  # no option is a function
+        self: "Transform[Options, Compiles]",
+        fun: Callable[P, R],
+        *args: Options.args,
+        **kwargs: Options.kwargs,
+    ) -> Jitted[P, R]: ...
+    @overload
+    def __call__(  # type: ignore[overload-overlap]  # no option is a function
+        self: "Transform[Options, TakesRule]",
+        fun: Callable[P, R],
+        *args: Options.args,
+        **kwargs: Options.kwargs,
+    ) -> WithRule[P, R]: ...
+    @overload
+    def __call__(  # type: ignore[overload-overlap]  # no option is a function
+        self: "Transform[Options, TakesForwardRule]",
+        fun: Callable[P, R],
+        *args: Options.args,
+        **kwargs: Options.kwargs,
+    ) -> WithForwardRule[P, R]: ...
+    @overload
+    def __call__(self, *args: Options.args, **kwargs: Options.kwargs) -> "Transform[[], Gives]": ...
+
+
+def refusing_other_keywords(function: F) -> F:
+    """For a transform that passes none on. JAX may have gained some that we do not know."""
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return function
+
+    @functools.wraps(function)
+    def checked(*args: Any, **options: Any) -> object:
+        for name in options:
+            if name not in parameters:
+                raise UnsupportedError(
+                    f"`{function.__name__}` has no option `{name}`. Correct it, or remove it."
+                )
+        return function(*args, **options)
+
+    return cast(F, checked)
+
+
+def transform(
+    gives: type[Gives],
+) -> Callable[[Callable[Concatenate[Any, Options], object]], Transform[Options, Gives]]:
+    """Makes `make(function, **options)` public, and callable without the function too."""
+
+    def decorate(make: Callable[..., object]) -> Transform[Options, Gives]:
+        first = next(iter(inspect.signature(make).parameters))
+        make = refusing_other_keywords(make)
+
+        @public
+        @functools.wraps(make)
+        def either(*args: Any, **options: Any) -> object:
+            if not args and first in options:
+                args = (options.pop(first),)
+            return make(*args, **options) if args else functools.partial(either, **options)
+
+        return cast("Transform[Options, Gives]", either)
+
+    return decorate

@@ -1,0 +1,155 @@
+"""The ahead-of-time stages of a jitted function: traced, lowered, compiled."""
+
+from collections.abc import Callable
+from typing import Any
+
+from compat._core.boundary import Output
+from compat._core.callee import Callee, Traces
+from compat._core.tracebacks import user_facing
+from compat._core.transformed import Call
+from compat._transforms._shared.partitioned import Variant
+from compat._transforms._shared.tracing import abstract_result
+from compat_engine.adapters import jax_adapter
+from compat_engine.adapters.jax_adapter import to_abstract
+from compat_engine.errors import ArgumentError, CaptureError, UnsupportedError
+from compat_engine.objects.differences import first_difference
+from compat_engine.objects.rebuild import rebuild, roots_of
+
+
+class Execution:
+    """What it takes to call a compiled program with objects."""
+
+    def __init__(
+        self,
+        enter: Callable[[tuple[Any, ...], dict[str, Any]], Call],
+        callee: Callee,
+        traces: Traces,
+        call: Call,
+        run: Callable[[Call, Traces, Variant, Any], Any],
+        variant: Variant,
+    ) -> None:
+        self._enter, self._callee, self._run, self._variant = enter, callee, run, variant
+        self._traces, self.pattern, self.layout = traces, call.pattern, call.flat.layout
+        self.inputs = list(map(to_abstract, call.flat.leaves))
+        self.args: tuple[Any, ...] = ()
+        self.kwargs: dict[str, Any] = {}
+        roots = roots_of(call.flat)
+        self._static = {root: roots[root] for root in sorted(call.pattern.static)}
+
+    def __call__(self, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = self._enter(*self._with_statics(self.args + args, self.kwargs | kwargs))
+        staleness = self._traces.staleness(self._callee.function)
+        if staleness and staleness.captured:
+            raise CaptureError(
+                f"`{staleness.captured}`, which `{self._callee.name}` captures, has changed since "
+                "it was lowered. Lower it again, or pass the module as an argument."
+            )
+        layout = call.flat.layout
+        if call.pattern.keywords != self.pattern.keywords or (
+            layout is not self.layout and layout.skeleton != self.layout.skeleton
+        ):
+            raise ArgumentError(
+                f"`{self._callee.name}` was compiled for other arguments: "
+                f"{first_difference(self.layout, layout)}. Lower it again for these."
+            )
+        self._traces.reuse(call.flat)
+        return self._run(call, self._traces, self._variant, compiled)
+
+    def _with_statics(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """JAX's compiled functions are called without their static arguments. Either way works."""
+        pattern, positional, named = self.pattern, list(args), {}
+        is_short = len(args) + len(kwargs) < pattern.count + len(pattern.keywords)
+        for root, value in self._static.items() if is_short else ():
+            if root < pattern.count:
+                positional.insert(root, value)
+            else:
+                named[pattern.keywords[root - pattern.count]] = value
+        named |= kwargs
+        in_order = {name: named[name] for name in pattern.keywords if name in named}
+        return tuple(positional), in_order | named
+
+    def as_arguments(self, flat_values: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Give something that JAX has for each array the structure of the arguments."""
+        roots = dict(enumerate(roots_of(rebuild(self.layout, flat_values[0]))))
+        pattern = self.pattern
+        args = tuple(roots[at] for at in range(pattern.count) if at not in pattern.static)
+        named = enumerate(pattern.keywords, pattern.count)
+        return args, {name: roots[at] for at, name in named if at not in pattern.static}
+
+
+class _Stage:
+    """Whatever is not defined here is the JAX stage's, and speaks of the flat arrays."""
+
+    def __init__(self, stage: Any, execution: Execution, out_info: Output) -> None:
+        self._stage, self._execution, self._out_info = stage, execution, out_info
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._stage, name)
+
+    def given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_Stage":
+        """The stage of a method or a partial is called without their arguments, as they are."""
+        self._execution.args, self._execution.kwargs = args, kwargs
+        return self
+
+    @property
+    def args_info(self) -> Any:
+        return self._execution.as_arguments(self._stage.args_info)
+
+    @property
+    def out_info(self) -> Any:
+        """The function's result, with a `jax.ShapeDtypeStruct` for each array."""
+        outcome, values = self._out_info
+        return abstract_result(self._execution.inputs, outcome, list(map(to_abstract, values)))
+
+
+class Compiled(_Stage):
+    @user_facing
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._execution(self._stage, args, kwargs)
+
+    @property
+    def input_shardings(self) -> Any:
+        return self._execution.as_arguments(self._stage.input_shardings)
+
+    @property
+    def output_shardings(self) -> Any:
+        inputs = self._stage.input_shardings[0]
+        return abstract_result(inputs, self._out_info[0], self._stage.output_shardings[1])
+
+    @property
+    def input_layouts(self) -> Any:
+        return self._execution.as_arguments(jax_adapter.input_layouts(self._stage))
+
+    @property
+    def compiled(self) -> Any:
+        """JAX's stage, which takes the flat arrays."""
+        return self._stage
+
+
+class Lowered(_Stage):
+    @property
+    def lowered(self) -> Any:
+        """JAX's stage, which takes the flat arrays."""
+        return self._stage
+
+    def compile(self, *args: Any, **kwargs: Any) -> Compiled:
+        return Compiled(self._stage.compile(*args, **kwargs), self._execution, self._out_info)
+
+
+class Traced(_Stage):
+    @property
+    def traced(self) -> Any:
+        """JAX's stage, which takes the flat arrays."""
+        return self._stage
+
+    def lower(self, **options: Any) -> Lowered:
+        if jax_adapter.is_for_export(options):
+            raise UnsupportedError(
+                "`jax.export` takes only a `jax.jit` of plain arrays. Get one with `function, "
+                "state = compat.to_jax(f, model)`, and export `function(state, ...)`."
+            )
+        return Lowered(self._stage.lower(**options), self._execution, self._out_info)

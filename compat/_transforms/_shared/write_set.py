@@ -1,0 +1,145 @@
+"""Which arrays travel through a loop or out of a branch: those that the function writes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, TypeVar
+
+import jax
+
+from compat._core import retry
+from compat._core.annotations import is_axis
+from compat._core.boundary import Outcome, Output
+from compat._core.retry import Retry
+from compat_engine.adapters import jax_adapter
+from compat_engine.changes.changes import EditedKey
+from compat_engine.errors import ControlFlowError
+from compat_engine.objects import kinds
+from compat_engine.objects.layout import PLAIN, Layout, Slot, listing
+
+T = TypeVar("T")
+
+
+class WriteSet:
+    """Grows until it covers what the traces write. The other leaves stay constants."""
+
+    def __init__(
+        self, layout: Layout, leaves: Sequence[Any], carry: Slot = -1, stacked: Collection[int] = ()
+    ) -> None:
+        self._layout, self._leaves, self._stacked = layout, leaves, stacked
+        # Guessing that the plain arrays of a carry change saves a retry in most loops.
+        guess = [i for i in layout.leaves_below(carry) if layout.entries[i].context & PLAIN]
+        if jax_adapter.jit_is_disabled():  # a retry would run the user's function again
+            guess = [index for index in layout.leaves if index not in stacked]
+        self.indices = sorted(i for i in guess if not jax_adapter.is_ref(self._leaf(i)))
+        self._types: dict[int, dict[str, None]] = defaultdict(dict)
+        self._in_user_code = False
+        self._missing: set[int] | None = None
+        """During a rehearsal, the writes that it has found."""
+        self.outcomes: list[Outcome] = []
+
+    def _leaf(self, index: int) -> Any:
+        return self._leaves[self._layout.leaf_numbers[index]]
+
+    def initial(self) -> list[Any]:
+        return [self._leaf(index) for index in self.indices]
+
+    def leaves_with(self, state: Sequence[object], skip: Collection[int] = ()) -> list[Any]:
+        leaves = list(self._leaves)
+        for index, value in zip(self.indices, state, strict=True):
+            if index not in skip:
+                leaves[self._layout.leaf_numbers[index]] = value
+        return leaves
+
+    def step(
+        self,
+        function: Callable[..., Output],
+        leaves: Sequence[object],
+    ) -> tuple[list[Any], dict[int, Any]]:
+        """Run the function. Returns the new state, and all its outputs by entry."""
+        self._in_user_code = True
+        outcome, values = function(*leaves)
+        self._in_user_code = False
+        needed = set(outcome.changes.writes).difference(self._stacked)
+        if not needed.issubset(self.indices):
+            if self._missing is None:
+                raise Retry(sorted(needed.union(self.indices)))
+            self._missing |= needed
+        self.outcomes.append(outcome)
+        outputs = dict(zip(outcome.changes.outputs, values, strict=True))
+        numbers = self._layout.leaf_numbers
+        state = [outputs.get(index, leaves[numbers[index]]) for index in self.indices]
+        self.expect((*zip(self.indices, state, strict=True), *outputs.items()))
+        return state, outputs
+
+    def expect(self, values: Iterable[tuple[int, Any]]) -> None:
+        """Note values that must have one type, in case JAX finds that they do not."""
+        for index, value in values:
+            self._types[index][jax_adapter.describe(value)] = None
+
+    def _rehearse(self, run: Callable[[], object]) -> None:
+        """A trace that `Retry` ends keeps the tracers around it alive, which JAX calls a leak."""
+        self._missing = set(self.indices)
+        jax.eval_shape(run)
+        self.indices, self._missing = sorted(self._missing), None
+
+    def settle(self, run: Callable[[], T], between: str) -> T:
+        def attempt(indices: list[int]) -> T:
+            self.indices = indices
+            self.outcomes.clear()
+            self._types.clear()
+            return run()
+
+        try:
+            if jax_adapter.checks_leaks() and not jax_adapter.jit_is_disabled():
+                self._rehearse(run)
+            return retry.settle(attempt, self.indices)
+        except TypeError:
+            differing = [(i, seen) for i, seen in self._types.items() if len(seen) > 1]
+            if self._in_user_code or not differing or not self.outcomes:
+                raise
+            names = self.outcomes[-1].changes.after
+            lines = [f"{names.name(index)}: {' and '.join(seen)}" for index, seen in differing]
+            raise ControlFlowError(
+                f"Arrays must keep their shape and type between {between}:{listing(lines)}"
+                "Cast or reshape the new value to match."
+            ) from None
+
+
+def _fills_placeholder(key: EditedKey) -> bool:
+    """Whether state takes the place of a static value, as a cache takes that of None."""
+    return key.new is not None and key.old is not None and key.old < 0
+
+
+def check_loop_edits(outcome: Outcome) -> None:
+    """A step is traced once, so it can only add or replace state that is stacked over the steps."""
+    changes, prefixes = outcome.changes, outcome.prefixes
+
+    def is_stacked(layout: Layout, slot: Slot | None) -> bool:
+        if slot is None:
+            return True
+        leaves = layout.leaves_below(slot)
+        return (
+            prefixes is not None
+            and bool(leaves)
+            and all(is_axis(prefixes.specs[i]) for i in leaves)
+        )
+
+    for index in changes.edits:
+        old, new = changes.before.entries[index], changes.after.entries[index]
+        keys = list(changes.edited_keys(index))
+        if old.kind in kinds.VARIABLES:
+            is_kept = prefixes is not None and is_axis(prefixes.specs[index])
+            is_kept &= old.kind.tag(old.aux, old.keys) == new.kind.tag(new.aux, new.keys)
+        else:
+            is_kept = all(
+                is_stacked(changes.after, key.new)
+                and (is_stacked(changes.before, key.old) or _fills_placeholder(key))
+                for key in keys
+            )
+        if not (keys and is_kept):
+            raise ControlFlowError(
+                f"A loop step made a static change:{listing(changes.edit_descriptions(index))}"
+                "The step is traced once, so the change cannot be repeated. Make it before the "
+                "loop, or keep the value in a Variable of fixed shape. In `scan`, sown values can "
+                "be stacked: give their type an axis with `compat.prefix`."
+            )

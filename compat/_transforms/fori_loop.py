@@ -1,0 +1,96 @@
+"""`fori_loop`: a loop over a range of numbers."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from compat._core.boundary import Output
+from compat._core.modes import Flags
+from compat._core.public import public
+from compat._transforms._shared.control import ControlFlow, Traced
+from compat._transforms._shared.decorators import refusing_other_keywords
+from compat._transforms._shared.loops import advance, loop_output
+from compat._transforms._shared.write_set import WriteSet
+from compat_engine.adapters import jax_adapter
+from compat_engine.objects.layout import Layout
+
+T = TypeVar("T")
+
+
+def _fori_loop(
+    layout: Layout, functions: list[Traced], static: Any, bounds: Any, leaves: list[Any]
+) -> Output:
+    state, (known, unroll) = WriteSet(layout, leaves, layout.roots[1]), static
+    lower, upper = bounds or (bound for _, bound in known)
+
+    def step(counter: Any, carry: list[Any]) -> list[Any]:
+        return advance(state, functions[0], carry, [counter, *state.leaves_with(carry)[1:]])
+
+    def attempt() -> Any:
+        return jax.lax.fori_loop(lower, upper, step, state.initial(), unroll=unroll)
+
+    return loop_output(layout, state, attempt)
+
+
+def _as_static(bound: Any) -> tuple[type, Any] | None:
+    """A bound that is known now stays so, which makes the loop differentiable."""
+    if isinstance(bound, jax_adapter.Tracer) or np.ndim(bound):
+        return None
+    is_weak = isinstance(bound, int) or getattr(bound, "weak_type", False)
+    value = np.asarray(bound).item() if is_weak else np.asarray(bound)[()]
+    return type(value), value
+
+
+@public
+@refusing_other_keywords
+def fori_loop(
+    lower: Any,
+    upper: Any,
+    body_fun: Callable[[Any, T], T],
+    init_val: T,
+    *,
+    unroll: int | bool | None = None,
+    graph: bool | None = None,
+    graph_updates: bool | None = None,
+) -> T:
+    """Run `for i in range(lower, upper): val = body_fun(i, val)` as one compiled loop.
+
+    Modules in the carry are updated in place. The loop has a reverse-mode gradient only if neither
+    bound is traced.
+
+    Args:
+        lower: The first value of `i`.
+        upper: The value of `i` before which the loop stops.
+        body_fun: Takes `i` and the carry, and returns the next carry. It must keep the structure,
+            shapes and types, and return the modules where they came in.
+        init_val: The first carry. Put in it every module that the body writes.
+        unroll: How many steps one round of the compiled loop holds. True means all of them. It
+            needs bounds that are not traced.
+        graph: False for tree mode, True for a graph mode. None follows `set_graph_mode`.
+        graph_updates: True for legacy mode, False for shared. None follows `set_graph_updates`.
+
+    Returns:
+        The last carry. The modules in it are the caller's own.
+
+    Modes:
+        No mode lets a step change a module's structure. Only legacy mode lets it hand on a new
+        Variable in place of one that no module holds. Tree mode refuses shared objects. See "Modes"
+        in the docs, also for modules that the function captures.
+
+    Example:
+        >>> def observe(i, norm):
+        ...     norm(jnp.full((4, 1), 8.0))
+        ...     return norm
+        >>> norm = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
+        >>> compat.fori_loop(0, 3, observe, norm) is norm
+        True
+        >>> norm.mean[...].tolist()  # 4, then 6, then 7
+        [7.0]
+    """
+    flow = ControlFlow((body_fun,), [0, init_val], Flags(graph, graph_updates).mode(), carry=1)
+    known = _as_static(lower), _as_static(upper)
+    static, bounds = (known, ()) if all(known) else (None, (lower, upper))
+    result: T = flow.last_carry(flow.run(_fori_loop, (static, unroll), *bounds)[1])
+    return result

@@ -1,0 +1,92 @@
+"""`while_loop`: a loop for as long as a traced condition holds."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+
+from compat._core.boundary import Output
+from compat._core.modes import Flags
+from compat._core.public import public
+from compat._transforms._shared.control import ControlFlow, Traced
+from compat._transforms._shared.decorators import refusing_other_keywords
+from compat._transforms._shared.loops import advance, loop_output
+from compat._transforms._shared.write_set import WriteSet
+from compat_engine.errors import ControlFlowError
+from compat_engine.objects.layout import Layout, listing
+from compat_engine.objects.rebuild import rebuild_below
+
+T = TypeVar("T")
+
+
+def _while_loop(
+    layout: Layout, functions: list[Traced], _: None, __: Any, leaves: list[Any]
+) -> Output:
+    state, (predicate, body) = WriteSet(layout, leaves, layout.roots[0]), functions
+
+    def test(carry: list[Any]) -> Any:
+        current = state.leaves_with(carry)
+        outcome, values = predicate(*current)
+        changes = outcome.changes
+        if changes.writes or changes.edits:
+            names = dict.fromkeys(map(layout.name, (*changes.writes, *changes.edits)))
+            raise ControlFlowError(
+                f"The predicate of `while_loop` must not write, but it changed:{listing(names)}"
+                "Move the write into the body, and carry its result to the predicate."
+            )
+        given = dict(zip((*layout.leaves, *changes.outputs), (*current, *values), strict=True))
+        return rebuild_below(changes.after, [changes.result], given)[0]
+
+    def step(carry: list[Any]) -> list[Any]:
+        return advance(state, body, carry, state.leaves_with(carry))
+
+    return loop_output(layout, state, lambda: jax.lax.while_loop(test, step, state.initial()))
+
+
+@public
+@refusing_other_keywords
+def while_loop(
+    cond_fun: Callable[[T], Any],
+    body_fun: Callable[[T], T],
+    init_val: T,
+    *,
+    graph: bool | None = None,
+    graph_updates: bool | None = None,
+) -> T:
+    """Run `while cond_fun(val): val = body_fun(val)` as one compiled loop.
+
+    Modules in the carry are updated in place. As in JAX, the loop has no reverse-mode gradient.
+
+    Args:
+        cond_fun: Takes the carry, and returns a boolean scalar: whether to go on. It must not
+            write, except to refs.
+        body_fun: Takes the carry, and returns the next. It must keep the structure, shapes and
+            types, and return the modules where they came in.
+        init_val: The first carry. Put in it every module that the body writes.
+        graph: False for tree mode, True for a graph mode. None follows `set_graph_mode`.
+        graph_updates: True for legacy mode, False for shared. None follows `set_graph_updates`.
+
+    Returns:
+        The last carry. The modules in it are the caller's own.
+
+    Modes:
+        No mode lets a step change a module's structure. Only legacy mode lets it hand on a new
+        Variable in place of one that no module holds. Tree mode refuses shared objects. See "Modes"
+        in the docs, also for modules that the function captures.
+
+    Example:
+        Apply a layer that doubles its input, until the result reaches 100.
+
+        >>> layer = nnx.Linear(1, 1, kernel_init=nnx.initializers.constant(2), rngs=nnx.Rngs(0))
+        >>> def step(carry):
+        ...     layer, x = carry
+        ...     return layer, layer(x)
+        >>> _, x = compat.while_loop(lambda carry: carry[1][0] < 100, step, (layer, jnp.ones(1)))
+        >>> x.tolist()
+        [128.0]
+    """
+    flow = ControlFlow(
+        (cond_fun, body_fun), [init_val], Flags(graph, graph_updates).mode(), carry=0
+    )
+    result: T = flow.last_carry(flow.run(_while_loop, None)[1])
+    return result

@@ -1,0 +1,1 @@
+"""What differs between the releases of Flax and of JAX."""

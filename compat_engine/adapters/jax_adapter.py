@@ -1,0 +1,294 @@
+"""What differs between JAX releases. Features are detected, versions never compared."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from compat_engine.adapters.versions import require_supported_versions
+from compat_engine.errors import UnsupportedError
+
+require_supported_versions()
+
+import jax  # noqa: E402
+import jax.numpy as jnp  # noqa: E402
+import numpy as np  # noqa: E402
+
+
+def _first(*names: str) -> Any:
+    """The first of these dotted names that this JAX has, or None."""
+    for name in names:
+        module, _, attribute = name.rpartition(".")
+        with contextlib.suppress(ImportError, AttributeError):
+            return getattr(importlib.import_module(module), attribute)
+    return None
+
+
+Tracer = jax.core.Tracer
+typeof: Callable[[Any], Any] = _first("jax.typeof", "jax.core.get_aval")
+new_ref: Any = _first("jax.new_ref", "jax.experimental.mutable_array")
+_Ref = _first("jax.Ref", "jax.experimental.MutableArray")
+_set_mesh = _first("jax.set_mesh", "jax.sharding.use_mesh")
+_get_mesh = _first("jax.sharding.get_mesh")
+_get_concrete_mesh = _first("jax._src.mesh.get_concrete_mesh")
+_get_abstract_mesh = _first("jax.sharding.get_abstract_mesh")
+_shard_map = _first("jax.shard_map", "jax.experimental.shard_map.shard_map")
+_reshard = _first("jax.reshard", "jax.sharding.reshard", "jax.experimental.shard.reshard")
+_opaque_trace_state = _first(
+    "jax.extend.core.get_opaque_trace_state", "jax.core.get_opaque_trace_state"
+)
+
+ARRAY_CLASSES: tuple[type, ...] = (
+    jax.Array,
+    Tracer,
+    np.ndarray,
+    jax.ShapeDtypeStruct,
+    jax.core.ShapedArray,
+    jax.custom_derivatives.CustomVJPPrimal,
+    jax.custom_derivatives.SymbolicZero,
+    *([_Ref] if _Ref else []),
+)
+
+
+def is_ref(value: object) -> bool:
+    if isinstance(value, Tracer):
+        return hasattr(value.aval, "inner_aval")
+    return _Ref is not None and issubclass(type(value), _Ref)  # its `isinstance` is slow
+
+
+def is_array_like(value: object) -> bool:
+    """Whether JAX can trace the value."""
+    try:
+        typeof(value)
+    except TypeError:
+        return isinstance(value, jax.ShapeDtypeStruct)
+    return True
+
+
+def is_differentiable(value: object) -> bool:
+    return is_array_like(value) and bool(jnp.issubdtype(dtype_of(value), jnp.inexact))
+
+
+def dtype_of(value: object) -> Any:
+    return value.dtype if hasattr(value, "dtype") else jnp.result_type(value)
+
+
+def is_abstract(value: object) -> bool:
+    return isinstance(value, jax.ShapeDtypeStruct)
+
+
+def to_abstract(value: Any) -> Any:
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return value
+    is_traced = isinstance(value, Tracer)
+    sharding = explicit_sharding(value) if is_traced else getattr(value, "sharding", None)
+    shape = value.shape if hasattr(value, "shape") else np.shape(value)
+    return jax.ShapeDtypeStruct(shape, dtype_of(value), sharding=sharding)
+
+
+def to_traceable(value: Any) -> Any:
+    """JAX traces whatever has a shape and a type, such as what `jax.typeof` gives."""
+    is_description = isinstance(value, jax.core.ShapedArray) or not is_array_like(value)
+    if not (is_description and hasattr(value, "shape") and hasattr(value, "dtype")):
+        return value
+    sharding, is_weak = getattr(value, "sharding", None), getattr(value, "weak_type", False)
+    if getattr(getattr(sharding, "mesh", None), "empty", False):
+        sharding = None
+    return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding, weak_type=is_weak)
+
+
+def describe(value: Any) -> str:
+    """An array's type without its contents, such as `float32[3,4]`."""
+    if not is_array_like(value):
+        return type(value).__name__
+    return f"{dtype_of(value)}[{','.join(map(str, np.shape(value)))}]"
+
+
+def key_impl(key: Any) -> Any:
+    """The generator of an RNG key, which may be abstract."""
+    found = []
+    jax.eval_shape(lambda key: found.append(jax.random.key_impl(key)), key)
+    return found[0]
+
+
+def is_batched(value: object) -> bool:
+    return isinstance(value, Tracer) and getattr(value, "batch_dim", None) is not None
+
+
+def trace_level() -> Any:
+    """A token that compares equal within one trace."""
+    return _opaque_trace_state(convention="nnx")
+
+
+def _eager_level() -> Any:
+    with jax.core.eval_context():
+        return trace_level()
+
+
+_EAGER = _eager_level()
+# Before JAX's stackless tracing, each eager context is a level of its own.
+_is_clean = None if _eager_level() == _EAGER else _first("jax.core.trace_state_clean")
+
+
+_trace_context = _first("jax._src.core.trace_ctx")
+_eager_trace = _first("jax._src.core.eval_trace")
+
+
+def is_tracing() -> bool:
+    if _trace_context and _trace_context.trace is _eager_trace:  # spares a call five frames
+        return False
+    return not (_is_clean() if _is_clean else trace_level() == _EAGER)
+
+
+def flatten_one_level(value: object) -> tuple[Any, Any] | None:
+    """The children and the auxiliary data of a pytree node, or None for a leaf."""
+    flat: tuple[Any, Any] | None = jax.tree_util.default_registry.flatten_one_level(value)
+    return flat
+
+
+_pytree_types: set[type] = set()
+
+
+def is_pytree_node(value: object) -> bool:
+    # Only a yes is remembered, since a class can be registered at any time.
+    if type(value) not in _pytree_types and not jax.tree_util.all_leaves([value]):
+        _pytree_types.add(type(value))
+    return type(value) in _pytree_types
+
+
+@functools.cache
+def _parameters(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
+
+
+def supported(function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options as keywords of a JAX function. One that it lacks is refused, never dropped."""
+    for name in options:
+        if name not in _parameters(function):
+            raise UnsupportedError(
+                f"`{function.__name__}` of jax {jax.__version__} has no option `{name}`. "
+                "Check the spelling, remove it, or install a JAX that has it."
+            )
+    return dict(options)
+
+
+def shard_map(
+    mesh: Any, axis_names: frozenset[Any], check: bool, options: Mapping[str, Any]
+) -> Callable[..., Any]:
+    """JAX's `shard_map`, waiting for the function and the specs."""
+    known = _parameters(_shard_map)
+    keywords = {**options, "check_vma" if "check_vma" in known else "check_rep": check}
+    if "axis_names" in known:
+        keywords |= {"mesh": mesh, "axis_names": axis_names}
+    else:
+        keywords["mesh"] = mesh = mesh or context_mesh()
+        if mesh is None:
+            raise UnsupportedError(f"`shard_map` of jax {jax.__version__} needs `mesh=`.")
+        if axis_names:
+            keywords["auto"] = frozenset(mesh.axis_names) - axis_names
+    return functools.partial(_shard_map, **supported(_shard_map, keywords))
+
+
+def _has_axes(mesh: object, axis_type: str) -> bool:
+    wanted = getattr(getattr(jax.sharding, "AxisType", None), axis_type, None)
+    return wanted is not None and wanted in getattr(mesh, "axis_types", ())
+
+
+def explicit_sharding(value: Any) -> Any:
+    """The sharding that is part of the value's type, or None."""
+    sharding = getattr(value if is_abstract(value) else typeof(value), "sharding", None)
+    return sharding if _has_axes(getattr(sharding, "mesh", None), "Explicit") else None
+
+
+def with_sharding(value: Any, sharding: Any) -> Any:
+    if _has_axes(getattr(sharding, "mesh", None), "Explicit"):
+        return _reshard(value, sharding)
+    if _has_axes(context_mesh(), "Manual"):  # within `shard_map`, each device has its own part
+        return value
+    return jax.lax.with_sharding_constraint(value, sharding)
+
+
+def buffer_addresses(array: Any) -> list[int]:
+    """Two arrays may share their memory, as after a `device_put` that had nothing to move."""
+    if len(array.sharding.device_set) == 1:
+        return [array.unsafe_buffer_pointer()]
+    return [shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards]
+
+
+def use_mesh(mesh: Any) -> AbstractContextManager[Any]:
+    context: AbstractContextManager[Any] = _set_mesh(mesh) if _set_mesh else mesh
+    return context
+
+
+def context_mesh() -> Any:
+    """The mesh in force, with its devices where JAX tells them, or None."""
+    with_devices = None if is_tracing() else _get_mesh or _get_concrete_mesh
+    for getter in (with_devices, _get_abstract_mesh, _with_block_mesh):
+        if getter and getattr(mesh := getter(), "axis_names", None):
+            return mesh
+    return None
+
+
+def _with_block_mesh() -> Any:
+    if _get_mesh:  # Flax, too, ignores `with mesh:` on these releases
+        return None
+    return _first("jax.interpreters.pxla.thread_resources").env.physical_mesh
+
+
+def input_layouts(compiled: Any) -> Any:
+    return getattr(compiled, "input_formats", None) or compiled.input_layouts
+
+
+def is_for_export(lowering_options: Mapping[str, Any]) -> bool:
+    return bool(getattr(lowering_options.get("_private_parameters"), "for_export", False))
+
+
+def jit_is_disabled() -> bool:
+    return bool(jax.config.jax_disable_jit)
+
+
+def checks_leaks() -> bool:
+    return bool(jax.config.jax_check_tracer_leaks)
+
+
+def hide_from_jax(folder: str) -> None:
+    """Have JAX attribute operations and errors to the user's frames. Optional: it is private."""
+    for module in ("traceback_util", "source_info_util"):
+        if register := _first(f"jax._src.{module}.register_exclusion"):
+            register(folder)
+
+
+def filters_tracebacks() -> bool:
+    return bool(getattr(jax.config, "jax_traceback_filtering", "auto") != "off")
+
+
+def explains_cache_misses() -> bool:
+    return bool(jax.config.jax_explain_cache_misses)
+
+
+def show_type(aval: Any) -> str:
+    """As in a jaxpr, such as `f32[8]`."""
+    text: str = aval.str_short(short_dtypes=True).lstrip("~")
+    return f"weak {text}" if getattr(aval, "weak_type", False) else text
+
+
+@contextlib.contextmanager
+def plain_settings() -> Iterator[None]:
+    """For a tool's own computations on one device, whatever the program has switched on."""
+    with contextlib.ExitStack() as stack:
+        if _get_abstract_mesh and getattr(_get_abstract_mesh(), "axis_names", None):
+            stack.enter_context(_without_mesh())
+        stack.enter_context(jax.transfer_guard("allow"))
+        stack.enter_context(jax.disable_jit(False))
+        stack.enter_context(jax.debug_nans(False))
+        stack.enter_context(jax.debug_infs(False))
+        stack.enter_context(jax.numpy_dtype_promotion("standard"))
+        stack.enter_context(jax.numpy_rank_promotion("allow"))
+        yield
+
+
+def _without_mesh() -> AbstractContextManager[Any]:
+    return use_mesh(jax.sharding.Mesh(np.empty((), object), ()))

@@ -1,0 +1,1 @@
+"""Finding what a function did to its arguments, and doing that to the caller's objects."""

@@ -1,0 +1,1 @@
+"""Taking objects apart into a layout and leaves, and making them again."""

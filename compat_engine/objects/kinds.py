@@ -1,0 +1,290 @@
+"""The kinds of object that have children, and how each is taken apart and put together."""
+
+import functools
+import operator
+import types
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+
+from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.objects import statics
+
+Parts = tuple[Any, tuple[Any, ...], Sequence[Any]]
+"""Auxiliary data, keys and children, in the object's own order."""
+
+
+class Kind:
+    mutable = True
+    """Made empty and filled later, so it can be in a cycle and be changed in place."""
+    is_node = False
+    """A module or a Variable: its identity always matters."""
+    indirect = False
+    """Flax's state paths do not lead through it."""
+    dotted = False
+    """Its keys are attribute names."""
+
+    def split(self, obj: object) -> Parts:
+        raise NotImplementedError
+
+    def create(self, cls: Any, aux: Any, level: Any) -> Any:
+        return cls()
+
+    def fill(
+        self, obj: object, aux: object, keys: Sequence[object], values: Sequence[object]
+    ) -> None:
+        raise NotImplementedError
+
+    def build(
+        self, cls: object, aux: object, keys: Sequence[object], values: Sequence[object]
+    ) -> Any:
+        obj = self.create(cls, aux, flax_adapter.TraceState())
+        self.fill(obj, aux, keys, values)
+        return obj
+
+    def tag(self, aux: object, keys: Sequence[object]) -> Hashable:
+        """What a trace can see of the auxiliary data."""
+        return None if aux is None else statics.fingerprint(aux)
+
+    def peek(self, obj: object) -> tuple[Any, Sequence[Any]]:
+        """A static value that changes whenever the auxiliary data or keys do, and the children."""
+        aux, keys, values = self.split(obj)
+        return (keys if aux is None else (aux, keys)), values
+
+
+def _items(aux: object, items: dict[Any, Any]) -> Parts:
+    return aux, tuple(items), list(items.values())
+
+
+def _indexed(aux: Any, values: Any) -> Parts:
+    return aux, tuple(range(len(values))), list(values)
+
+
+def _set_attributes(obj: Any, old: Any, keys: Sequence[Any], values: Sequence[Any]) -> None:
+    for name in old:
+        object.__delattr__(obj, name)
+    for name, value in zip(keys, values, strict=True):
+        object.__setattr__(obj, name, value)
+
+
+class _Module(Kind):
+    is_node = dotted = True
+
+    def split(self, obj: object) -> Parts:
+        return _items(*flax_adapter.split_module(obj))
+
+    def create(self, cls: Any, aux: Any, level: Any) -> Any:
+        return flax_adapter.empty_module(cls, level)
+
+    def fill(self, obj: Any, aux: Any, keys: Sequence[Any], values: Sequence[Any]) -> None:
+        flax_adapter.fill_module(obj, aux, zip(keys, values, strict=True))
+
+    def tag(self, aux: Any, keys: Sequence[Any]) -> Hashable:
+        return aux[0], flax_adapter.data_names(aux, keys)
+
+
+VALUE_KEY = ("value",)
+
+
+class _Variable(Kind):
+    """The first child is the value. Any others are attributes that a subclass added."""
+
+    is_node = dotted = True
+
+    def __init__(self, extended: bool) -> None:
+        self.extended = extended
+
+    def split(self, obj: object) -> Parts:
+        aux = statics.copy_containers(flax_adapter.metadata(obj))
+        if self.extended:
+            own = flax_adapter.own_attributes(obj)
+            return aux, (*VALUE_KEY, *own), [flax_adapter.raw_value(obj), *own.values()]
+        return aux, VALUE_KEY, [flax_adapter.raw_value(obj)]
+
+    def create(self, cls: Any, aux: Any, level: Any) -> Any:
+        return flax_adapter.empty_variable(cls, level)
+
+    def fill(
+        self, obj: object, aux: object, keys: Sequence[object], values: Sequence[object]
+    ) -> None:
+        flax_adapter.set_metadata(obj, statics.copy_containers(aux))
+        flax_adapter.set_raw_value(obj, values[0])
+        if self.extended:
+            _set_attributes(obj, flax_adapter.own_attributes(obj), keys[1:], values[1:])
+
+    def tag(self, aux: Any, keys: Sequence[Any]) -> Hashable:
+        return frozenset(zip(aux, map(statics.fingerprint, aux.values()), strict=True))
+
+
+class _List(Kind):
+    def split(self, obj: object) -> Parts:
+        return _indexed(obj.maxlen if type(obj) is deque else None, obj)
+
+    def create(self, cls: Any, aux: Any, level: Any) -> Any:
+        return deque(maxlen=aux) if cls is deque else []
+
+    def fill(self, obj: Any, aux: Any, keys: Sequence[Any], values: Sequence[Any]) -> None:
+        obj.clear()
+        obj.extend(values)
+
+
+class _Dict(Kind):
+    def split(self, obj: Any) -> Parts:
+        return _items(obj.default_factory if type(obj) is defaultdict else None, obj)
+
+    def create(self, cls: Any, aux: Any, level: Any) -> Any:
+        return cls() if aux is None else cls(aux)
+
+    def fill(self, obj: Any, aux: Any, keys: Sequence[Any], values: Sequence[Any]) -> None:
+        obj.clear()
+        obj.update(zip(keys, values, strict=True))
+
+
+class _Set(Kind):
+    def split(self, obj: Any) -> Parts:
+        return frozenset(obj), (), ()
+
+    def fill(self, obj: Any, aux: Any, keys: Sequence[Any], values: Sequence[Any]) -> None:
+        obj.clear()
+        obj.update(aux)
+
+
+class _Record(Kind):
+    """A dataclass that is no pytree. It is copied, so that a write to it is seen."""
+
+    indirect = dotted = True
+
+    def split(self, obj: object) -> Parts:
+        return _items(None, statics.attributes(obj))
+
+    def create(self, cls: Any, aux: Any, level: Any) -> Any:
+        return cls.__new__(cls)
+
+    def fill(
+        self, obj: object, aux: object, keys: Sequence[object], values: Sequence[object]
+    ) -> None:
+        _set_attributes(obj, statics.attributes(obj), keys, values)
+
+
+class _Tuple(Kind):
+    mutable = False
+
+    def split(self, obj: object) -> Parts:
+        return _indexed(None, obj)
+
+    def build(
+        self, cls: object, aux: object, keys: Sequence[object], values: Sequence[object]
+    ) -> Any:
+        return tuple(values)
+
+
+class _Method(Kind):
+    mutable = False
+    indirect = dotted = True
+
+    def split(self, obj: Any) -> Parts:
+        return None, ("__func__", "__self__"), (obj.__func__, obj.__self__)
+
+    def build(self, cls: Any, aux: Any, keys: Sequence[Any], values: Sequence[Any]) -> Any:
+        return types.MethodType(*values)
+
+
+class _Partial(Kind):
+    mutable = False
+    indirect = dotted = True
+
+    def split(self, obj: Any) -> Parts:
+        return None, ("args", "func", "keywords"), (obj.args, obj.func, obj.keywords)
+
+    def build(self, cls: Any, aux: Any, keys: Sequence[Any], values: Sequence[Any]) -> Any:
+        args, function, keywords = values
+        return cls(function, *args, **keywords)
+
+
+class _NewRef(Kind):
+    """A JAX ref made inside a transform. Only its contents can leave."""
+
+    mutable = False
+
+    def split(self, obj: Any) -> Parts:
+        return None, VALUE_KEY, (obj[...],)
+
+    def build(
+        self, cls: object, aux: object, keys: Sequence[object], values: Sequence[object]
+    ) -> Any:
+        is_abstract = isinstance(values[0], jax.ShapeDtypeStruct)
+        return values[0] if is_abstract else jax_adapter.new_ref(values[0])
+
+
+class _Pytree(Kind):
+    """Any other registered pytree node. The auxiliary data is its treedef, one level deep."""
+
+    mutable = False
+
+    def split(self, obj: object) -> Parts:
+        found, treedef = jax.tree_util.tree_flatten_with_path(obj, lambda child: child is not obj)
+        return treedef, tuple(_key(path[0]) for path, _ in found), [child for _, child in found]
+
+    def build(self, cls: Any, aux: Any, keys: Sequence[Any], values: Sequence[Any]) -> Any:
+        return aux.unflatten(values)
+
+    def fill(self, obj: Any, aux: Any, keys: Sequence[Any], values: Sequence[Any]) -> None:
+        fresh = aux.unflatten(values)
+        if isinstance(obj, dict):
+            dict.clear(obj)
+            dict.update(obj, fresh)
+        elif isinstance(obj, list):
+            obj[:] = fresh
+        for name, value in statics.attributes(fresh).items():
+            object.__setattr__(obj, name, value)
+
+    def tag(self, aux: Any, keys: Sequence[Any]) -> Hashable:
+        return statics.fingerprint(aux.node_data()[1])
+
+    def peek(self, obj: object) -> tuple[Any, Sequence[Any]]:
+        children, aux = jax_adapter.flatten_one_level(obj) or ((), None)
+        return aux, list(children)
+
+
+def _key(key: object) -> Any:
+    return next((getattr(key, name) for name in ("key", "idx", "name") if hasattr(key, name)), key)
+
+
+def identical(first: Sequence[object], second: Sequence[object]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+MODULE, VARIABLE, EXTENDED_VARIABLE = _Module(), _Variable(False), _Variable(True)
+LIST, DICT, SET, RECORD, TUPLE = _List(), _Dict(), _Set(), _Record(), _Tuple()
+METHOD, PARTIAL, NEW_REF, PYTREE = _Method(), _Partial(), _NewRef(), _Pytree()
+LEAF = Kind()
+LEAF.mutable = False
+VARIABLES = (VARIABLE, EXTENDED_VARIABLE)
+
+_BY_TYPE: dict[type, Kind] = {
+    **dict.fromkeys((list, deque), LIST),
+    **dict.fromkeys((dict, OrderedDict, defaultdict), DICT),
+    tuple: TUPLE,
+    set: SET,
+}
+
+
+def kind_of(value: object) -> Kind | None:
+    """None for what has no children."""
+    cls = type(value)
+    if kind := _BY_TYPE.get(cls):
+        return kind
+    if issubclass(cls, flax_adapter.Node):
+        return _BY_TYPE.setdefault(cls, MODULE)
+    if issubclass(cls, flax_adapter.Variable):
+        extended = flax_adapter.has_own_attributes(cls)
+        return _BY_TYPE.setdefault(cls, EXTENDED_VARIABLE if extended else VARIABLE)
+    if jax_adapter.is_pytree_node(value):
+        return PYTREE
+    if cls is types.MethodType or issubclass(cls, functools.partial):
+        if statics.holds_nodes(value):
+            return METHOD if cls is types.MethodType else PARTIAL
+        return None
+    return RECORD if statics.is_record(cls) else None

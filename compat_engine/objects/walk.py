@@ -1,0 +1,195 @@
+"""Taking objects apart into a layout and leaves. It uses no recursion, so depth has no limit."""
+
+import functools
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from compat_engine.adapters import access, flax_adapter, jax_adapter
+from compat_engine.errors import AliasError, UnsupportedError
+from compat_engine.objects import kinds, statics
+from compat_engine.objects.layout import (
+    ARGUMENT,
+    ARRAYS,
+    NUMBERS,
+    PLAIN,
+    Context,
+    Entry,
+    Flat,
+    Layout,
+    Place,
+    Slot,
+    has_identity,
+    leaf_entry,
+)
+
+NUMBER_TYPES = frozenset({bool, int, float, complex})
+LEAF_FLAGS = ARRAYS | NUMBERS | PLAIN
+"""The part of a context that decides what is a leaf."""
+_STATIC_TYPES = {
+    0: statics.TEXT_LIKE | NUMBER_TYPES,
+    NUMBERS: statics.TEXT_LIKE,
+    NUMBERS | PLAIN: frozenset({type(None)}),
+}
+array_types: set[type] = set()
+"""The array classes met so far, since a set is faster to ask than `isinstance`."""
+
+
+def classify(value: Any, context: Context) -> kinds.Kind | None:
+    """The value's kind in this context, or None if it is static."""
+    cls = type(value)
+    if cls in _STATIC_TYPES[context & (NUMBERS | PLAIN)]:
+        return None
+    if cls in array_types or issubclass(cls, jax_adapter.ARRAY_CLASSES):
+        array_types.add(cls)
+        if cls is np.ndarray and value.dtype.kind in "OSUMm":
+            return kinds.LEAF if context & PLAIN else None
+        return kinds.LEAF if context & ARRAYS or isinstance(value, jax_adapter.Tracer) else None
+    if cls in NUMBER_TYPES:
+        return kinds.LEAF
+    kind = kinds.kind_of(value)
+    if kind is None:
+        if reason := flax_adapter.unsupported_reason(cls):
+            raise UnsupportedError(reason)
+        if isinstance(value, jax_adapter.ARRAY_CLASSES):  # registered with `jax.Array` virtually
+            return kinds.LEAF if context & ARRAYS else None
+        is_number = isinstance(value, (numbers.Number, np.bool_))
+        return kinds.LEAF if context & (NUMBERS if is_number else PLAIN) else None
+    if kind.is_node:
+        return kind
+    if context & PLAIN:
+        is_opaque = kind in (kinds.SET, kinds.RECORD) and not statics.holds_nodes(value)
+        return kinds.LEAF if is_opaque else kind
+    if kind is kinds.RECORD and statics.is_unique(cls) and not statics.holds_nodes(value):
+        return None
+    if kind is kinds.RECORD or not (kind.mutable or context & NUMBERS):
+        return None if statics.is_frozen(value) else kind
+    return kind
+
+
+def _sort_key(key: object) -> tuple[int, Any]:
+    if isinstance(key, int):
+        return 0, key
+    return (1, key) if isinstance(key, str) else (2, repr(key))
+
+
+@functools.lru_cache(maxsize=4096)
+def _sorting(cls: type, keys: tuple[Any, ...]) -> tuple[list[int], list[int]] | None:
+    """The permutation that sorts the keys as Flax's paths are, and its inverse; None if sorted."""
+    positions = range(len(keys))
+    ranked = sorted(positions, key=lambda at: _sort_key(flax_adapter.path_key(cls, keys[at])))
+    return (
+        None if ranked == list(positions) else (ranked, sorted(positions, key=ranked.__getitem__))
+    )
+
+
+def describe(obj: object, kind: kinds.Kind, context: Context) -> tuple[Entry, Sequence[Any]]:
+    """An entry for the object, still without slots, and the children in the order of its keys."""
+    aux, order, values = kind.split(obj)
+    entry = Entry(kind, type(obj), aux, context, order, (), order)
+    if kind in (kinds.MODULE, kinds.DICT, kinds.RECORD) and (sort := _sorting(entry.cls, order)):
+        entry.keys = tuple(map(order.__getitem__, sort[0]))
+        values = list(map(values.__getitem__, sort[0]))
+    return entry, values
+
+
+def set_slots(entry: Entry, slots: Sequence[Slot]) -> None:
+    entry.slots = entry.ordered_slots = slots
+    if entry.keys is not entry.order and (sort := _sorting(entry.cls, entry.order)):
+        entry.ordered_slots = list(map(slots.__getitem__, sort[1]))
+
+
+_Frame = tuple[int, list[Slot], Iterator[tuple[object, Context]]]
+"""An entry, the slots that it has so far, and the children that are left."""
+
+
+class Walker:
+    """Adds objects to a layout. An object in `known` becomes a reference to its entry."""
+
+    def __init__(self, layout: Layout, objects: list[Any], unwrap_refs: bool = False) -> None:
+        self.layout, self.objects, self.unwrap_refs = layout, objects, unwrap_refs
+        self.known: dict[int, int] = {}
+        self._open: set[int] = set()
+
+    def add_root(self, value: object, context: Context, name: str) -> Slot:
+        self.layout.names.append(name)
+        slot = self.add(value, context, -1, len(self.layout.roots))
+        self.layout.roots.append(slot)
+        return slot
+
+    def add(self, value: object, context: Context, parent: int, position: int) -> Slot:
+        stack: list[_Frame] = []
+        visit, values = self._visit, self.layout.statics
+        slot = visit(value, context, parent, position, stack)
+        while stack:
+            depth = len(stack)
+            parent, slots, children = stack[-1]
+            for child, context in children:
+                if type(child) in _STATIC_TYPES[context & (NUMBERS | PLAIN)]:
+                    slots.append(~len(values))
+                    values.append(child)
+                    continue
+                slots.append(visit(child, context, parent, len(slots), stack))
+                if len(stack) > depth:
+                    break
+            else:
+                stack.pop()
+                self._open.discard(id(self.objects[parent]))
+                set_slots(self.layout.entries[parent], slots)
+        return slot
+
+    def _visit(
+        self, value: object, context: Context, parent: int, position: int, stack: list[_Frame]
+    ) -> Slot:
+        layout = self.layout
+        try:
+            kind = classify(value, context)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"`{layout.name_at(parent, position)}`: {error}.") from None
+        if kind is None:
+            layout.statics.append(value)
+            return -len(layout.statics)
+        index = len(layout.entries)
+        if kind is kinds.LEAF and not (self.unwrap_refs and jax_adapter.is_ref(value)):
+            entry = leaf_entry(context)
+            layout.leaves.append(index)
+        else:
+            kind = kinds.NEW_REF if kind is kinds.LEAF else kind
+            is_unique = kind is kinds.NEW_REF or has_identity(kind, context)
+            if is_unique and (first := self.known.setdefault(id(value), index)) != index:
+                layout.repeats.append((first, Place(parent, position)))
+                return first
+            if not is_unique:
+                self._enter(value, parent, position)
+            entry, children = describe(value, kind, context)
+            stack.append((index, [], zip(children, entry.child_contexts(), strict=True)))
+        layout.entries.append(entry)
+        layout.places.append(Place(parent, position))
+        self.objects.append(value)
+        return index
+
+    def _enter(self, container: object, parent: int, position: int) -> None:
+        """Refuse a cycle that no object with an identity interrupts: it would never end."""
+        if id(container) in self._open:
+            above = parent
+            while above >= 0 and not self.layout.entries[above].has_identity():
+                if self.objects[above] is container:
+                    raise AliasError(
+                        f"`{self.layout.name_at(parent, position)}` contains itself. "
+                        "Only modules can form a cycle: keep the container in one, or break it."
+                    )
+                above = self.layout.places[above].parent
+        self._open.add(id(container))
+
+
+def walk(
+    roots: Sequence[object], names: Sequence[str], contexts: Sequence[Context] | None = None
+) -> Flat:
+    walker = Walker(Layout(), [])
+    for root, name, context in zip(roots, names, contexts or [ARGUMENT] * len(roots), strict=True):
+        walker.add_root(root, context, name)
+    layout, objects = walker.layout, walker.objects
+    access.note_read(objects)
+    return Flat(layout, objects, [objects[index] for index in layout.leaves], layout.statics)

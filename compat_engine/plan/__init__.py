@@ -1,0 +1,1 @@
+"""The fast path: recognising a known layout without walking the objects."""

@@ -1,0 +1,47 @@
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+@final
+class Gatherer:
+    """The twin of `shape.Shape`. `native_plan.py` writes its table."""
+
+    def __new__(
+        cls,
+        roots: tuple[int, ...],
+        steps: tuple[tuple[int, int, type, Any, tuple[int, ...]], ...],
+        leaves: tuple[int, ...],
+        unique: tuple[int, ...],
+        objects: int,
+        registers: int,
+        values: int,
+        same: Callable[[object, object], bool],
+        /,
+    ) -> Gatherer: ...
+    def gather(
+        self, roots: Sequence[object], last: tuple[Any, ...], /
+    ) -> tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]] | None:
+        """Objects, leaves and static values. Those are `last` itself if it can stand for them."""
+
+def differences(first: tuple[Any, ...], second: tuple[Any, ...], /) -> list[int]:
+    """Where two tuples may differ. With `NativeSettings`, the twin of `settings.Settings`."""
+
+def distinct(objects: Sequence[object], /) -> bool:
+    """The twin of `shape._distinct`."""
+
+def has_parts(obj: object, addresses: bytes, /) -> bool:
+    """The twin of `contents._has_parts`."""
+
+def follow(
+    pool: list[Any],
+    how: int,
+    through: str | None,
+    positions: tuple[int, ...],
+    keys: tuple[Any, ...],
+    ids: tuple[int, ...],
+    missing: object,
+    /,
+) -> bool:
+    """The twin of one level of `Checks.failure`. Extends the pool, unless the answer is no."""
+
+def set_fields(objects: Sequence[object], name: str, values: Sequence[object], /) -> None:
+    """The twin of `write_back._set_fields`."""

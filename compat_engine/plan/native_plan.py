@@ -1,0 +1,223 @@
+"""A plan as tables for the C extension. It accepts what `Shape` and `Settings` accept.
+
+Each entry of the layout has a register, and each static value a place in one tuple. A step checks
+the class of one register's object, and hands its children on to their registers and places.
+"""
+
+import functools
+import types
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from compat_engine.adapters import flax_adapter
+from compat_engine.objects import kinds, statics, walk
+from compat_engine.objects.layout import Entry, Flat, Layout, Slot, by_identity
+from compat_engine.plan import native
+from compat_engine.plan.contents import Changeable
+from compat_engine.plan.settings import equality_suffices
+from compat_engine.plan.shape import leaf_types
+
+_LEAF, _FIELDS, _VARS, _DICT, _SEQUENCE, _CALL = range(6)
+_UNSEEN = object()
+
+View = tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]]
+"""Objects, leaves and static values."""
+
+
+@functools.cache
+def _peeking(kind: kinds.Kind) -> Any:
+    def peek(obj: object) -> list[Any]:
+        aux, children = kind.peek(obj)
+        return [aux, *children]
+
+    return peek
+
+
+def _alone(obj: object) -> list[Any]:
+    return [obj]
+
+
+def _items(mapping: Any) -> list[Any]:
+    return [tuple(mapping.items())]
+
+
+def _is_plain(items: Any) -> bool:
+    """Whether it is a dict that only its own order and unchanging keys describe."""
+    if type(items) not in (dict, defaultdict):
+        return False
+    return statics.ATOMS.issuperset(map(type, items)) or all(map(statics.is_frozen, items))
+
+
+class _Table:
+    def __init__(self, flat: Flat) -> None:
+        layout = flat.layout
+        self.registers, self.values = len(layout.entries), len(layout.statics)
+        self.steps: list[tuple[int, int, type, Any, tuple[Slot, ...]]] = []
+        self.unvisited: list[object] = []
+        """The fingerprints of containers whose static values no step puts in their places."""
+        self._statics = layout.statics
+        self.allowed = leaf_types(flat)
+        for index, (entry, obj) in enumerate(zip(layout.entries, flat.objects, strict=True)):
+            self._add_entry(index, entry, obj)
+
+    def _register(self) -> Slot:
+        self.registers += 1
+        return self.registers - 1
+
+    def _value(self) -> Slot:
+        self.values += 1
+        return -self.values
+
+    def _add(self, how: int, source: Slot, obj: object, argument: Any, to: Iterable[Slot]) -> None:
+        self.steps.append((how, source, type(obj), argument, tuple(to)))
+
+    def _add_items(self, how: int, source: Slot, obj: Any, known: dict[Any, Slot]) -> None:
+        """A dict or an object's attributes. What is not `known` is static."""
+        keys = tuple(obj if how == _DICT else vars(obj))
+        self._add(how, source, obj, keys, [known[k] if k in known else self._value() for k in keys])
+
+    def _add_entry(self, index: int, entry: Entry, obj: Any) -> None:
+        kind, cls = entry.kind, entry.cls
+        if kind is kinds.LEAF:
+            self._add(_LEAF, index, obj, self.allowed[entry.context & walk.LEAF_FLAGS], ())
+        elif kind is kinds.VARIABLE:
+            self._add_variable(index, obj, entry.slots[0])
+        elif kind is kinds.MODULE:
+            self._add_module(index, obj, _by_key(entry))
+        elif cls in (list, tuple) or _is_named_tuple(entry, obj):
+            self._add(_SEQUENCE, index, obj, None, entry.ordered_slots)
+        elif _is_plain(obj):
+            self._add(_DICT, index, obj, entry.order, entry.ordered_slots)
+            if cls is defaultdict:
+                self._add(_FIELDS, index, obj, ("default_factory",), [self._value()])
+        elif kind is kinds.SET:  # compared as a whole, with no copy
+            self._add(_CALL, index, obj, _alone, [self._value()])
+        elif kind in (kinds.DICT, kinds.LIST) and self._is_large_table(entry):
+            self._add(_CALL, index, obj, _alone, [self._value()])
+            self.unvisited.append(statics.fingerprint(obj))
+        elif kind is kinds.RECORD and _has_only_dict(cls):
+            self._add_items(_VARS, index, obj, _by_key(entry))
+        elif (field := flax_adapter.FIELD_WITH_CHILDREN.get(cls)) and _is_plain(
+            getattr(obj, field)
+        ):
+            self._add(_FIELDS, index, obj, (field,), [items := self._register()])
+            self._add_items(_DICT, items, getattr(obj, field), _by_key(entry))
+        else:
+            self._add(_CALL, index, obj, _peeking(kind), [self._value(), *entry.ordered_slots])
+
+    def _is_large_table(self, entry: Entry) -> bool:
+        """Going through an `OrderedDict` is slow."""
+        if len(entry.slots) < 1000 or max(entry.slots) >= 0:
+            return False
+        return all(statics.is_frozen(self._statics[~slot]) for slot in entry.slots)
+
+    def _add_variable(self, index: int, variable: object, value: Slot) -> None:
+        if flax_adapter.METADATA_FIELD:
+            fields, items = (
+                (flax_adapter.VALUE_FIELD, flax_adapter.METADATA_FIELD),
+                self._register(),
+            )
+            self._add(_FIELDS, index, variable, fields, [value, items])
+            self._add_items(_DICT, items, flax_adapter.metadata(variable), {})
+        else:
+            known = {flax_adapter.VALUE_FIELD: value, flax_adapter.TRACE_FIELD: self._register()}
+            self._add_items(_VARS, index, variable, known)
+
+    def _add_module(self, index: int, module: object, known: dict[Any, Slot]) -> None:
+        state, record = map(vars(module).get, (flax_adapter.STATE_KEY, flax_adapter.DATA_KEY))
+        if state is not None:
+            known[flax_adapter.STATE_KEY] = self._register()
+        if type(record) in (dict, flax_adapter.EDITED_RECORD):
+            known[flax_adapter.DATA_KEY] = self._register()
+        self._add_items(_VARS, index, module, known)
+        if state is not None:
+            flags = [self._value() for _ in flax_adapter.FLAGS]
+            self._add(_FIELDS, known[flax_adapter.STATE_KEY], state, flax_adapter.FLAGS, flags)
+        if type(record) is dict:
+            self._add_items(_DICT, known[flax_adapter.DATA_KEY], record, {})
+        elif type(record) is flax_adapter.EDITED_RECORD:
+            self._add(_CALL, known[flax_adapter.DATA_KEY], record, _items, [self._value()])
+
+
+def _by_key(entry: Entry) -> dict[Any, Slot]:
+    return dict(zip(entry.keys, entry.slots, strict=True))
+
+
+def _has_only_dict(cls: type) -> bool:
+    return cls is types.SimpleNamespace or bool(
+        cls.__dictoffset__ and not flax_adapter.slot_names(cls)
+    )
+
+
+def _is_named_tuple(entry: Entry, obj: object) -> bool:
+    """One that JAX takes apart as it does any other, and not by a rule that was registered."""
+    if entry.kind is not kinds.PYTREE or not isinstance(obj, tuple):
+        return False
+    aux, children = entry.kind.peek(obj)
+    return aux is entry.cls and kinds.identical(children, obj)
+
+
+def _comparable(step: tuple[int, int, type, Any, tuple[Slot, ...]]) -> object:
+    how, source, cls, argument, targets = step
+    if how == _LEAF:
+        return source
+    if how in (_VARS, _DICT) and not {str}.issuperset(map(type, argument)):
+        argument = statics.fingerprint(argument)
+    return how, source, cls, argument, targets
+
+
+class NativeShape:
+    def __init__(self, flat: Flat) -> None:
+        table, layout = _Table(flat), flat.layout
+        outline = tuple(layout.roots), tuple(layout.leaves), tuple(layout.identities)
+        counts = len(layout.entries), table.registers, table.values
+        self._gather = native.extension.Gatherer(
+            outline[0], tuple(table.steps), *outline[1:], *counts, statics.same
+        ).gather
+        self._last: tuple[Any, ...] = (
+            *layout.statics,
+            *[_UNSEEN] * (table.values - len(layout.statics)),
+        )
+        self.leaf_types = table.allowed
+        contexts = [layout.entries[index].context for index in layout.leaves]
+        self.signature = outline, contexts, list(map(_comparable, table.steps)), table.unvisited
+
+    def gather(self, roots: Sequence[object]) -> View | None:
+        """None unless the objects have this shape."""
+        return self._gather(roots, self._last)
+
+    def parts(self, view: View) -> View:
+        """For a view that some settings have accepted."""
+        self._last = view[2]
+        return view
+
+
+class NativeSettings:
+    def __init__(self, view: View, layout: Layout) -> None:
+        self.layout, self._values = layout, view[2]
+        is_fixed, is_easy = by_identity(statics.is_frozen), by_identity(equality_suffices)
+        self._changeable = {
+            at: Changeable(value) for at, value in enumerate(self._values) if not is_fixed(value)
+        }
+        self._easy = bytes(map(is_easy, self._values))
+
+    def matches(self, view: View) -> bool:
+        values, known = view[2], self._values
+        try:
+            if values is not known:
+                for at in native.extension.differences(values, known):
+                    if at not in self._changeable and not self._same(at, values[at], known[at]):
+                        return False
+            for at, expected in self._changeable.items():
+                if not expected.matches(values[at]):
+                    return False
+        except (TypeError, ValueError):  # an `==` that gives no bool
+            return False
+        self._values = values  # these are likely to come again, and `is` is cheaper than `==`
+        return True
+
+    def _same(self, at: int, value: object, known: object) -> bool:
+        if type(value) is not type(known):
+            return False
+        return bool(value == known) if self._easy[at] else statics.same(value, known)

@@ -1,0 +1,69 @@
+"""What users stored with a release opens in every later one. Never write these samples again."""
+
+import dataclasses
+import json
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import flax
+import pytest
+from formats.samples import shim_step, step, stored_objects, stored_shims
+from support import contents, get
+
+import compat
+from compat._tools.report import read_report, to_json
+
+HERE = Path(__file__).parent
+
+
+def numbers(node):
+    return [(path, contents(get(leaf))) for path, leaf in compat.flatten(node)[1]]
+
+
+def load(prefix=""):
+    sample = HERE / f"{prefix}flax-{flax.__version__}.pickle"
+    if not sample.exists():
+        pytest.skip("a pickle has the layout of the Flax that wrote it")
+    return pickle.loads(sample.read_bytes())
+
+
+def test_pickled_shims_resume():
+    loaded, fresh = load("shims-"), stored_shims()
+    assert list(map(type, loaded)) == list(map(type, fresh))
+    assert contents(compat.jit(shim_step)(*loaded)) == contents(shim_step(*fresh))
+    assert numbers(loaded) == numbers(fresh)
+
+
+def test_pickled_containers_and_optimizer_resume():
+    loaded, fresh = load(), stored_objects()
+    for model, optimizer, _, _ in (loaded, fresh):
+        compat.jit(step)(model, optimizer)
+    assert numbers(loaded) == numbers(fresh)
+    model, _, named, numbered = loaded
+    assert (list(named), list(numbered), numbered[0]) == (["z", "a"], [1, 0], "text")
+    assert named["a"] is model[0]
+
+
+def test_an_audit_of_version_1_is_read_whole():
+    stored = json.loads((HERE / "audit-1.json").read_text())
+    report = dataclasses.replace(read_report(HERE / "audit-1.json"), root=stored["root"])
+
+    def as_stored(now, then):
+        """A later release may have added keys."""
+        if isinstance(then, dict):
+            return {key: as_stored(now[key], value) for key, value in then.items()}
+        if isinstance(then, list):
+            return [as_stored(*pair) for pair in zip(now, then, strict=True)]
+        return now
+
+    assert as_stored(json.loads(to_json(report)), stored) == stored
+
+
+@pytest.mark.slow
+def test_a_recording_of_version_1_still_verifies_bit_for_bit():
+    command = [sys.executable, "-m", "compat", "verify", "--against=recording-1.rec", "recorded.py"]
+    done = subprocess.run(command, cwd=HERE, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    assert "2 of 2 recorded calls and 1 module: 13 arrays, 13 of them bit for bit" in done.stdout

@@ -1,0 +1,295 @@
+"""Captured modules: what counts as read, and what tracing leaves alone."""
+
+import functools
+import gc
+import operator
+import threading
+import types
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from safety.crossings import ONE, across
+from support import Box, Gain, Meter, X, close, data, get, put, refused
+
+import compat
+
+changes_a_capture = pytest.mark.filterwarnings("ignore::compat.CaptureWarning")
+
+
+def bump(model):
+    put(model.w, get(model.w) + 1)
+
+
+@changes_a_capture
+def test_a_global_that_is_defined_after_a_failed_call_is_watched():
+    names = {}
+    exec("def forward(x): return model(x)", names)
+    forward = compat.jit(names["forward"])
+    with pytest.raises(NameError):
+        forward(ONE)
+    names["model"] = Gain(1.0)
+    forward(ONE)
+    bump(names["model"])
+    close(forward(ONE), 2 * ONE)
+
+
+@changes_a_capture
+def test_a_static_self_is_watched():
+    class Trainer:
+        model = None
+
+        @compat.jit(static_argnums=0)
+        def predict(self, x):
+            return x if self.model is None else self.model(x)
+
+    trainer = Trainer()
+    for edit in (int, lambda: setattr(trainer, "model", Gain()), lambda: bump(trainer.model)):
+        edit()
+        close(trainer.predict(ONE), trainer.model(ONE) if trainer.model else ONE)
+
+
+@changes_a_capture
+def test_a_module_is_seen_where_there_was_none():
+    teacher, layers = None, [jnp.negative]
+
+    def f(x):
+        x = functools.reduce(lambda x, layer: layer(x), layers, x)
+        return x if teacher is None else teacher(x)
+
+    jitted = compat.jit(f)
+    jitted(ONE)
+    teacher = Gain(3.0)
+    close(jitted(ONE), f(ONE))
+    layers.append(Gain(5.0))
+    close(jitted(ONE), f(ONE))
+
+
+@changes_a_capture
+def test_a_module_that_no_name_leads_to_is_watched():
+    load = functools.cache(Gain)
+    load()
+    f = compat.jit(lambda x: load()(x))
+    f(ONE)
+    bump(load())
+    close(f(ONE), 3 * ONE)
+
+
+READS = {
+    "library layer": (lambda m, x: m.drop(x), lambda m: m.drop.eval()),
+    "state": (lambda m, x: x * get(nnx.state(m.inner)["w"]), bump),
+    "merged": (lambda m, x: x * get(nnx.merge(*nnx.split(m.inner)).w), bump),
+    "clone": (lambda m, x: x * get(compat.clone(m).w), bump),
+    "flattened": (lambda m, x: x * compat.flatten(m.w, with_paths=False)[1][0], bump),
+    "inner transform": (lambda m, x: x * compat.jit(lambda m: get(m.w))(m), bump),
+    "shape": (lambda m, x: x * len(m.w.shape), lambda m: put(m.w, X)),
+    "numpy": (lambda m, x: x * m.table.sum(), lambda m: m.table.fill(3)),
+    "list": (lambda m, x: x * sum(m.sizes), lambda m: m.sizes.append(2)),
+    "no call": (
+        lambda m, x: x * sum(part.rate for part in m.parts),
+        lambda m: setattr(m.parts[0], "rate", 0.5),
+    ),
+}
+
+
+@changes_a_capture
+@pytest.mark.parametrize(("read", "edit"), READS.values(), ids=READS)
+def test_each_way_of_reading_is_watched(read, edit):
+    model = Box(w=nnx.Param(jnp.array(2.0)), drop=nnx.Dropout(1.0), sizes=[1])
+    model.inner = Box(w=model.w)
+    model.table, model.parts = np.ones(2, np.float32), data([Box(rate=1.0)])
+    f = compat.jit(lambda x: read(model, x))
+    before = f(ONE)
+    edit(model)
+    assert before != read(model, ONE)
+    close(f(ONE), read(model, ONE))
+
+
+@across("jit", "cond", "scan")
+@pytest.mark.parametrize("find", ["nets['teacher']", "nets[name]", "[*nets.values()][1]"])
+def test_training_a_sibling_costs_no_trace(wrap, find):
+    nets, runs = {"student": Gain(np.float32(1)), "teacher": Gain(3.0)}, []
+    names = {"nets": nets, "name": "teacher", "runs": runs, "get": get, "put": put}
+    exec(f"def f(m, x): runs.append(1); put(m.w, get(m.w) + {find}(x)); return x", names)
+    train = wrap(names["f"])
+    for _ in range(3):
+        train(nets["student"], ONE)
+    close(get(nets["student"].w), 1 + 9 * ONE)
+    assert len(runs) == 1
+
+
+@across("jit", "vmap", "grad", "cond")
+def test_the_shape_of_a_written_argument_can_be_read_by_closure(wrap):
+    model, runs = Meter(), []
+
+    def f(m, x):
+        runs.append(1)
+        return (
+            m(x)
+            + len(model.calls.shape)
+            + model.calls[...].ndim
+            + len(str(compat.graphdef(model))) * 0
+        )
+
+    close(wrap(f)(model, ONE), 2 * ONE)
+    assert (len(runs), get(model.calls)) == (1, 1)
+
+
+def test_an_overlap_is_refused_before_a_kept_trace_donates():
+    captured = Meter()
+    f = compat.jit(lambda m: m(1.0) + get(captured.calls), donate_argnums=0)
+    f(Meter())
+    with refused(captured, error=compat.CaptureError):
+        f(captured)
+
+
+@pytest.mark.parametrize("transform", [compat.jit, compat.grad])
+def test_tracing_a_reader_leaves_another_threads_writes_alone(transform):
+    model = Box(inner=Gain(1.0), steps=0, history=[])
+    train = compat.jit(bump)
+
+    def work():
+        for _ in range(20):
+            train(model.inner)
+            model.steps += 1
+            model.history.append(1)
+
+    def read(x):
+        y = [model.inner(x) + model.steps + len(model.history)]
+        thread.start()
+        thread.join()
+        y.append(1)
+        return y[0]
+
+    thread = threading.Thread(target=work)
+    transform(read)(ONE)
+    assert (get(model.inner.w), model.steps, len(model.history)) == (21, 20, 20)
+
+
+def test_a_branch_that_its_own_object_holds_is_freed():
+    class Trainer:
+        def __init__(self):
+            self.model = Gain()
+            self.branch = lambda x: self.model(x)
+
+    trainer = Trainer()
+    compat.cond(True, trainer.branch, jnp.negative, ONE)
+    reference = weakref.ref(trainer.model)
+    del trainer
+    gc.collect()
+    assert reference() is None
+
+
+class Other(Gain):
+    pass
+
+
+GLANCES = {
+    "len": (len, lambda ms: ms.append(Gain())),
+    "type": (lambda ms: isinstance(ms[-1:][0], Other), lambda ms: ms.__setitem__(0, Other())),
+    "getattr": (lambda ms: sum(getattr(m, "k", 0) for m in ms), lambda ms: setattr(ms[0], "k", 2)),
+    "attrgetter": (
+        lambda ms, k=operator.attrgetter("k"): sum(map(k, ms)),
+        lambda ms: setattr(ms[0], "k", 2),
+    ),
+    "config": (lambda ms: sum(m.config.k for m in ms), lambda ms: setattr(ms[0].config, "k", 2)),
+}
+
+
+@changes_a_capture
+@pytest.mark.parametrize(("glance", "edit"), GLANCES.values(), ids=GLANCES)
+def test_a_module_that_is_only_looked_at_is_watched(glance, edit):
+    def make():
+        return Box(k=1, config=types.SimpleNamespace(k=1, helper=Box()))
+
+    models, runs = [make()], []
+    f = compat.jit(lambda x: runs.append(1) or x * glance(models))
+    before = f(ONE)
+    models[0] = make()
+    assert f(ONE) == before and len(runs) == 1
+    edit(models)
+    assert f(ONE) == ONE * glance(models) != before
+
+
+@changes_a_capture
+def test_a_module_is_seen_in_place_of_a_function():
+    def head(x):
+        return x
+
+    holder = types.SimpleNamespace(tail=head)
+    f = compat.jit(lambda x: holder.tail(head(x)))
+    f(ONE)
+    holder.tail = Gain(2.0)
+    close(f(ONE), 2 * ONE)
+    head = Gain(3.0)
+    close(f(ONE), 6 * ONE)
+
+
+def test_picking_an_activation_by_name_reads_nothing_else():
+    class Trainer(Box):
+        def loss(self, x):
+            return getattr(jnp, self.activation)(x) + getattr(self, "shift", 0)
+
+    trainer = Trainer(activation="tanh", steps=0)
+    f = compat.jit(lambda x: trainer.loss(x), max_traces=1)
+    for _ in range(3):
+        trainer.steps += 1
+        close(f(ONE), np.tanh(ONE))
+
+
+def test_another_threads_appends_stay_though_the_function_has_one_too():
+    model, tracing, done = (
+        Box(inner=Gain(), debug=False, log=[]),
+        threading.Event(),
+        threading.Event(),
+    )
+
+    def read(x):
+        if model.debug:
+            model.log.append("never")
+        tracing.set()
+        done.wait(60)
+        return model.inner(x)
+
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(compat.jit(read), ONE)
+        tracing.wait(60)
+        model.log.extend(range(100))
+        done.set()
+        close(result.result(), 2 * ONE)
+    assert len(model.log) == 100
+
+
+class Raising:
+    def __getattribute__(self, name):
+        raise RuntimeError(name)
+
+
+class Unhashable(type):
+    __hash__ = None
+
+
+ODD = {
+    "proxy": Raising,
+    "dead proxy": lambda: weakref.proxy(Gain()),
+    "no module": type("Odd", (), {"__module__": None}),
+    "metaclass": Unhashable("Odd", (), {}),
+}
+
+
+@across("jit", "grad", "cond")
+@pytest.mark.parametrize("make", ODD.values(), ids=ODD)
+def test_an_odd_object_that_is_not_used_does_no_harm(wrap, make):
+    odd, model, debug = make(), Gain(), False
+
+    def f(_, x):
+        if debug:
+            print(odd, odd.name)
+        return model(x)
+
+    wrapped = wrap(f)
+    for _ in range(2):
+        close(wrapped(Box(), ONE), 2 * ONE)
