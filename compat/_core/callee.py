@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
+from compat._core import observer
 from compat._core.basis import recording
 from compat._core.basis.basis import Basis, Staleness
 from compat._core.basis.overlap import StoredReads, WrittenReads
@@ -115,6 +116,8 @@ class Callee:
                 return kept
             self.history.check_limit(staleness.reason)  # while the old trace is still there
             self._kept.pop(key, None)
+            if observer.active and staleness.captured:
+                observer.active.recaptured(flat, staleness.captured)
         traces = Traces(staleness)
         return self._kept.put(key, Kept(build(traces, *args), traces))
 

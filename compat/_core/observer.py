@@ -40,6 +40,9 @@ class Observer:
     ) -> None:
         """Before anything runs. The token is None for `cond`, `switch` and the loops."""
 
+    def recaptured(self, flat: Flat, name: str) -> None:
+        """A captured module has changed since the last trace, which is dropped."""
+
     def collected(
         self, changes: Changes, after: Flat, copyings: Sequence[Copying]
     ) -> Sequence[object]:

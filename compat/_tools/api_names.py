@@ -37,6 +37,11 @@ TRANSFORMS = DECORATOR_FACTORIES | {
 }
 """These take `graph=` and `graph_updates=`."""
 
+WRAPPING_TRANSFORMS = frozenset(
+    {"checkify", "grad", "jit", "pmap", "remat", "scan", "shard_map", "value_and_grad", "vmap"}
+)
+"""These turn any callable, such as a layer, into another."""
+
 GRAD_TRANSFORMS = frozenset({"grad", "value_and_grad"})
 """These also take `wrt=`."""
 

@@ -196,6 +196,12 @@ class Code(enum.Enum):
         "their order",
         "if the results depend on the order, loop over sorted(...) to keep Flax's",
     )
+    FROZEN_MODULE = (
+        "NC306",
+        "Flax freezes a module that a transform reaches other than as an argument, and compat "
+        "does not",
+        "if the program relies on the first values, give the function a compat.clone of the module",
+    )
 
     def __init__(self, id: str, meaning: str, fix: str) -> None:
         self.id = id
@@ -220,7 +226,14 @@ class Code(enum.Enum):
 
 
 _CHANGING_NUMBERS = frozenset(
-    {Code.DROPPED_WRITE, Code.STATE_COPY, Code.LAYER_RNGS, Code.MODULE_AS_LEAF, Code.DICT_ORDER}
+    {
+        Code.DROPPED_WRITE,
+        Code.STATE_COPY,
+        Code.LAYER_RNGS,
+        Code.MODULE_AS_LEAF,
+        Code.DICT_ORDER,
+        Code.FROZEN_MODULE,
+    }
 )
 
 
@@ -236,6 +249,10 @@ def parse_codes(text: str) -> frozenset[Code]:
         raise ToolError("the list of codes is empty")
     return frozenset(codes)
 
+
+STORED_TRANSFORM = "Flax neither trains nor saves a layer through a stored transform; compat does"
+STORED_TRANSFORM_FIX = "to keep the layer frozen, leave it out of the optimizer's wrt="
+"""The form of NC306 that both the audit and the source can show."""
 
 ADVISORY = frozenset({Code.NOT_A_PYTREE, Code.DROPPED_WRITE})
 """The NC1xx codes that keep no call out of tree mode."""

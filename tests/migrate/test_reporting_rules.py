@@ -35,9 +35,31 @@ def test_reported_and_left_alone(project, line, code):
     assert ("Fix: " in result.out) == bool(code)
 
 
-@pytest.mark.parametrize("code", ["NC170", "NC305"])
+@pytest.mark.parametrize("code", ["NC170", "NC305", "NC306"])
 def test_a_move_that_may_change_results_is_reported(project, code):
     project.write("import compat\nfrom flax.nnx import jit, Param\njit(f)\ncompat.jit(f)\n")
     fields = {"file": "a.py", "transform": "jit", "needs": "tree", "findings": [Finding(code=code)]}
     audit = project.audit(sites=[Site(line=line, **fields) for line in (3, 4)])
     assert project.migrate(audit).notes == [f"a.py:3: {code}"]
+
+
+@pytest.mark.parametrize(
+    ("body", "is_stored"),
+    [
+        ("self.f = nnx.remat(nnx.Linear(1, 1))", True),
+        ("self.f = nnx.remat(policy=p)(self.layer)", True),
+        ("self.f = nnx.jit(self.forward)", True),
+        ("self.f = [nnx.vmap(Imported(rngs=r)) for r in x]", True),
+        ("self.f[0] = nnx.remat(self.layers[0])", True),
+        ("block = nnx.remat(Imported(rngs)); self.f.append(block)", True),
+        ("net = Net(); net.f = nnx.remat(net.f)", True),
+        ("self.f = nnx.remat(function)", False),
+        ("self.f = nnx.vmap(self.make)(rngs)", False),
+        ("make = nnx.vmap(self.make); self.f = make(rngs)", False),
+        ("return nnx.remat(self.layer)(x)", False),
+        ("x.f = nnx.jit(self.forward)", False),
+    ],
+)
+def test_a_stored_transform_of_a_layer_is_reported(project, body, is_stored):
+    result = project.rewrite(f"{HEAD}  def f(self, x, rngs): {body}\n", "--select=NC301,NC306")
+    assert result.notes == ["a.py:6: NC306"] * is_stored

@@ -6,6 +6,7 @@ from typing import Any
 from compat._core.callee import Cache
 from compat._tools.audit import diagnosis
 from compat._tools.audit.attributes import AttributeWatcher
+from compat._tools.audit.frozen_modules import StoredTransforms
 from compat._tools.audit.journal import Calls, Journal, Observation, Use
 from compat._tools.codes import Code
 from compat._tools.frames import Spot
@@ -23,6 +24,7 @@ class ArgumentWatcher:
         self._layouts: dict[Calls, Cache] = defaultdict(Cache)
         self._planners: dict[Calls, Planner] = {}
         self._origins: dict[Any, set[Spot]] = defaultdict(set)
+        self.stored_transforms = StoredTransforms()
 
     def origins(self, tx: Any) -> set[Spot]:
         """Where the optimizers of this transformation were made. Their copies keep it too."""
@@ -35,6 +37,7 @@ class ArgumentWatcher:
             return
         self._layouts[calls].put(layout, None)
         calls.observe(diagnosis.of_arguments(flat))
+        self.stored_transforms.see(flat)
         for entry, obj in zip(layout.entries, flat.objects, strict=True):
             if entry.kind is kinds.MODULE:
                 self._attributes.inspect(obj)

@@ -13,8 +13,15 @@ from compat._core.function import Function
 from compat._core.lifting import lift
 from compat._core.modes import Flags, Mode
 from compat._core.observer import Observer
-from compat._tools.api_names import GRAD_TRANSFORMS
-from compat._tools.audit import diagnosis, dropped_writes, gradients, plain_containers, state_leaves
+from compat._tools.api_names import GRAD_TRANSFORMS, WRAPPING_TRANSFORMS
+from compat._tools.audit import (
+    diagnosis,
+    dropped_writes,
+    frozen_modules,
+    gradients,
+    plain_containers,
+    state_leaves,
+)
 from compat._tools.audit.arguments import ArgumentWatcher
 from compat._tools.audit.journal import Calls, Journal, Observation
 from compat._tools.codes import Code
@@ -41,6 +48,7 @@ class _Token:
     hidden: int
     is_by_value: bool
     """Whether the program itself asks for JAX's containers."""
+    bound: frozen_modules.BoundModules | None = None
     last: tuple[Layout, Mode] | None = None
     state_leaves: Sequence[int] = ()
     """Their positions in the last layout."""
@@ -82,6 +90,8 @@ class TransformWatcher(Observer):
             token = _Token(spot, name, calls, options, hidden, is_by_value)
             if name == "cached_partial" and args:  # it only binds arguments
                 _count(token.calls, args[:1])
+            elif name in WRAPPING_TRANSFORMS and args and callable(args[0]):
+                token.bound = frozen_modules.BoundModules(name, args[0])
         reset = self._current.set(token)
         try:
             result = transform(*args, **kwargs)
@@ -89,6 +99,8 @@ class TransformWatcher(Observer):
             self._current.reset(reset)
         if type(result) is functools.partial and name != "eval_shape" and len(args) < 2:
             return functools.partial(self._apply, spot, name, result, options)  # `jit(option=...)`
+        if token:
+            self._arguments.stored_transforms.made(name, result, token.calls)
         return result
 
     def created(self) -> object:
@@ -109,6 +121,8 @@ class TransformWatcher(Observer):
         calls = token.calls
         _count(calls, functions)
         calls.has_returned = bool(calls.has_returned)
+        if token.bound:
+            calls.observe(token.bound.see(flat))
         is_known = token.last == (flat.layout, mode)
         if not is_known:
             token.state_leaves = state_leaves.positions(flat.layout)
@@ -130,6 +144,10 @@ class TransformWatcher(Observer):
             calls.observe(gradients.of_vjp(flat.layout, token.hidden))
         elif token.name == "custom_vjp" and mode.backend.backward_rule_takes_states():
             calls.observe([Observation(Code.LEGACY_CUSTOM_VJP, "legacy")])
+
+    def recaptured(self, flat: Flat, name: str) -> None:
+        if token := self._running.get(id(flat)):
+            token.calls.observe(frozen_modules.of_change(token.name, name))
 
     def collected(
         self, changes: Changes, after: Flat, copyings: Sequence[Copying]

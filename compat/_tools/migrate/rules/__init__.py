@@ -10,6 +10,7 @@ from compat._tools.migrate.rules import (
     changed_results,
     eager_sharding,
     flax_mode_api,
+    frozen_module,
     grad_wrt,
     hazards,
     jax_containers,
@@ -47,4 +48,5 @@ RULES: dict[Code, Callable[[Rewrite], None]] = {
     Code.FLAX_MODE_API: flax_mode_api.apply,
     Code.DROPPED_WRITE: jax_containers.apply,
     Code.DICT_ORDER: partial(changed_results.apply, code=Code.DICT_ORDER),
+    Code.FROZEN_MODULE: frozen_module.apply,
 }

@@ -16,6 +16,6 @@ def apply(rewrite: Rewrite, code: Code) -> None:
                 if PLAIN_CONTAINER in finding.message and site in rewrite.has_jax_containers:
                     continue
                 problem = f"{finding.message or code.meaning} ({', '.join(finding.paths[:3])})"
-                if code is Code.DROPPED_WRITE or problem not in told:  # one dict, many calls
+                if code is not Code.DICT_ORDER or problem not in told:  # one dict, many calls
                     rewrite.note(site.node, code, problem, finding.fix)
                 told.add(problem)

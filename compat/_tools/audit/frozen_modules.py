@@ -1,0 +1,75 @@
+"""The modules that Flax freezes, because a transform reaches them other than as arguments."""
+
+import operator
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from compat._core.lifting import Bound, lift
+from compat._tools.api_names import WRAPPING_TRANSFORMS
+from compat._tools.audit.journal import Calls, Observation
+from compat._tools.codes import STORED_TRANSFORM, STORED_TRANSFORM_FIX, Code
+from compat_engine.adapters import jax_adapter
+from compat_engine.objects import kinds
+from compat_engine.objects.layout import Flat
+from compat_engine.objects.walk import walk
+
+_STORED = Observation(Code.FROZEN_MODULE, "tree", (), STORED_TRANSFORM_FIX, STORED_TRANSFORM)
+_KEEP_TRACES = ("jit", "jit_partial", "pmap", "remat", "scan")
+"""Flax's other transforms run the function at each call."""
+
+
+def of_change(transform: str, path: str) -> Iterator[Observation]:
+    """A module that is no argument has changed between two calls."""
+    if transform in _KEEP_TRACES:
+        message = (
+            f"Flax's {transform} keeps the first values of a module that is no argument, "
+            "and compat follows its changes"
+        )
+        yield Observation(Code.FROZEN_MODULE, "tree", (path,), message=message)
+
+
+class BoundModules:
+    """What one `jit(model)` or `jit(model.method)` was given at its first call."""
+
+    def __init__(self, transform: str, function: Any) -> None:
+        lifted = lift(function)
+        self._transform, self._count, self._keywords = transform, len(lifted.args), {*lifted.kwargs}
+        self._first: Flat | None = None
+
+    def see(self, flat: Flat) -> Iterator[Observation]:
+        layout = flat.layout
+        roots = {
+            name: layout.value(slot, flat.objects)
+            for at, (name, slot) in enumerate(zip(layout.names, layout.roots, strict=True))
+            if at < self._count or name in self._keywords
+        }
+        if not roots:
+            return
+        now = walk(list(roots.values()), list(roots))
+        if any(isinstance(leaf, jax_adapter.Tracer) for leaf in now.leaves):
+            return
+        first = self._first = self._first or now
+        if first.layout != now.layout or any(map(operator.is_not, first.leaves, now.leaves)):
+            self._count, self._keywords, self._first = 0, set(), None  # frees the old arrays
+            yield from of_change(self._transform, ", ".join(roots))
+
+
+class StoredTransforms:
+    """Finds `remat(layer)` inside a module, and tells the site that made it."""
+
+    def __init__(self) -> None:
+        self._sites: weakref.WeakKeyDictionary[Any, Calls] = weakref.WeakKeyDictionary()
+
+    def made(self, transform: str, result: object, calls: Calls) -> None:
+        if transform in WRAPPING_TRANSFORMS and isinstance(result, Bound):
+            self._sites[result.func] = calls
+
+    def see(self, flat: Flat) -> None:
+        layout, entries = flat.layout, flat.layout.entries
+        for index, stored in enumerate(flat.objects) if self._sites else ():
+            if not isinstance(stored, Bound) or stored.func not in self._sites:
+                continue
+            is_held = any(entries[at].kind.is_node for at in layout.ancestors(index))
+            if is_held and any(entries[at].kind in kinds.VARIABLES for at in layout.below(index)):
+                self._sites[stored.func].observe([_STORED._replace(paths=(layout.name(index),))])
