@@ -27,16 +27,19 @@ def _is_transformed(entry: Entry) -> bool:
     return entry.cls is TransformedModule
 
 
+def moved_paths(layout: Layout, root: Slot) -> dict[int, tuple[Path, Path]]:
+    """The listed path and the own one, for state that is listed under a transform of its layer."""
+    if not layout.repeats or not any(map(_is_transformed, layout.entries)):
+        return {}
+    listed, owns = state_paths(layout, root), state_paths(layout, root, skip=_is_transformed)
+    return {index: (listed[index], own) for index, own in owns.items() if listed[index] != own}
+
+
 def check_filter(flat: Flat, root: Slot, choose: Callable[[Path, Any], object]) -> None:
     """A layer that is stored beside its transform has two paths. A filter must treat them alike."""
-    layout = flat.layout
-    if not layout.repeats or not any(map(_is_transformed, layout.entries)):
-        return
-    listed = state_paths(layout, root)
-    for index, own in state_paths(layout, root, skip=_is_transformed).items():
-        path, state = listed[index], flat.objects[index]
-        if path != own and choose(path, state) != choose(own, state):
-            name = layout.name(root)
+    for index, (path, own) in moved_paths(flat.layout, root).items():
+        if choose(path, flat.objects[index]) != choose(own, flat.objects[index]):
+            name = flat.layout.name(root)
             raise StructureError(
                 f"`{path_name(name, own)}` is listed as `{path_name(name, path)}`, under a stored "
                 "transform of its layer, and the filter tells the two paths apart. Give the "

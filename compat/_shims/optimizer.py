@@ -1,5 +1,6 @@
 """An `Optimizer` that holds no model, and so works in tree mode on every Flax."""
 
+from collections.abc import Iterable
 from typing import Any, Generic
 
 import jax
@@ -20,6 +21,7 @@ from compat._shims.stepping import (
 )
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.errors import ArgumentError, StructureError
+from compat_engine.objects.layout import Flat
 from compat_engine.objects.paths import Path, path_name, state_paths
 
 Model = TypeVar("Model", default=Any)
@@ -64,7 +66,7 @@ def _shape(leaf: object) -> Any:
     return getattr(value, "shape", None)
 
 
-def _gradients(grads: object, paths: list[Path]) -> Any:
+def _gradients(grads: object, paths: Iterable[Path]) -> list[Any]:
     """The gradient at each path, from a `State`, a module or containers of them."""
     opened: dict[Path, dict[Any, Any]] = {}
 
@@ -83,7 +85,17 @@ def _gradients(grads: object, paths: list[Path]) -> Any:
                 f"`grads` has no gradient for `{path_name('model', path)}`. "
                 "Give `compat.grad` the same `wrt=` as the optimizer."
             )
-    return pure(flax_graphs.nest(pairs))
+    return [gradient for _, gradient in pairs]
+
+
+def _kept_paths(flat: Flat, opt_state: object) -> dict[Path, Path]:
+    """State that is older than a stored transform keeps the paths that its layer had then."""
+    moved = stored_layers.moved_paths(flat.layout, flat.layout.roots[0]).values()
+    if not moved:
+        return {}
+    states = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, flax_graphs.State))
+    known = {path for state in states for path, _ in flax_graphs.pairs_of(state)}
+    return {path: own for path, own in moved if own in known}
 
 
 class Optimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[misc]
@@ -132,7 +144,7 @@ class Optimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[misc
                 "Missing required argument `wrt`. The usual one is `wrt=nnx.Param`."
             )
         self.graph, self.tx, self.wrt = graph, tx, wrt
-        selected = self._select(model)
+        selected = self._select(nodes.checked_walk(model, graph, "model"))
         params = flax_graphs.nest([(path, _as_leaf(x)) for path, x in selected.items()])
         with Flags(graph).mode().backend.flax_switches():
             initial = tx.init(refs_read(params))
@@ -140,9 +152,8 @@ class Optimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[misc
         if observer.active:
             observer.active.optimizer_made(self, model)
 
-    def _select(self, model: object) -> dict[Path, Any]:
+    def _select(self, flat: Flat) -> dict[Path, Any]:
         """The same Variables, at the same paths, as `compat.grad(wrt=...)` finds."""
-        flat = nodes.checked_walk(model, self.graph, "model")
         layout, objects, position = flat.layout, flat.objects, nodes.first_match([self.wrt])
         stored_layers.check_filter(flat, layout.roots[0], position)
         paths = {
@@ -181,9 +192,13 @@ class Optimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[misc
             raise ArgumentError("Missing required argument `grads`: call `update(model, grads)`.")
         if observer.active:
             observer.active.optimizer_updating(self, model)
-        selected = self._select(model)
-        params = pure(flax_graphs.nest(list(selected.items())))
-        gradients = _gradients(grads, list(selected))
+        flat = nodes.checked_walk(model, self.graph, "model")
+        selected, kept = self._select(flat), _kept_paths(flat, self.opt_state)
+        paths = [kept.get(path, path) for path in selected]
+        params, gradients = (
+            pure(flax_graphs.nest(list(zip(paths, values, strict=True))))
+            for values in (selected.values(), _gradients(grads, selected))
+        )
         with Flags(self.graph).mode().backend.flax_switches():
             updates, opt_state = self.tx.update(
                 gradients, pure(self.opt_state), params, **pure(kwargs)

@@ -114,3 +114,22 @@ def test_a_filter_never_misses_a_layer_that_its_transform_renames(use, graph_mod
 def test_nor_does_a_prefix(graph_mode):
     with refused(error=compat.StructureError, match="sorts after"):
         compat.prefix(beside("fast"), {nnx.PathContains("layer"): 0, ...: None})
+
+
+@pytest.mark.parametrize("tx", [optax.adam(0.1), optax.sgd(0.1)], ids=["adam", "stateless"])
+def test_an_optimizer_that_is_older_than_a_transform_goes_on(tx, graph_mode):
+    @compat.jit
+    def step(model, optimizer):
+        grads = compat.grad(lambda m: m.head(m.layer(1.0)) ** 2, wrt=nnx.Param)(model)
+        optimizer.update(model, grads)
+
+    def trained(adds_transform):
+        model = Box(layer=Gain(3.0), head=Gain(2.0))
+        optimizer = compat.Optimizer(model, tx, wrt=nnx.Param)
+        step(model, optimizer)
+        if adds_transform:
+            model.fast = compat.jit(model.layer)
+        step(model, optimizer)
+        return get(model.layer.w), get(model.head.w)
+
+    close(trained(True), trained(False))
