@@ -1,7 +1,7 @@
 """An `Optimizer` that holds no model, and so works in tree mode on every Flax."""
 
 from collections.abc import Iterable
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
 import jax
 from typing_extensions import TypeVar
@@ -21,12 +21,19 @@ from compat._shims.stepping import (
 )
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.errors import ArgumentError, StructureError
-from compat_engine.objects.layout import Flat
 from compat_engine.objects.paths import Path, path_name, state_paths
 
 Model = TypeVar("Model", default=Any)
 _MISSING: Any = Omitted.OMITTED
 _STATE_CLASSES = (flax_adapter.Variable, *jax_adapter.ARRAY_CLASSES)
+
+
+class _Parameter(NamedTuple):
+    state: Any
+    path: Path
+    """As `compat.grad` lists it."""
+    own_path: Path
+    """For the optimizer's state, which a transform stored beside the layer must not move."""
 
 
 def _as_leaf(state: object) -> Any:
@@ -88,14 +95,8 @@ def _gradients(grads: object, paths: Iterable[Path]) -> list[Any]:
     return [gradient for _, gradient in pairs]
 
 
-def _kept_paths(flat: Flat, opt_state: object) -> dict[Path, Path]:
-    """State that is older than a stored transform keeps the paths that its layer had then."""
-    moved = stored_layers.moved_paths(flat.layout, flat.layout.roots[0]).values()
-    if not moved:
-        return {}
-    states = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, flax_graphs.State))
-    known = {path for state in states for path, _ in flax_graphs.pairs_of(state)}
-    return {path: own for path, own in moved if own in known}
+def _nest(selected: list[_Parameter], values: Iterable[Any]) -> Any:
+    return flax_graphs.nest([(p.own_path, v) for p, v in zip(selected, values, strict=True)])
 
 
 class Optimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[misc]
@@ -144,16 +145,17 @@ class Optimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[misc
                 "Missing required argument `wrt`. The usual one is `wrt=nnx.Param`."
             )
         self.graph, self.tx, self.wrt = graph, tx, wrt
-        selected = self._select(nodes.checked_walk(model, graph, "model"))
-        params = flax_graphs.nest([(path, _as_leaf(x)) for path, x in selected.items()])
+        selected = self._select(model)
+        params = _nest(selected, [_as_leaf(parameter.state) for parameter in selected])
         with Flags(graph).mode().backend.flax_switches():
             initial = tx.init(refs_read(params))
         set_first_state(self, params, _as_optimizer_state(initial, params))
         if observer.active:
             observer.active.optimizer_made(self, model)
 
-    def _select(self, flat: Flat) -> dict[Path, Any]:
-        """The same Variables, at the same paths, as `compat.grad(wrt=...)` finds."""
+    def _select(self, model: object) -> list[_Parameter]:
+        """The same Variables as `compat.grad(wrt=...)` finds."""
+        flat = nodes.checked_walk(model, self.graph, "model")
         layout, objects, position = flat.layout, flat.objects, nodes.first_match([self.wrt])
         stored_layers.check_filter(flat, layout.roots[0], position)
         paths = {
@@ -162,7 +164,8 @@ class Optimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[misc
             if isinstance(objects[index], _STATE_CLASSES) and position(path, objects[index]) == 0
         }
         stored_layers.check_trained_is_saved(layout, layout.roots, paths)
-        return {path: objects[index] for index, path in paths.items()}
+        moved = stored_layers.moved_paths(layout, layout.roots[0])
+        return [_Parameter(objects[i], *moved.get(i, (path, path))) for i, path in paths.items()]
 
     @user_facing
     def update(self, model: object, grads: object = _MISSING, **kwargs: Any) -> Any:
@@ -192,13 +195,9 @@ class Optimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[misc
             raise ArgumentError("Missing required argument `grads`: call `update(model, grads)`.")
         if observer.active:
             observer.active.optimizer_updating(self, model)
-        flat = nodes.checked_walk(model, self.graph, "model")
-        selected, kept = self._select(flat), _kept_paths(flat, self.opt_state)
-        paths = [kept.get(path, path) for path in selected]
-        params, gradients = (
-            pure(flax_graphs.nest(list(zip(paths, values, strict=True))))
-            for values in (selected.values(), _gradients(grads, selected))
-        )
+        selected = self._select(model)
+        params = pure(_nest(selected, [parameter.state for parameter in selected]))
+        gradients = pure(_nest(selected, _gradients(grads, [p.path for p in selected])))
         with Flags(self.graph).mode().backend.flax_switches():
             updates, opt_state = self.tx.update(
                 gradients, pure(self.opt_state), params, **pure(kwargs)

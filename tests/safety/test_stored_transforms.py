@@ -5,6 +5,7 @@ import functools
 import pickle
 
 import cloudpickle
+import jax
 import jax.numpy as jnp
 import optax
 import pytest
@@ -105,7 +106,10 @@ FILTERED = {
 @pytest.mark.parametrize("use", FILTERED)
 def test_a_filter_never_misses_a_layer_that_its_transform_renames(use, graph_mode):
     select, by_path = FILTERED[use], nnx.PathContains("layer")
-    assert list(select(beside("later"), nnx.Param)) == ["head", "later"]
+    assert list(select(beside("later"), nnx.Param)) == [
+        "head",
+        "layer" if use == "Optimizer" else "later",
+    ]
     assert list(select(beside("layer_jit"), by_path)) == ["layer"]
     with refused(error=compat.StructureError, match=r"layer\.w` is listed as `\w+\.fast\.args"):
         select(beside("fast"), by_path)
@@ -116,20 +120,30 @@ def test_nor_does_a_prefix(graph_mode):
         compat.prefix(beside("fast"), {nnx.PathContains("layer"): 0, ...: None})
 
 
-@pytest.mark.parametrize("tx", [optax.adam(0.1), optax.sgd(0.1)], ids=["adam", "stateless"])
-def test_an_optimizer_that_is_older_than_a_transform_goes_on(tx, graph_mode):
+def freeze_layer(params):
+    return jax.tree_util.tree_map_with_path(lambda path, _: "layer" in str(path), params)
+
+
+FROZEN_BY_PATH = optax.multi_transform({True: optax.scale(0), False: optax.sgd(0.01)}, freeze_layer)
+
+
+@pytest.mark.parametrize("tx", [optax.adam(0.1), FROZEN_BY_PATH], ids=["adam", "labels"])
+@pytest.mark.parametrize("names", [([], ["fast"]), (["fast"], ["a"]), (["fast"], [])], ids=str)
+def test_a_transform_beside_a_layer_does_not_disturb_the_optimizer(tx, names, graph_mode):
     @compat.jit
     def step(model, optimizer):
         grads = compat.grad(lambda m: m.head(m.layer(1.0)) ** 2, wrt=nnx.Param)(model)
         optimizer.update(model, grads)
 
-    def trained(adds_transform):
-        model = Box(layer=Gain(3.0), head=Gain(2.0))
-        optimizer = compat.Optimizer(model, tx, wrt=nnx.Param)
-        step(model, optimizer)
-        if adds_transform:
-            model.fast = compat.jit(model.layer)
-        step(model, optimizer)
-        return get(model.layer.w), get(model.head.w)
+    def trained(first, then):
+        layer, head = Gain(3.0), Gain(2.0)
+        models = [
+            Box(layer=layer, head=head, **dict.fromkeys(stored, compat.jit(layer)))
+            for stored in (first, then)
+        ]
+        optimizer = compat.Optimizer(models[0], tx, wrt=nnx.Param)
+        for model in models:
+            step(model, optimizer)
+        return get(layer.w), get(head.w)
 
-    close(trained(True), trained(False))
+    close(trained(*names), trained([], []))
