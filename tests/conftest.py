@@ -9,7 +9,6 @@ os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS", "0")
 
-import jax
 import pytest
 
 pytest.register_assert_rewrite("support")
@@ -17,14 +16,6 @@ pytest.register_assert_rewrite("support")
 from support import MODES, using  # noqa: E402
 
 from compat._core.transformed import Transformed  # noqa: E402
-
-
-def pytest_configure(config):
-    """The modes, and the rows with one JAX, compile the same programs. Tracing is not cached."""
-    if config.pluginmanager.has_plugin("cacheprovider"):
-        jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("xla")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
 
 
 @pytest.hookimpl(trylast=True)
