@@ -250,8 +250,12 @@ def parse_codes(text: str) -> frozenset[Code]:
     return frozenset(codes)
 
 
-STORED_TRANSFORM = "Flax neither trains nor saves a layer through a stored transform; compat does"
-STORED_TRANSFORM_FIX = "to keep the layer frozen, leave it out of the optimizer's wrt="
+STORED_TRANSFORM = (
+    "through a stored transform, Flax does not train, save or eval() a layer, and compat does"
+)
+STORED_TRANSFORM_FIX = (
+    "if the program relies on that, transform a function that captures a compat.clone of the layer"
+)
 """The form of NC306 that both the audit and the source can show."""
 
 ADVISORY = frozenset({Code.NOT_A_PYTREE, Code.DROPPED_WRITE})

@@ -53,13 +53,25 @@ def test_a_move_that_may_change_results_is_reported(project, code):
         ("self.f[0] = nnx.remat(self.layers[0])", True),
         ("block = nnx.remat(Imported(rngs)); self.f.append(block)", True),
         ("net = Net(); net.f = nnx.remat(net.f)", True),
-        ("self.f = nnx.remat(function)", False),
+        ("self.f = nnx.remat(x)", True),
+        ("x = nnx.remat(x); self.f = x", True),
+        ("return nnx.Sequential(nnx.remat(x))", True),
+        ("self.f = nnx.remat(lambda x: x)", False),
+        ("self.f = nnx.remat(jax.nn.relu)", False),
+        ("self.act = jax.nn.relu; self.f = nnx.vmap(self.act)", False),
         ("self.f = nnx.vmap(self.make)(rngs)", False),
         ("make = nnx.vmap(self.make); self.f = make(rngs)", False),
+        ("x = nnx.vmap(x); self.f = x(rngs)", False),
         ("return nnx.remat(self.layer)(x)", False),
-        ("x.f = nnx.jit(self.forward)", False),
     ],
 )
-def test_a_stored_transform_of_a_layer_is_reported(project, body, is_stored):
-    result = project.rewrite(f"{HEAD}  def f(self, x, rngs): {body}\n", "--select=NC301,NC306")
-    assert result.notes == ["a.py:6: NC306"] * is_stored
+@pytest.mark.parametrize("method", ["__init__", "f"])
+def test_a_stored_transform_of_a_layer_is_reported(project, method, body, is_stored):
+    text = f"{HEAD}  def {method}(self, x, rngs): {body}\n"
+    assert project.rewrite(text, "--select=NC301,NC306").notes == ["a.py:6: NC306"] * is_stored
+
+
+@pytest.mark.parametrize(("method", "notes"), [("__init__", ["a.py:6: NC306"]), ("f", [])])
+def test_only_a_constructor_is_taken_to_keep_its_lists(project, method, notes):
+    text = f"{HEAD}  def {method}(self, x, blocks): blocks.append(nnx.remat(x))\n"
+    assert project.rewrite(text, "--select=NC301,NC306").notes == notes

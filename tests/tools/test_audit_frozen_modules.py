@@ -21,8 +21,10 @@ FROZEN = {
     "scan": f"f = {SCAN}(lambda x: m(x)); f(X); {CHANGE}; print(f(X))",
     "stored": f"b = Box(f=nnx.remat(m)); {TRAIN}",
     "stored vmap": f"b = Box(f=nnx.vmap(m)); {TRAIN}",
+    "only eager": "b = Box(f=nnx.jit(nnx.Dropout(1.0))); b.eval(); print(b.f(X))",
 }
 FOLLOWED = {
+    "the fix": f"c = compat.clone(m); b = Box(f=nnx.remat(lambda x: c(x))); {TRAIN}",
     "argument": f"f = nnx.jit(lambda m, x: m(x)); f(m, X); {CHANGE}; print(f(m, X))",
     "unchanged": "f = nnx.jit(m); f(X); print(f(X + 1), f(X[:1]))",
     "changed before": f"f = nnx.jit(m); {CHANGE}; f(X); print(f(X))",

@@ -1,5 +1,6 @@
 """The modules that Flax freezes, because a transform reaches them other than as arguments."""
 
+import contextlib
 import operator
 import weakref
 from collections.abc import Iterator
@@ -9,8 +10,8 @@ from compat._core.lifting import Bound, lift
 from compat._tools.api_names import WRAPPING_TRANSFORMS
 from compat._tools.audit.journal import Calls, Observation
 from compat._tools.codes import STORED_TRANSFORM, STORED_TRANSFORM_FIX, Code
-from compat_engine.adapters import jax_adapter
-from compat_engine.objects import kinds
+from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.errors import CompatError
 from compat_engine.objects.layout import Flat
 from compat_engine.objects.walk import walk
 
@@ -36,23 +37,25 @@ class BoundModules:
         lifted = lift(function)
         self._transform, self._count, self._keywords = transform, len(lifted.args), {*lifted.kwargs}
         self._first: Flat | None = None
+        self._has_changed = False
 
     def see(self, flat: Flat) -> Iterator[Observation]:
         layout = flat.layout
-        roots = {
-            name: layout.value(slot, flat.objects)
+        bound = [
+            layout.value(slot, flat.objects)
             for at, (name, slot) in enumerate(zip(layout.names, layout.roots, strict=True))
             if at < self._count or name in self._keywords
-        }
-        if not roots:
+        ]
+        if self._has_changed or not bound:
             return
-        now = walk(list(roots.values()), list(roots))
+        names = [type(value).__name__ for value in bound]
+        now = walk(bound, names)
         if any(isinstance(leaf, jax_adapter.Tracer) for leaf in now.leaves):
             return
         first = self._first = self._first or now
         if first.layout != now.layout or any(map(operator.is_not, first.leaves, now.leaves)):
-            self._count, self._keywords, self._first = 0, set(), None  # frees the old arrays
-            yield from of_change(self._transform, ", ".join(roots))
+            self._has_changed, self._first = True, None  # frees the old arrays
+            yield from of_change(self._transform, ", ".join(names))
 
 
 class StoredTransforms:
@@ -61,15 +64,29 @@ class StoredTransforms:
     def __init__(self) -> None:
         self._sites: weakref.WeakKeyDictionary[Any, Calls] = weakref.WeakKeyDictionary()
 
+    def install(self) -> None:
+        """Look at each new module too, since it may never be passed to anything."""
+        construct = type(flax_adapter.Node).__call__
+
+        def watched_construct(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+            node = construct(cls, *args, **kwargs)
+            if self._sites:
+                with contextlib.suppress(CompatError):
+                    self.see(walk([node], [cls.__name__]))
+            return node
+
+        type(flax_adapter.Node).__call__ = watched_construct
+
     def made(self, transform: str, result: object, calls: Calls) -> None:
         if transform in WRAPPING_TRANSFORMS and isinstance(result, Bound):
             self._sites[result.func] = calls
 
     def see(self, flat: Flat) -> None:
-        layout, entries = flat.layout, flat.layout.entries
+        layout = flat.layout
         for index, stored in enumerate(flat.objects) if self._sites else ():
             if not isinstance(stored, Bound) or stored.func not in self._sites:
                 continue
-            is_held = any(entries[at].kind.is_node for at in layout.ancestors(index))
-            if is_held and any(entries[at].kind in kinds.VARIABLES for at in layout.below(index)):
-                self._sites[stored.func].observe([_STORED._replace(paths=(layout.name(index),))])
+            if any(layout.entries[at].kind.is_node for at in layout.ancestors(index)):
+                self._sites.pop(stored.func).observe(
+                    [_STORED._replace(paths=(layout.name(index),))]
+                )

@@ -68,9 +68,11 @@ def install(journal: Journal, running: ExitStack) -> None:
     """Our own functions report to the observer. Flax's have to be wrapped."""
     journal.flax_copies_state = not flax_adapter.STATE_HOLDS_VARIABLES
     attributes = AttributeWatcher(journal)
-    watcher = _Watcher(journal, ArgumentWatcher(journal, attributes))
+    arguments = ArgumentWatcher(journal, attributes)
+    watcher = _Watcher(journal, arguments)
     watcher.optimizers.wrap_flax_optimizer()
     replace_in_flax(FUNCTIONS, watcher.calling)
+    arguments.stored_transforms.install()  # First: the next wrapper needs its caller's frame.
     attributes.install(running)
     variables.install(journal)
     tree_leaves.install(journal, running)
