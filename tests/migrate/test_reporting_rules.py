@@ -55,6 +55,8 @@ def test_a_move_that_may_change_results_is_reported(project, code):
         ("net = Net(); net.f = nnx.remat(net.f)", True),
         ("self.f = nnx.remat(x)", True),
         ("x = nnx.remat(x); self.f = x", True),
+        ("b = Net(); b = nnx.remat(b); self.f = b", True),
+        ("self.f = [nnx.remat(b) for b in x]", True),
         ("return nnx.Sequential(nnx.remat(x))", True),
         ("self.f = nnx.remat(lambda x: x)", False),
         ("self.f = nnx.remat(jax.nn.relu)", False),

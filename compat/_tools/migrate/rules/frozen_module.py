@@ -91,6 +91,6 @@ def _is_plain_function(source: Source, node: cst.CSTNode) -> bool:
 
 
 def _names_function(source: Source, node: cst.CSTNode) -> bool:
-    if isinstance(node, cst.Name | cst.Attribute) and source.paths(node):  # It is imported.
+    if any(source.paths(node)):  # It is imported.
         return True
     return isinstance(inference.definition(source, node) or node, cst.FunctionDef | cst.Lambda)
