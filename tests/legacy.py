@@ -16,6 +16,12 @@ import pytest
 from compat_engine.adapters import flax_adapter
 
 
+def require_flax_transforms():
+    is_old = not flax_adapter.STATE_HOLDS_VARIABLES
+    if is_old and "abstracted_axes" not in inspect.signature(jax.jit).parameters:
+        pytest.skip("the transforms of Flax 0.10, which give the reference, need an older JAX")
+
+
 def legacy_python(variable="COMPAT_TEST_LEGACY_PYTHON"):
     if python := os.environ.get(variable):
         if shutil.which(python):
@@ -24,6 +30,5 @@ def legacy_python(variable="COMPAT_TEST_LEGACY_PYTHON"):
         stop(f"{variable} names {python}, which does not exist")
     if flax_adapter.STATE_HOLDS_VARIABLES:
         pytest.skip(f"needs Flax 0.10, here or in {variable}")
-    if "abstracted_axes" not in inspect.signature(jax.jit).parameters:
-        pytest.skip("the transforms of Flax 0.10, which give the reference, need an older JAX")
+    require_flax_transforms()
     return sys.executable

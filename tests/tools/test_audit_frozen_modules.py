@@ -3,6 +3,7 @@
 import runpy
 
 import pytest
+from legacy import require_flax_transforms
 
 CHANGE = "put(m.w, jnp.array(5.0))"
 ROW = "X[None]"
@@ -38,6 +39,7 @@ FOLLOWED = {
 @pytest.mark.parametrize("case", FROZEN | FOLLOWED)
 @pytest.mark.filterwarnings("ignore::compat.CaptureWarning")
 def test_reported_where_the_numbers_differ(shell, capfd, case):
+    require_flax_transforms()
     audited = shell.audit(f"\nm = Gain()\n{(FROZEN | FOLLOWED)[case]}")
     runpy.run_path("main.py")
     differs = not audited.out.startswith(capfd.readouterr().out)
