@@ -27,7 +27,7 @@ def _is_transformed(entry: Entry) -> bool:
     return entry.cls is TransformedModule
 
 
-def moved_paths(layout: Layout, root: Slot) -> dict[int, tuple[Path, Path]]:
+def _moved_paths(layout: Layout, root: Slot) -> dict[int, tuple[Path, Path]]:
     """The listed path and the own one, for state that is listed under a transform of its layer."""
     if not layout.repeats or not any(map(_is_transformed, layout.entries)):
         return {}
@@ -35,9 +35,13 @@ def moved_paths(layout: Layout, root: Slot) -> dict[int, tuple[Path, Path]]:
     return {index: (listed[index], own) for index, own in owns.items() if listed[index] != own}
 
 
-def check_filter(flat: Flat, root: Slot, choose: Callable[[Path, Any], object]) -> None:
-    """A layer that is stored beside its transform has two paths. A filter must treat them alike."""
-    for index, (path, own) in moved_paths(flat.layout, root).items():
+def check_filter(flat: Flat, root: Slot, choose: Callable[[Path, Any], object]) -> dict[Path, Path]:
+    """A layer that is stored beside its transform has two paths. A filter must treat them alike.
+
+    Returns the layer's own path for each that is listed under the transform.
+    """
+    moved = _moved_paths(flat.layout, root)
+    for index, (path, own) in moved.items():
         if choose(path, flat.objects[index]) != choose(own, flat.objects[index]):
             name = flat.layout.name(root)
             raise StructureError(
@@ -45,3 +49,4 @@ def check_filter(flat: Flat, root: Slot, choose: Callable[[Path, Any], object]) 
                 "transform of its layer, and the filter tells the two paths apart. Give the "
                 "transform a name that sorts after the layer's, or store only one of them."
             )
+    return dict(moved.values())

@@ -1,7 +1,6 @@
 """An `Optimizer` that holds no model, and so works in tree mode on every Flax."""
 
-from collections.abc import Iterable
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic
 
 import jax
 from typing_extensions import TypeVar
@@ -26,14 +25,6 @@ from compat_engine.objects.paths import Path, path_name, state_paths
 Model = TypeVar("Model", default=Any)
 _MISSING: Any = Omitted.OMITTED
 _STATE_CLASSES = (flax_adapter.Variable, *jax_adapter.ARRAY_CLASSES)
-
-
-class _Parameter(NamedTuple):
-    state: Any
-    path: Path
-    """As `compat.grad` lists it."""
-    own_path: Path
-    """For the optimizer's state, which a transform stored beside the layer must not move."""
 
 
 def _as_leaf(state: object) -> Any:
@@ -73,7 +64,12 @@ def _shape(leaf: object) -> Any:
     return getattr(value, "shape", None)
 
 
-def _gradients(grads: object, paths: Iterable[Path]) -> list[Any]:
+def _nest(pairs: list[tuple[Path, Any]], own_paths: dict[Path, Path]) -> Any:
+    """At each layer's own paths: a transform stored beside it must not move the optimizer's."""
+    return flax_graphs.nest([(own_paths.get(path, path), value) for path, value in pairs])
+
+
+def _gradients(grads: object, paths: list[Path], own_paths: dict[Path, Path]) -> Any:
     """The gradient at each path, from a `State`, a module or containers of them."""
     opened: dict[Path, dict[Any, Any]] = {}
 
@@ -92,11 +88,7 @@ def _gradients(grads: object, paths: Iterable[Path]) -> list[Any]:
                 f"`grads` has no gradient for `{path_name('model', path)}`. "
                 "Give `compat.grad` the same `wrt=` as the optimizer."
             )
-    return [gradient for _, gradient in pairs]
-
-
-def _nest(selected: list[_Parameter], values: Iterable[Any]) -> Any:
-    return flax_graphs.nest([(p.own_path, v) for p, v in zip(selected, values, strict=True)])
+    return pure(_nest(pairs, own_paths))
 
 
 class Optimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[misc]
@@ -145,27 +137,26 @@ class Optimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[misc
                 "Missing required argument `wrt`. The usual one is `wrt=nnx.Param`."
             )
         self.graph, self.tx, self.wrt = graph, tx, wrt
-        selected = self._select(model)
-        params = _nest(selected, [_as_leaf(parameter.state) for parameter in selected])
+        selected, own_paths = self._select(model)
+        params = _nest([(path, _as_leaf(x)) for path, x in selected.items()], own_paths)
         with Flags(graph).mode().backend.flax_switches():
             initial = tx.init(refs_read(params))
         set_first_state(self, params, _as_optimizer_state(initial, params))
         if observer.active:
             observer.active.optimizer_made(self, model)
 
-    def _select(self, model: object) -> list[_Parameter]:
-        """The same Variables as `compat.grad(wrt=...)` finds."""
+    def _select(self, model: object) -> tuple[dict[Path, Any], dict[Path, Path]]:
+        """The Variables and paths that `compat.grad(wrt=...)` finds, and own paths that differ."""
         flat = nodes.checked_walk(model, self.graph, "model")
         layout, objects, position = flat.layout, flat.objects, nodes.first_match([self.wrt])
-        stored_layers.check_filter(flat, layout.roots[0], position)
+        own_paths = stored_layers.check_filter(flat, layout.roots[0], position)
         paths = {
             index: path
             for index, path in state_paths(layout, layout.roots[0]).items()
             if isinstance(objects[index], _STATE_CLASSES) and position(path, objects[index]) == 0
         }
         stored_layers.check_trained_is_saved(layout, layout.roots, paths)
-        moved = stored_layers.moved_paths(layout, layout.roots[0])
-        return [_Parameter(objects[i], *moved.get(i, (path, path))) for i, path in paths.items()]
+        return {path: objects[index] for index, path in paths.items()}, own_paths
 
     @user_facing
     def update(self, model: object, grads: object = _MISSING, **kwargs: Any) -> Any:
@@ -195,9 +186,9 @@ class Optimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[misc
             raise ArgumentError("Missing required argument `grads`: call `update(model, grads)`.")
         if observer.active:
             observer.active.optimizer_updating(self, model)
-        selected = self._select(model)
-        params = pure(_nest(selected, [parameter.state for parameter in selected]))
-        gradients = pure(_nest(selected, _gradients(grads, [p.path for p in selected])))
+        selected, own_paths = self._select(model)
+        params = pure(_nest(list(selected.items()), own_paths))
+        gradients = _gradients(grads, list(selected), own_paths)
         with Flags(self.graph).mode().backend.flax_switches():
             updates, opt_state = self.tx.update(
                 gradients, pure(self.opt_state), params, **pure(kwargs)
