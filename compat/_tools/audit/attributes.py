@@ -14,6 +14,7 @@ from typing import Any, Literal
 from compat._core import own_code
 from compat._tools import frames
 from compat._tools.audit.built_classes import ClassWatcher
+from compat._tools.audit.construction import Listener
 from compat._tools.audit.journal import Container, Journal
 from compat._tools.frames import Spot
 from compat._tools.stand_ins import is_internal
@@ -33,10 +34,10 @@ class AttributeWatcher:
         self._assignments: dict[type, set[tuple[str, type, Spot]]] = defaultdict(set)
         """For each class: where which attribute was given None, or which type of container."""
 
-    def install(self, running: ExitStack) -> None:
+    def install(self, running: ExitStack, on_built: list[Listener]) -> None:
         if hasattr(nnx, "List"):  # this Flax refuses plain containers itself
             return
-        assign, construct = Node.__setattr__, type(Node).__call__
+        assign = Node.__setattr__
         classes = ClassWatcher(self._journal)
         running.callback(classes.note_defined)
 
@@ -61,15 +62,14 @@ class AttributeWatcher:
                     self._assignments[type(node)].add((name, type(value), spot))
                     self._inspect_attribute(node, name)
 
-        def watched_construct(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-            node = construct(cls, *args, **kwargs)
+        def built(cls: type, node: Any, caller: FrameType) -> None:
             classes.note_built(cls)
             self.inspect(node)
             if isinstance(vars(node).get("rngs"), nnx.Rngs):
-                self._record_layer(cls, sys._getframe(1))
-            return node
+                self._record_layer(cls, caller)
 
-        Node.__setattr__, type(Node).__call__ = watched_assign, watched_construct
+        Node.__setattr__ = watched_assign
+        on_built.append(built)
 
     def _record_layer(self, cls: type, caller: FrameType) -> None:
         """Of a subclass in the user's files, the source tells all."""

@@ -4,13 +4,14 @@ import contextlib
 import operator
 import weakref
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
-from compat._core.lifting import Bound, lift
+from compat._core.lifting import Bound, Lifted, lift
 from compat._tools.api_names import WRAPPING_TRANSFORMS
 from compat._tools.audit.journal import Calls, Observation
 from compat._tools.codes import STORED_TRANSFORM, STORED_TRANSFORM_FIX, Code
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import jax_adapter
 from compat_engine.errors import CompatError
 from compat_engine.objects.layout import Flat
 from compat_engine.objects.walk import walk
@@ -33,21 +34,20 @@ def of_change(transform: str, path: str) -> Iterator[Observation]:
 class BoundModules:
     """What one `jit(model)` or `jit(model.method)` was given at its first call."""
 
-    def __init__(self, transform: str, function: Any) -> None:
-        lifted = lift(function)
+    def __init__(self, transform: str, lifted: Lifted) -> None:
         self._transform, self._count, self._keywords = transform, len(lifted.args), {*lifted.kwargs}
         self._first: Flat | None = None
         self._has_changed = False
 
     def see(self, flat: Flat) -> Iterator[Observation]:
+        if self._has_changed:
+            return
         layout = flat.layout
         bound = [
             layout.value(slot, flat.objects)
             for at, (name, slot) in enumerate(zip(layout.names, layout.roots, strict=True))
             if at < self._count or name in self._keywords
         ]
-        if self._has_changed or not bound:
-            return
         names = [type(value).__name__ for value in bound]
         now = walk(bound, names)
         if any(isinstance(leaf, jax_adapter.Tracer) for leaf in now.leaves):
@@ -58,24 +58,25 @@ class BoundModules:
             yield from of_change(self._transform, ", ".join(names))
 
 
+def watch_bound(transform: str, function: Any) -> BoundModules | None:
+    """None if the function brings no module along, or Flax would not freeze it."""
+    if transform not in WRAPPING_TRANSFORMS or transform not in _KEEP_TRACES:
+        return None
+    lifted = lift(function)
+    return BoundModules(transform, lifted) if lifted.args or lifted.kwargs else None
+
+
 class StoredTransforms:
     """Finds `remat(layer)` inside a module, and tells the site that made it."""
 
     def __init__(self) -> None:
         self._sites: weakref.WeakKeyDictionary[Any, Calls] = weakref.WeakKeyDictionary()
 
-    def install(self) -> None:
+    def built(self, cls: type, node: Any, caller: FrameType) -> None:
         """Look at each new module too, since it may never be passed to anything."""
-        construct = type(flax_adapter.Node).__call__
-
-        def watched_construct(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-            node = construct(cls, *args, **kwargs)
-            if self._sites:
-                with contextlib.suppress(CompatError):
-                    self.see(walk([node], [cls.__name__]))
-            return node
-
-        type(flax_adapter.Node).__call__ = watched_construct
+        if self._sites:
+            with contextlib.suppress(CompatError):
+                self.see(walk([node], [cls.__name__]))
 
     def made(self, transform: str, result: object, calls: Calls) -> None:
         if transform in WRAPPING_TRANSFORMS and isinstance(result, Bound):

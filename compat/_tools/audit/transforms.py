@@ -13,7 +13,7 @@ from compat._core.function import Function
 from compat._core.lifting import lift
 from compat._core.modes import Flags, Mode
 from compat._core.observer import Observer
-from compat._tools.api_names import GRAD_TRANSFORMS, WRAPPING_TRANSFORMS
+from compat._tools.api_names import GRAD_TRANSFORMS
 from compat._tools.audit import (
     diagnosis,
     dropped_writes,
@@ -90,8 +90,8 @@ class TransformWatcher(Observer):
             token = _Token(spot, name, calls, options, hidden, is_by_value)
             if name == "cached_partial" and args:  # it only binds arguments
                 _count(token.calls, args[:1])
-            elif name in WRAPPING_TRANSFORMS and args and callable(args[0]):
-                token.bound = frozen_modules.BoundModules(name, args[0])
+            elif args and callable(args[0]):
+                token.bound = frozen_modules.watch_bound(name, args[0])
         reset = self._current.set(token)
         try:
             result = transform(*args, **kwargs)

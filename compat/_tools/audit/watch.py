@@ -9,7 +9,14 @@ from compat._core import observer
 from compat._core.function import Function
 from compat._tools import frames
 from compat._tools.api_names import COPYING_FUNCTIONS, FUNCTIONS, GRAPH_FUNCTIONS, TRANSFORMS
-from compat._tools.audit import captured_writes, checkpoints, pickles, tree_leaves, variables
+from compat._tools.audit import (
+    captured_writes,
+    checkpoints,
+    construction,
+    pickles,
+    tree_leaves,
+    variables,
+)
 from compat._tools.audit.arguments import ArgumentWatcher
 from compat._tools.audit.attributes import AttributeWatcher
 from compat._tools.audit.journal import Journal, Observation
@@ -72,8 +79,9 @@ def install(journal: Journal, running: ExitStack) -> None:
     watcher = _Watcher(journal, arguments)
     watcher.optimizers.wrap_flax_optimizer()
     replace_in_flax(FUNCTIONS, watcher.calling)
-    arguments.stored_transforms.install()  # First: the next wrapper needs its caller's frame.
-    attributes.install(running)
+    on_built: list[construction.Listener] = [arguments.stored_transforms.built]
+    attributes.install(running, on_built)
+    construction.install(on_built)
     variables.install(journal)
     tree_leaves.install(journal, running)
     captured_writes.install(journal, running)
