@@ -8,10 +8,13 @@ On several, start it once on each, with that machine's own `--process-id`:
 
     python examples/sharded_training.py --coordinator HOST:PORT --processes 2 --process-id 0
 
+With `--save DIR --resume DIR`, a job that was killed goes on from its latest checkpoint.
+
 Without accelerators, `XLA_FLAGS=--xla_force_host_platform_device_count=4` makes four CPU devices.
 """
 
 import argparse
+import contextlib
 
 import jax
 import numpy as np
@@ -60,29 +63,41 @@ def batch(step, mesh):
     return [jax.make_array_from_callback(a.shape, rows, a.__getitem__) for a in arrays]
 
 
-def train(steps, resume, save):
-    devices = np.array(jax.devices())
-    mesh = Mesh(devices.reshape(-1, 1 if devices.size % 2 else 2), ("data", "model"))
+def start(mesh, resume):
+    """A new run, or the latest step in `resume`, read straight onto the devices."""
     shardings = compat.prefix(
         compat.eval_shape(create), lambda *leaf: NamedSharding(mesh, spec_for(*leaf))
     )
     create_sharded = compat.jit(create, out_shardings=shardings)
-    model, optimizer = compat.eval_shape(create_sharded) if resume else create_sharded()
     if resume:
-        compat.restore(resume, {"model": model, "optimizer": optimizer})
+        with compat.CheckpointManager(resume) as manager:
+            if manager.latest_step() is not None:
+                model, optimizer = compat.eval_shape(create_sharded)
+                manager.restore({"model": model, "optimizer": optimizer})
+                return model, optimizer
+        print(f"{resume} has no checkpoint, so this is a new run")
+    return create_sharded()
+
+
+def train(steps, resume, save):
+    devices = np.array(jax.devices())
+    mesh = Mesh(devices.reshape(-1, 1 if devices.size % 2 else 2), ("data", "model"))
+    model, optimizer = start(mesh, resume)
     print(f"processes: {jax.process_count()}, mesh: {dict(mesh.shape)}")
-    for step in range(int(optimizer.step[...]), steps):
-        loss = train_step(model, optimizer, *batch(step, mesh))
-        print(f"step {step}: loss {float(loss):.6f}")
-    if save:
-        compat.save(save, {"model": model, "optimizer": optimizer})
+    saving = compat.CheckpointManager(save, max_to_keep=2) if save else contextlib.nullcontext()
+    with saving as manager:
+        for step in range(int(optimizer.step[...]), steps):
+            loss = train_step(model, optimizer, *batch(step, mesh))
+            print(f"step {step}: loss {float(loss):.6f}")
+            if manager:
+                manager.save(step, {"model": model, "optimizer": optimizer})
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=10)
-    parser.add_argument("--resume", metavar="DIR", help="start from this checkpoint")
-    parser.add_argument("--save", metavar="DIR", help="write a checkpoint at the end")
+    parser.add_argument("--resume", metavar="DIR", help="start from the latest step in it")
+    parser.add_argument("--save", metavar="DIR", help="keep the two latest steps in it")
     parser.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     parser.add_argument("--processes", type=int, help="how many processes take part")
     parser.add_argument("--process-id", type=int, help="this one's number, from 0")

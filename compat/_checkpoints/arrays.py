@@ -1,6 +1,8 @@
 """Arrays as they are stored, and as a target wants them back. A key is stored as its data."""
 
+import enum
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +16,12 @@ from compat_engine.objects.walk import NUMBER_TYPES
 _NUMBER_KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
 
+def is_array(value: object) -> bool:
+    return isinstance(value, (*jax_adapter.ARRAY_CLASSES, np.generic))
+
+
 def is_key(value: Any) -> bool:
-    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return is_array(value) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def raw(value: Any) -> Any:
@@ -35,53 +41,92 @@ def as_key(data: Any, like: Any) -> Any:
     return jax.random.wrap_key_data(data, impl=impl)
 
 
+class Form(str, enum.Enum):
+    """What kind of object holds the numbers. Checkpoints store these words."""
+
+    JAX = "jax"
+    WEAK = "weak"
+    REF = "ref"
+    NUMPY = "numpy"
+    NUMPY_SCALAR = "numpy scalar"
+    NUMBER = "number"
+    """A Python number, which has no width of its own."""
+
+
 class ArrayType(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
-    """None for what is no array."""
-    is_number: bool = False
-    """A Python number, which has no width of its own."""
+    form: Form = Form.JAX
+    key_impl: str | None = None
+    """If it is known to be the data of random keys."""
 
     @classmethod
-    def of(cls, value: Any) -> "ArrayType":
+    def of(cls, value: Any) -> "ArrayType | None":
         if type(value) in NUMBER_TYPES:
-            return cls((), np.dtype(type(value)), is_number=True)
+            return cls((), np.dtype(type(value)), Form.NUMBER)
+        if isinstance(value, (np.ndarray, np.generic)):
+            form = Form.NUMPY if isinstance(value, np.ndarray) else Form.NUMPY_SCALAR
+            return cls(value.shape, value.dtype, form)
+        if not is_array(value):
+            return None
+        form = Form.WEAK if getattr(value, "weak_type", False) else Form.JAX
+        form = Form.REF if jax_adapter.is_ref(value) else form
         if is_key(value):
-            return cls((*value.shape, *_key_type(value.dtype)[1]), np.dtype(np.uint32))
-        if isinstance(value, (*jax_adapter.ARRAY_CLASSES, np.generic)):
-            return cls(tuple(value.shape), value.dtype)  # type: ignore[attr-defined]
-        return cls((), None)
+            impl, width = _key_type(value.dtype)
+            return cls((*value.shape, *width), np.dtype(np.uint32), form, str(impl))
+        return cls(tuple(value.shape), value.dtype, form)
 
-    def fits(self, other: "ArrayType") -> bool:
-        if self.shape != other.shape or self.dtype is None or other.dtype is None:
+    def to_json(self) -> list[Any]:
+        return [self.shape, str(self.dtype), self.form, self.key_impl]
+
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> "ArrayType":
+        shape, dtype, form, key_impl = fields
+        return cls(tuple(shape), np.dtype(dtype), Form(form), key_impl)
+
+    def like(self) -> Any:
+        """Stands in for the target's array where the target has none."""
+        zero = np.zeros((), self.dtype)
+        if self.form in (Form.NUMBER, Form.NUMPY_SCALAR):
+            return zero.item() if self.form is Form.NUMBER else zero[()]
+        if self.form is Form.NUMPY:
+            return np.broadcast_to(zero, self.shape)
+        data = jax.ShapeDtypeStruct(self.shape, self.dtype)
+        wrap = functools.partial(jax.random.wrap_key_data, impl=self.key_impl)
+        return jax.eval_shape(wrap, data) if self.key_impl else data
+
+    def fits(self, other: "ArrayType", cast: bool = False) -> bool:
+        if self.shape != other.shape or len({self.key_impl, other.key_impl} - {None}) > 1:
             return False
-        if self.is_number or other.is_number:
-            dtypes = self.dtype, other.dtype
-            return any(all(jnp.issubdtype(d, kind) for d in dtypes) for kind in _NUMBER_KINDS)
-        return bool(self.dtype == other.dtype)
+        kinds: tuple[Any, ...] = (jnp.floating,) if cast else ()
+        if Form.NUMBER in (self.form, other.form):
+            kinds = _NUMBER_KINDS
+        dtypes = self.dtype, other.dtype
+        return bool(self.dtype == other.dtype) or any(
+            all(jnp.issubdtype(dtype, kind) for dtype in dtypes) for kind in kinds
+        )
 
     @property
     def bytes(self) -> int:
-        return int(np.prod(self.shape) * self.dtype.itemsize)
+        return int(math.prod(self.shape) * self.dtype.itemsize)
 
     def __str__(self) -> str:
-        if self.dtype is None:
-            return "no array"
-        if self.is_number:
-            return f"a Python {type(self.dtype.type().item()).__name__}"
-        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+        if self.form is Form.NUMBER:
+            return f"a Python {type(self.like()).__name__}"
+        array = f"{self.dtype}[{','.join(map(str, self.shape))}]"
+        return f"{self.key_impl} keys of {array}" if self.key_impl else array
 
 
 def sharding_of(like: Any) -> Any:
     """None for an array that JAX may still move to where it is needed, and for host values."""
     if not getattr(like, "committed", True):
         return None
-    sharding: Any = getattr(like, "sharding", None)
-    if hasattr(sharding, "mesh") and not isinstance(sharding.mesh, jax.sharding.Mesh):
-        mesh = jax_adapter.context_mesh()  # an abstract mesh has no devices
-        is_concrete = isinstance(mesh, jax.sharding.Mesh)
-        return jax.sharding.NamedSharding(mesh, sharding.spec) if is_concrete else None
-    return sharding
+    return jax_adapter.with_devices(getattr(like, "sharding", None))
+
+
+def fits_on_device(dtype: Any) -> bool:
+    """Unless `jax_enable_x64` is on, JAX narrows 64 bits to 32."""
+    return bool(jax.dtypes.canonicalize_dtype(dtype) == dtype)
 
 
 def check_placeable(like: Any, name: str) -> None:
@@ -97,20 +142,42 @@ def check_placeable(like: Any, name: str) -> None:
         raise CheckpointError(f"`{name}` cannot have the target's sharding: {error}") from None
 
 
-def placed_like(value: Any, like: Any) -> Any:
-    """A stored value in the form and the place of `like`. It may keep a NumPy value's memory."""
+def _converted(value: Any, dtype: Any, name: str) -> Any:
+    if value.dtype == dtype:
+        return value
+    with np.errstate(over="ignore"):
+        converted = value.astype(dtype)
+    if jnp.issubdtype(dtype, jnp.integer):
+        is_lost = converted != value
+    else:
+        finite = jnp.isfinite if isinstance(value, jax.Array) else np.isfinite
+        is_lost = finite(value) & ~finite(converted)
+    if is_lost.any():
+        number = "a number" if value.shape else f"the number {value}"
+        raise CheckpointError(f"`{name}` has {number}, which is out of range for {dtype}.")
+    return converted
+
+
+def placed_like(value: Any, like: Any, name: str, is_weak: bool = False) -> Any:
+    """Stored data in the form and the place of `like`. The result may keep its memory."""
     if type(like) in NUMBER_TYPES:
-        return type(like)(np.asarray(value).item())
+        return type(like)(value if type(value) in NUMBER_TYPES else np.asarray(value).item())
     if isinstance(like, (np.ndarray, np.generic)):
-        on_host = np.require(value, like.dtype, "W")
+        on_host = np.require(_converted(np.asarray(value), like.dtype, name), requirements="W")
         return on_host if isinstance(like, np.ndarray) else on_host[()]
-    if type(value) is int and not (limits := jnp.iinfo(like.dtype)).min <= value <= limits.max:
-        raise CheckpointError(f"The source has the number {value} in the place of a {like.dtype}.")
-    if type(value) in NUMBER_TYPES and jnp.result_type(value) != like.dtype:
-        value = np.asarray(value, like.dtype)  # otherwise it stays weakly typed
+    dtype = np.dtype(np.uint32) if is_key(like) else like.dtype
+    if not fits_on_device(dtype):
+        raise CheckpointError(f"`{name}` is a JAX array of {dtype}. Turn on `jax_enable_x64`.")
+    if type(value) in NUMBER_TYPES:
+        is_weak = type(value) is not bool and jnp.result_type(type(value)) == dtype
+    elif value.dtype != dtype:
+        is_weak = False
+    value = _converted(value if isinstance(value, jax.Array) else np.asarray(value), dtype, name)
     sharding = sharding_of(like)
     if sharding and not sharding.is_fully_addressable and not isinstance(value, jax.Array):
-        whole = np.asarray(value, ArrayType.of(like).dtype)
-        value = jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
-    value = jax.device_put(value, sharding)
+        value = jax.make_array_from_callback(value.shape, sharding, np.asarray(value).__getitem__)
+    if not isinstance(value, jax.Array) or (sharding and value.sharding != sharding):
+        value = jax.device_put(value, sharding)
+    is_committed = bool(sharding) or len(value.sharding.device_set) > 1
+    value = jax_adapter.relabelled(value, committed=is_committed, weak_type=is_weak)
     return as_key(value, like) if is_key(like) else value

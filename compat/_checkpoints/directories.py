@@ -1,55 +1,90 @@
-"""Finding a checkpoint's directory, and replacing one so that a kill loses nothing."""
+"""Finding a checkpoint's directory, and replacing what it holds so that a kill loses nothing.
+
+Orbax commits a new directory at once, but overwrites by deleting first. So it commits inside the
+user's folder, which is never replaced, and the files then move up in steps that can be resumed.
+"""
 
 import contextlib
 import os
 import re
-from collections.abc import Iterator
-from typing import Any
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
-import jax
 from etils import epath
 
-from compat._checkpoints import orbax_files
-from compat._checkpoints.orbax_files import is_checkpoint
+from compat._checkpoints import locks, processes
 from compat_engine.errors import ArgumentError, CheckpointError
 
+T = TypeVar("T")
 Location = str | os.PathLike[str]
 
+_METADATA = "_METADATA"
+_STAGING, _READY = f"{locks.PREFIX}tmp-", f"{locks.PREFIX}ready"
+_OPTIONAL = (
+    "ocdbt.process_",
+    "_sharding",
+    "_strings.json",
+    "array_metadatas",
+    "commit_success.txt",
+)
+"""What an old checkpoint may have and the new one not."""
 
-def _is_remote(location: Location) -> bool:
-    return re.match(r"(gs|s3|az)://", os.fspath(location)) is not None
+
+def is_remote(location: Location) -> bool:
+    return os.fspath(location).startswith("gs://")
 
 
 def _absolute(location: Location) -> epath.Path:
     if not isinstance(location, (str, os.PathLike)):
         raise ArgumentError(f"`path` is a {type(location).__name__}. Pass a directory first.")
-    if "://" in os.fspath(location) and not _is_remote(location):
-        raise ArgumentError(f"{location} is no local path, and Orbax does not know its scheme.")
-    if _is_remote(location):
+    if is_remote(location):
         return epath.Path(location)
-    return epath.Path(os.path.realpath(os.path.expanduser(location)))
-
-
-def _beside(path: epath.Path, role: str) -> epath.Path:
-    return path.parent / f".{path.name}.compat-{role}"
-
-
-def _is_vacant(path: epath.Path) -> bool:
-    return not path.exists() or (path.is_dir() and not any(path.iterdir()))
+    if not os.fspath(location):
+        raise ArgumentError('`path` is empty. For the working directory, pass ".".')
+    if re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(location)):  # `pathlib` keeps one slash of two
+        raise CheckpointError(
+            f'{location} is a URL that Orbax cannot use. Pass a local path, or "gs://" as a str.'
+        )
+    path = os.path.realpath(os.path.expanduser(location))
+    if os.sep != "\\" and "\\" in path:
+        raise CheckpointError(f"Orbax cannot use {path}, since it has a backslash. Rename it.")
+    return epath.Path(path)
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def explained() -> Iterator[None]:
     try:
         yield
-    except OSError as error:
+    except (OSError, ImportError) as error:  # a remote path needs a package of its own
         raise CheckpointError(f"The checkpoint's path cannot be used: {error}") from error
 
 
-@_explained()
-def find(location: Location) -> epath.Path:
+def writable(location: Location) -> epath.Path:
     path = _absolute(location)
-    if _is_vacant(path) and is_checkpoint(earlier := _beside(path, "old")):
+    if re.search(r"\[[^/]+\]", str(path)):
+        raise CheckpointError(
+            f"Orbax cannot write to {path}, since it takes `[...]` for a pattern. Use other signs."
+        )
+    return path
+
+
+def _is_checkpoint(path: epath.Path) -> bool:
+    return bool(path.is_dir() and (path / _METADATA).exists())
+
+
+def _entries(path: epath.Path) -> list[epath.Path]:
+    return [entry for entry in path.iterdir() if not entry.name.startswith(locks.PREFIX)]
+
+
+def _is_vacant(path: epath.Path) -> bool:
+    return not path.exists() or (path.is_dir() and not _entries(path))
+
+
+def _find(path: epath.Path) -> epath.Path:
+    # Where a save of layout 1 that was killed may have left the checkpoint.
+    if _is_vacant(path) and _is_checkpoint(earlier := path.parent / f".{path.name}.compat-old"):
         return earlier
     if not path.exists():
         raise CheckpointError(f"There is no checkpoint at {path}: nothing has that path.")
@@ -60,12 +95,12 @@ def find(location: Location) -> epath.Path:
             "is `compat.unpickle_state`, but a pickle can run any code: load only one you trust."
         )
     for candidate in (path, path / "default"):  # the latter in a step of a `CheckpointManager`
-        if is_checkpoint(candidate):
+        if _is_checkpoint(candidate):
             return candidate
     inside = sorted(
         child.name
-        for child in path.iterdir()
-        if is_checkpoint(child) or (child.is_dir() and (child / "_CHECKPOINT_METADATA").exists())
+        for child in _entries(path)
+        if _is_checkpoint(child) or (child.is_dir() and (child / "_CHECKPOINT_METADATA").exists())
     )
     if inside:
         inside.sort(key=len)  # so that steps are in the order of their numbers
@@ -77,42 +112,131 @@ def find(location: Location) -> epath.Path:
     )
 
 
-@_explained()
-def write(location: Location, tree: dict[str, Any], overwrite: bool) -> None:
-    path = _absolute(location)
-    new, old = _beside(path, "new"), _beside(path, "old")
-    is_first = jax.process_index() == 0
-    if is_first and old.exists() and _is_vacant(path):  # killed between the two renames below
-        path.rmtree(missing_ok=True)
-        old.rename(path)
-    orbax_files.wait_for_all_processes("recovered")
-    exists = path.exists()
-    if not _is_vacant(path):
-        _check_replaceable(path, overwrite)
-    if exists and _is_remote(location):
-        raise CheckpointError(
-            f"{path} exists, and cannot be replaced safely there. Use a new path."
-        )
-    orbax_files.wait_for_all_processes("checked")
-    if is_first and not _is_remote(location):
-        for leftover in (new, old, *orbax_files.unfinished(path), *orbax_files.unfinished(new)):
-            leftover.rmtree(missing_ok=True)
-    orbax_files.wait_for_all_processes("cleared")
-    if not exists:
-        orbax_files.write(path, tree)
+def remove(entry: epath.Path) -> None:
+    if entry.is_dir() and not os.path.islink(entry):
+        entry.rmtree()
+    else:
+        entry.unlink()
+
+
+def _move_up(folder: epath.Path) -> None:
+    """With no readers. `_METADATA` goes last each time, and so tells how far a killed call got."""
+    if not (ready := folder / _READY).exists():
         return
-    orbax_files.write(new, tree)
-    if is_first:
-        path.rename(old)
-        new.rename(path)
-        old.rmtree()
-    orbax_files.wait_for_all_processes("replaced")
+    names = sorted((entry.name for entry in ready.iterdir()), key=_METADATA.__eq__)
+    if names and _is_checkpoint(folder):
+        for old in sorted(_entries(folder), key=lambda entry: entry.name == _METADATA):
+            if old.name in names or old.name.startswith(_OPTIONAL):
+                remove(old)
+    for name in names:
+        (ready / name).rename(folder / name)
+    ready.rmdir()
 
 
-def _check_replaceable(path: epath.Path, overwrite: bool) -> None:
-    if not is_checkpoint(path):
+def _finish_killed_save(folder: epath.Path) -> None:
+    if (folder / _READY).exists():
+        with locks.no_readers(folder):
+            _move_up(folder)
+
+
+def _has_lock(path: epath.Path) -> bool:
+    return not is_remote(path) and locks.has_readers_lock(path)
+
+
+def _lock_for_reading(path: epath.Path, held: contextlib.ExitStack) -> bool:
+    """Returns whether the folder has a lock."""
+    while _has_lock(path):
+        held.enter_context(locks.reader(path))
+        if not (path / _READY).exists():
+            return True
+        held.close()
+        _finish_killed_save(path)
+    return False
+
+
+def read(location: Location, action: Callable[[epath.Path], T]) -> T:
+    """No save replaces the checkpoint while the action runs on its directory."""
+    path = _absolute(location)
+    with explained(), contextlib.ExitStack() as held:
+        is_locked = processes.on_first(lambda: _lock_for_reading(path, held))
+
+        def was_replaced() -> bool:
+            return not is_locked and processes.on_first(lambda: _has_lock(path))
+
+        try:
+            result = processes.together(lambda: action(_find(path)))
+        except (CheckpointError, OSError):
+            if not was_replaced():
+                raise
+        else:
+            if not was_replaced():
+                return result
+            del result
+    return read(location, action)
+
+
+def _require_room(path: epath.Path, overwrite: bool) -> None:
+    if _is_vacant(path):
+        return
+    if not _is_checkpoint(path):
         raise CheckpointError(
             f"{path} exists and is not a checkpoint, so it is never replaced. Use another path."
         )
     if not overwrite:
         raise CheckpointError(f"{path} exists. Use another path, or pass `overwrite=True`.")
+
+
+def _remove_staged(folder: epath.Path) -> None:
+    """What stays does no harm, and a failure here must not hide the one that led to it."""
+    with contextlib.suppress(OSError):
+        for entry in folder.iterdir():
+            if entry.name.startswith(_STAGING):
+                remove(entry)
+
+
+@explained()
+def _claim(path: epath.Path, overwrite: bool, held: contextlib.ExitStack) -> str:
+    """Returns where Orbax is to write. A path that is new appears only when it is complete."""
+    if is_remote(path):
+        if path.exists():
+            raise CheckpointError(f"{path} exists, and cannot be replaced safely. Use a new path.")
+        return str(path)
+    if path.exists():
+        folder = path
+        if not _has_lock(path):  # so that nothing is written in a stranger's folder
+            _require_room(path, overwrite)
+        held.enter_context(locks.only_writer(path, path))
+        _finish_killed_save(path)
+        _require_room(path, overwrite)
+    else:
+        (folder := path.parent / f".{path.name}{locks.PREFIX}tmp").mkdir(
+            parents=True, exist_ok=True
+        )
+        held.enter_context(locks.only_writer(folder, path))
+        held.callback(shutil.rmtree, folder, ignore_errors=True)
+        if path.exists():
+            raise locks.busy(path)
+        _finish_killed_save(folder)
+    _remove_staged(folder)
+    held.callback(_remove_staged, folder)
+    return str(folder / f"{_STAGING}{uuid.uuid4().hex}")
+
+
+@explained()
+def _publish(staged: epath.Path, path: epath.Path) -> None:
+    if is_remote(path):
+        return
+    folder = staged.parent
+    with locks.no_readers(folder):
+        staged.rename(folder / _READY)
+        _move_up(folder)
+    if folder != path:
+        folder.rename(path)
+
+
+def write(path: epath.Path, action: Callable[[epath.Path], None], overwrite: bool) -> None:
+    """The action writes a checkpoint to the new directory that it is given."""
+    with contextlib.ExitStack() as held:
+        staged = epath.Path(processes.on_first(lambda: _claim(path, overwrite, held)))
+        action(staged)
+        processes.on_first(lambda: _publish(staged, path))

@@ -1,61 +1,100 @@
-"""Which stored array belongs to which leaf of the target, whatever Flax wrote it."""
+"""Which stored value belongs to which part of the target, whatever Flax wrote it."""
 
 from collections import Counter, defaultdict
 
-from compat._checkpoints import arrays, streams
-from compat._checkpoints.holdings import Holdings, Key, Reached, show, without_value
+from compat._checkpoints import arrays, growing, streams
+from compat._checkpoints.arrays import Form
+from compat._checkpoints.keys import Key, after, show, split, without_value
+from compat._checkpoints.object_tree import ObjectTree, Part, Reached
 from compat._checkpoints.report import Report
 from compat._checkpoints.sources import Source
 from compat_engine.adapters.flax_adapter import nnx
 from compat_engine.errors import CheckpointError
+from compat_engine.objects import kinds
 
 
 class Matching:
     """Decides from types alone. No array is read."""
 
-    def __init__(self, source: Source, held: Holdings, at: Key) -> None:
-        self._held, self._at, self._stored = held, at, source.types
+    def __init__(self, source: Source, tree: ObjectTree, at: Key, cast: bool) -> None:
+        self._source, self._tree, self._at, self._cast = source, tree, at, cast
         self.report = Report()
-        self.keys: dict[int, list[Key]] = defaultdict(list)
-        """For a leaf its stored path, or several if it was not tied when it was saved."""
+        self.keys: dict[Part, list[Key]] = defaultdict(list)
+        """For a part its stored path, or several if it was not tied when it was saved."""
+        self.needs_cast = False
         self._loose: dict[Key, Reached] = {}
         self._dropped_models: list[Key] = []
-        below = [key for key in self._stored if key[: len(at)] == at]
-        if at and not below:
+        values, containers, aliases = (
+            {key: rest for key in table if (rest := after(at, key)) is not None}
+            for table in (source.values, source.containers, source.aliases)
+        )
+        if at and not (values or containers or aliases):
             raise CheckpointError(f"The source has nothing at `{'/'.join(at)}`. {self._choices()}")
-        for key in below:
-            if self._stored[key] is not None:
-                self._place(key, held.follow(key[len(at) :], held.root))
-            elif without_value(key)[-1] in ("bias", "scale"):
-                self.report.dropped[show(key)] = "it holds None"
+        taken = self._place_wholes(containers)
+        for key, rest in values.items():
+            if key not in taken:
+                self._place(key, tree.follow(rest))
         self._move_models_out_of_optimizers()
-        found = streams.Streams(held, source, at, self._loose)
+        found = streams.Streams(tree, source, at, self._loose)
         self.derivations = found.settle(self.keys, self.report)
-        self.report.extra = [show(key) for key in self._loose if key not in found.old_keys]
-        self._check_leaves()
+        filled = {leaf for each in self.derivations for leaf in each.stream.leaves}
+        filled.update(inner for part in self.keys if part.entry for inner in part.below())
+        for key, rest in aliases.items():
+            if (leaf := tree.follow(rest).leaf) and leaf not in self.keys and leaf not in filled:
+                self.keys[leaf].append(home := source.aliases[key])
+                self.report.copied[show(leaf.key)] = show(home)
+                self._loose.pop(home, None)
+        old_keys = set(found.old_keys)
+        self.report.extra = [show(key) for key in self._loose if key not in old_keys]
+        for leaf in tree.leaves:
+            if leaf not in filled:
+                self._check(leaf)
         if self.report.missing:
-            self.report.hint = self._hint(below)
+            self.report.hint += self._hint(list(values))
 
     def _choices(self) -> str:
-        at = self._at[:-1]
-        while not (names := {k[len(at)] for k in self._stored if k[: len(at)] == at != k}) and at:
+        at, keys = split(self._at)[:-1], list(map(split, self._source.values))
+        while not (names := {k[len(at)] for k in keys if k[: len(at)] == at != k}) and at:
             at = at[:-1]
         return f"It has: {', '.join(sorted('/'.join((*at, name)) for name in names)[:20])}."
 
+    def _place_wholes(self, containers: dict[Key, Key]) -> set[Key]:
+        """Those that replace a part of the target, length and all. Returns the paths in them."""
+        taken: set[Key] = set()
+        for key in sorted(containers, key=len):
+            if key in taken:
+                continue
+            part, rest, _ = self._tree.follow(containers[key], to_leaf=False)
+            if rest or not growing.gives_way(part, self._source.containers[key]):
+                continue
+            if why := growing.obstacle(self._source, key, part, self._cast):
+                self.report.hint += f"`{show(key)}` cannot take what was saved, since {why}.\n"
+            else:
+                self.keys[part].append(key)
+                taken.update(growing.keys_below(self._source, key))
+        return taken
+
     def _place(self, key: Key, reached: Reached) -> None:
-        if reached.rest or reached.entry not in self._held.types:
-            self._loose[key] = reached
-            return
-        self.keys[reached.entry].append(key)
-        if reached.is_renamed:
-            self.report.renamed[show(key)] = show(self._held.keys[reached.entry])
+        part, is_none = reached.part, self._source.values[key] is None
+        if reached.rest or (part.entry and not growing.is_disposable(part)):
+            if not is_none:
+                self._loose[key] = reached
+            elif without_value(split(key))[-1] in ("bias", "scale"):
+                self.report.dropped[show(key)] = "it holds None"
+        elif not is_none or _takes_anything(part):
+            self.keys[part].append(key)
+            if reached.is_renamed:
+                self.report.renamed[show(key)] = show(part.key)
 
     def _move_models_out_of_optimizers(self) -> None:
         """On Flax 0.10 an optimizer held its model, which was stored there if that came first."""
-        held = self._held
         models: dict[Key, list[Key]] = defaultdict(list)
-        for key, (entry, rest, _) in list(self._loose.items()):
-            if rest[:1] == ("model",) and isinstance(held.objects[entry], nnx.Optimizer):
+        for key, (part, rest, _) in list(self._loose.items()):
+            if (
+                rest[:1] == ("model",)
+                and isinstance(part.obj, nnx.Optimizer)
+                and key[-len(rest) :] == rest
+            ):
                 models[key[: len(key) - len(rest) + 1]].append(key)
                 del self._loose[key]
         homes = {prefix: self._homes(prefix, keys) for prefix, keys in models.items()}
@@ -68,45 +107,60 @@ class Matching:
                 self._dropped_models.append(prefix)
                 continue
             (home,) = homes[prefix]
-            self.report.renamed["/".join(prefix)] = "/".join(held.keys[home])
+            self.report.renamed["/".join(prefix)] = "/".join(home.key)
             for key in keys:
-                self._place(key, held.follow(key[len(prefix) :], home))
+                self._place(key, self._tree.follow(key[len(prefix) :], home))
 
-    def _homes(self, prefix: Key, keys: list[Key]) -> list[int]:
+    def _homes(self, prefix: Key, keys: list[Key]) -> list[Part]:
         """The modules that have the paths of a stored model's weights. Any of them may be it."""
-        held = self._held
-        weights = [key for key in keys if not streams.is_stream_part(key)]
+        weights = [key[len(prefix) :] for key in keys if not streams.is_stream_part(key)]
+        return [
+            home
+            for home in (self._tree.parts if weights else ())
+            if home.entry and home.entry.kind.is_node
+            if all(self._tree.follow(key, home).leaf for key in weights)
+        ]
 
-        def has_place(key: Key, home: int) -> bool:
-            leaf, rest, _ = held.follow(key[len(prefix) :], home)
-            return not rest and leaf in held.types
+    def _is_filled(self, home: Part) -> bool:
+        return any(part in self.keys for part in home.below())
 
-        homes = held.layout.nodes if weights else ()
-        return [home for home in homes if all(has_place(key, home) for key in weights)]
+    def _check(self, leaf: Part) -> None:
+        name, wanted = show(leaf.key), leaf.type
+        if leaf not in self.keys:
+            if leaf.obj is not None and (not wanted or wanted.bytes):
+                (self.report.kept if self._cannot_hold(leaf) else self.report.missing).append(name)
+            return
+        if not wanted or _takes_anything(leaf):
+            return
+        arrays.check_placeable(leaf.obj, name)
+        for stored in map(self._source.types.get, self.keys[leaf]):
+            if not (stored and stored.fits(wanted, self._cast)):
+                self.needs_cast |= bool(stored and stored.fits(wanted, cast=True))
+                why = f"{stored or 'no array'} in the source, {wanted} in the target"
+                self.report.mismatched[name] = why
+                self.keys.pop(leaf, None)
 
-    def _is_filled(self, home: int) -> bool:
-        return any(leaf in self.keys for leaf in self._held.layout.leaves_below(home))
-
-    def _check_leaves(self) -> None:
-        derived = {leaf for each in self.derivations for leaf in each.stream.leaves}
-        for leaf, wanted in self._held.types.items():
-            name = show(self._held.keys[leaf])
-            if leaf not in self.keys and leaf not in derived and wanted.bytes:
-                self.report.missing.append(name)
-            if leaf in self.keys:
-                arrays.check_placeable(self._held.objects[leaf], name)
-            for stored in filter(None, map(self._stored.get, self.keys.get(leaf, ()))):
-                if not stored.fits(wanted):
-                    self.report.mismatched[name] = f"{stored} in the source, {wanted} in the target"
-                    self.keys.pop(leaf, None)
+    def _cannot_hold(self, leaf: Part) -> bool:
+        """No `State` has what JAX and Flax take as static. Layout 1 has no dataclass's fields."""
+        holders = list(leaf.way_up())
+        is_static = not (leaf.is_data or leaf.type) or any(
+            entry.kind is kinds.PYTREE and key not in entry.keys for entry, key in holders
+        )
+        is_field = any(entry.kind is kinds.RECORD for entry, _ in holders)
+        return is_static or (self._source.layout == 1 and (is_field or not leaf.type))
 
     def _hint(self, below: list[Key]) -> str:
         """A subtree that has a missing array is probably the one that was meant."""
         if self._dropped_models:
             places = " and ".join(f'`at="{"/".join(prefix)}"`' for prefix in self._dropped_models)
             return f"An optimizer's model can be restored by a call of its own, with {places}.\n"
-        missing = tuple(self.report.missing[0].split("/"))
-        for key in map(without_value, below if self.report.extra else ()):
-            if key[-len(missing) :] == missing and len(key) > len(self._at) + len(missing):
+        missing = split((self.report.missing[0],))
+        for key in map(without_value, map(split, below if self.report.extra else ())):
+            if key[-len(missing) :] == missing and len(key) > len(split(self._at)) + len(missing):
                 return f'Did you mean `at="{"/".join(key[: -len(missing)])}"`?\n'
         return ""
+
+
+def _takes_anything(part: Part) -> bool:
+    """An array has a type that the saved one must have. A number or a string has none."""
+    return not part.type or (part.is_data and part.type.form is Form.NUMBER)

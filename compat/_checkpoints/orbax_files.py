@@ -1,8 +1,10 @@
-"""Orbax directories, through the part of its API that all its supported releases have."""
+"""Orbax directories, through its public API."""
 
 import contextlib
 import dataclasses
 import functools
+import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,150 +13,203 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from compat._checkpoints import arrays
-from compat._checkpoints.arrays import ArrayType
-from compat._checkpoints.holdings import Key
-from compat_engine.adapters import flax_adapter
+from compat._checkpoints import arrays, checksums, directories, manifest, processes
+from compat._checkpoints.arrays import ArrayType, Form
+from compat._checkpoints.keys import Key, show
+from compat._checkpoints.sources import InFile, Source
+from compat._graph import flax_graphs
 from compat_engine.errors import CheckpointError
+from compat_engine.objects.layout import listing
 
-_VERSION_KEY, _VERSION = "nnx_compat_layout", 1
-_STREAMS_KEY = "layers_fork_rngs"
-_READS = 32
-"""A checkpoint is read in about this many parts, since a part is in memory twice for a moment."""
-_SMALLEST_READ = 2**20
-
-
-def is_checkpoint(path: epath.Path) -> bool:
-    return bool(path.is_dir() and (path / "_METADATA").exists())
+_PARTS = 32
+"""About one part in so many is on its way at a time, since it is in memory thrice for a moment."""
+_SMALLEST_PART = 2**22
+_HAS_PARTIAL_RESTORE = "partial_restore" in (
+    f.name for f in dataclasses.fields(ocp.args.PyTreeRestore)
+)
+_is_committed = getattr(ocp.step, "is_path_finalized", None) or ocp.step.is_checkpoint_finalized
 
 
 @contextlib.contextmanager
-def _explained(problem: str) -> Iterator[None]:
+def explained(problem: str) -> Iterator[None]:
     try:
         yield
     except CheckpointError:
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds, and `Exception` itself
         cause = str(error.__cause__ or error).partition(" [source locations")[0][:400]
-        raise CheckpointError(f"{problem} Orbax {ocp.__version__} says: {cause}") from error
+        raise CheckpointError(f"{problem} The cause: {cause}") from error
 
 
-def write(path: epath.Path, tree: dict[str, Any]) -> None:
-    """Orbax writes beside `path`, and renames the directory when it is complete."""
-    custom = {_VERSION_KEY: _VERSION, _STREAMS_KEY: flax_adapter.STATE_HOLDS_VARIABLES}
-    arguments = ocp.args.PyTreeSave(tree, custom_metadata=custom)
+def _registry() -> Any:
     handlers = ocp.type_handlers
-    registry = handlers.create_type_handler_registry(
+    return handlers.create_type_handler_registry(
         *((number, handlers.ScalarHandler()) for number in (int, float, complex)),
+        (str, handlers.StringHandler()),
         (np.ndarray, handlers.NumpyHandler()),
         # Sharing the work between replicas fails on some pairs of Orbax and JAX.
         (jax.Array, handlers.ArrayHandler(use_replica_parallel=False)),
     )
-    handler = ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
-    with _explained(f"{path} could not be written."), ocp.Checkpointer(handler) as checkpointer:
-        checkpointer.save(path, args=arguments)
-
-
-def unfinished(path: epath.Path) -> list[epath.Path]:
-    """What killed writes left beside `path`."""
-    beside = path.parent.iterdir() if path.parent.is_dir() else ()
-    return [each for each in beside if each.name.startswith(f"{path.name}.orbax-checkpoint-tmp")]
-
-
-def wait_for_all_processes(name: str) -> None:
-    ocp.multihost.sync_global_processes(f"compat:{name}")
-
-
-def _key_of(path: tuple[Any, ...]) -> Key:
-    """Orbax describes a checkpoint with dicts and lists."""
-    return tuple(str(step.key if hasattr(step, "key") else step.idx) for step in path)
-
-
-def _type_of(metadata: Any) -> ArrayType | None:
-    if metadata is None:
-        return None
-    if not isinstance(metadata, ocp.metadata.ArrayMetadata):
-        return ArrayType((), None)
-    dtype = np.dtype(metadata.dtype)
-    is_scalar = isinstance(metadata, ocp.metadata.ScalarMetadata)
-    is_number = is_scalar and dtype in map(np.dtype, (bool, int, float, complex))
-    return ArrayType(tuple(metadata.shape), dtype, is_number)
 
 
 @dataclasses.dataclass
-class _Request(ocp.RestoreArgs):  # type: ignore[misc]
-    key: Key = ()
-    stored: Any = None
-    like: Any = None
-    """None for what is not wanted."""
+class _ThenChecksums:
+    """A future, as Orbax waits for them before it commits."""
+
+    writes: Sequence[Any]
+    folder: epath.Path
+
+    def result(self, timeout: float | None = None) -> None:
+        for write in self.writes:
+            write.result()
+        checksums.record(self.folder)
 
 
-class _Reader(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
-    """Reads what is asked for, a part at a time. Orbax's partial restores differ by release."""
+class _Writer(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
+    async def async_save(self, directory: epath.Path, args: Any) -> list[_ThenChecksums]:
+        self._names = jax.tree.leaves(self.get_param_names(args.item))
+        return [_ThenChecksums(await super().async_save(directory, args), directory)]
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.values: dict[Key, Any] = {}
-
-    async def deserialize(self, infos: Sequence[Any], args: Any = None) -> list[Any]:
-        wanted = [pair for pair in zip(infos, args, strict=True) if pair[1].like is not None]
-        limit = max(sum(request.stored.bytes for _, request in wanted) // _READS, _SMALLEST_READ)
-        part, size = [], 0
-        for info, request in wanted:
-            part.append((info, request))
-            if (size := size + request.stored.bytes) >= limit:
-                await self._read(part)
-                part, size = [], 0
-        await self._read(part)
-        return [np.empty(0)] * len(infos)
-
-    async def _read(self, part: list[tuple[Any, _Request]]) -> None:
-        through_host, sharded = [], []
-        for info, request in part:
-            sharding = None if request.stored.is_number else arrays.sharding_of(request.like)
-            if sharding is None:
-                through_host.append((info, ocp.RestoreArgs(), request))
-            else:
-                sharded.append((info, ocp.ArrayRestoreArgs(sharding=sharding), request))
-        handlers = ocp.type_handlers.NumpyHandler(), ocp.type_handlers.ArrayHandler()
-        for handler, group in zip(handlers, (through_host, sharded), strict=True):
-            if group:
-                infos, args, requests = zip(*group, strict=True)
-                values = await handler.deserialize(infos, args)
-                for request, value in zip(requests, values, strict=True):
-                    value = value.item() if request.stored.is_number else arrays.raw(value)
-                    self.values[request.key] = arrays.placed_like(value, request.like)
+    def finalize(self, directory: epath.Path) -> None:
+        super().finalize(directory)
+        checksums.require_complete(directory, self._names)
+        if not directories.is_remote(directory):  # TensorStore has seen to its own files
+            for file in (directory / "_METADATA", *(directory / checksums.FOLDER).iterdir()):
+                with open(file, "ab") as stream:
+                    os.fsync(stream.fileno())
 
 
-class Directory:
-    """One saved pytree."""
+def writer() -> Any:
+    registry = _registry()
+    inner = _Writer(type_handler_registry=registry)
+    return ocp.PyTreeCheckpointHandler(handler_impl=inner, type_handler_registry=registry)
 
-    def __init__(self, path: epath.Path) -> None:
-        self._path = path
-        self._explained = functools.partial(
-            _explained, f"The checkpoint at {path} cannot be read: it may be damaged or incomplete."
+
+def _nested(flat: Mapping[Key, Any]) -> dict[str, Any]:
+    return dict(flax_graphs.nest(list(flat.items())).raw_mapping)
+
+
+def arguments(snapshot: manifest.Snapshot) -> Any:
+    return ocp.args.PyTreeSave(_nested(snapshot.arrays), custom_metadata=snapshot.metadata)
+
+
+def write(path: epath.Path, snapshot: manifest.Snapshot) -> None:
+    """Orbax writes beside `path`, and renames the directory when it is complete."""
+    with explained("The checkpoint could not be written."), ocp.Checkpointer(writer()) as saver:
+        saver.save(path, args=arguments(snapshot))
+
+
+def _restore(
+    path: epath.Path, wanted: Mapping[Key, Any], at_a_time: int | None = None
+) -> dict[Key, Any]:
+    """Only the paths that have a `RestoreArgs` here."""
+    registry = _registry()
+    inner = ocp.BasePyTreeCheckpointHandler(
+        restore_concurrent_bytes=at_a_time, type_handler_registry=registry
+    )
+    handler = ocp.PyTreeCheckpointHandler(handler_impl=inner, type_handler_registry=registry)
+    partial: Any = {"partial_restore": True} if _HAS_PARTIAL_RESTORE else {"transforms": {}}
+    item = _nested(dict.fromkeys(wanted, 0))
+    found = handler.restore(path, args=ocp.args.PyTreeRestore(item, _nested(wanted), **partial))
+    return {key: functools.reduce(dict.__getitem__, key, found) for key in wanted}
+
+
+def _sharding_for(array: InFile, like: Any, default: Any) -> Any:
+    """None for what is read by way of the host."""
+    if isinstance(like, (np.ndarray, np.generic)) or not arrays.is_array(like):
+        return None
+    if array.type.form is Form.NUMBER or not arrays.fits_on_device(array.type.dtype):
+        return None
+    return arrays.sharding_of(like) or default
+
+
+def _load(path: epath.Path, likes: Mapping[InFile, Any]) -> Iterator[tuple[InFile, Any]]:
+    sizes = [array.type.bytes for array in likes]
+    part = max(sum(sizes) // _PARTS, _SMALLEST_PART)
+    default = jax.device_put(np.uint8(0)).sharding
+    # Orbax paces what goes straight to its place. What is converted on the way is read in batches.
+    direct: dict[InFile, Any] = {}
+    batches, size = [direct], 0
+    for array, like in likes.items():
+        sharding, wanted = _sharding_for(array, like, default), ArrayType.of(like)
+        request = (
+            ocp.ArrayRestoreArgs(sharding=sharding, restore_type=jax.Array)
+            if sharding
+            else ocp.RestoreArgs(restore_type=np.ndarray)
         )
-        with self._explained():
-            metadata = ocp.PyTreeCheckpointHandler().metadata(path)
-        custom = metadata.custom_metadata if isinstance(metadata.custom_metadata, dict) else {}
-        self.is_from_later_flax = bool(custom.get(_STREAMS_KEY))
-        if custom.get(_VERSION_KEY, _VERSION) != _VERSION:
-            raise CheckpointError(f"A later nnx-compat wrote {path}. Upgrade to restore it.")
-        self._tree = metadata.tree
-        leaves = jax.tree_util.tree_leaves_with_path(self._tree, is_leaf=lambda x: x is None)
-        self.types = {_key_of(path): _type_of(leaf) for path, leaf in leaves}
+        if sharding and wanted and array.type.fits(wanted):
+            direct[array] = request
+            continue
+        if size >= part:
+            batches.append({})
+            size = 0
+        batches[-1][array] = request
+        size += array.type.bytes
+    for batch in filter(None, batches):
+        with _reading(path):
+            requests = {array.name: request for array, request in batch.items()}
+            found = _restore(path, requests, max(part, 2 * max(sizes)))
+        for array in batch:
+            data = found.pop(array.name)
+            yield array, data.item() if array.type.form is Form.NUMBER else arrays.raw(data)
 
-    def read(self, likes: Mapping[Key, Any]) -> dict[Key, Any]:
-        def request(path: tuple[Any, ...], _: object) -> _Request:
-            key = _key_of(path)
-            return _Request(_Request, key=key, stored=self.types[key], like=likes.get(key))
 
-        requests, reader = jax.tree_util.tree_map_with_path(request, self._tree), _Reader()
-        registry = ocp.type_handlers.create_type_handler_registry(
-            (_Request, reader),
-            (jax.Array, ocp.type_handlers.ArrayHandler()),  # unused, but Orbax warns without it
-        )
-        handler = ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
-        with self._explained(), ocp.Checkpointer(handler) as checkpointer:
-            checkpointer.restore(self._path, args=ocp.args.PyTreeRestore(restore_args=requests))
-        return reader.values
+def _reading(path: epath.Path) -> contextlib.AbstractContextManager[None]:
+    return explained(f"The checkpoint at {path} cannot be read: it may be damaged or incomplete.")
+
+
+def _load_checked(
+    path: epath.Path, writers: int, likes: Mapping[InFile, Any]
+) -> Iterator[tuple[InFile, Any]]:
+    def check() -> None:
+        keys = {".".join(array.name): array.name for array in likes}
+        with _reading(path):
+            names = checksums.damaged(path, keys, writers)
+        if names:
+            raise CheckpointError(
+                f"The checkpoint at {path} is damaged or incomplete. These differ from what was "
+                f"written:{listing(show(keys[name]) for name in names)}Use an earlier checkpoint, "
+                "or restore the rest with `at=` or `rename=`."
+            )
+
+    processes.together(check)
+    return _load(path, likes)
+
+
+def _type_of(metadata: Any) -> ArrayType:
+    dtype, shape = np.dtype(metadata.dtype), tuple(metadata.shape)
+    if not isinstance(metadata, ocp.metadata.ScalarMetadata):
+        return ArrayType(shape, dtype, Form.JAX if metadata.sharding else Form.NUMPY)
+    is_number = dtype in map(np.dtype, (bool, int, float, complex))
+    return ArrayType(shape, dtype, Form.NUMBER if is_number else Form.NUMPY_SCALAR)
+
+
+def _add_described(source: Source, path: epath.Path) -> None:
+    """For a checkpoint with no manifest. Orbax describes it with dicts and lists."""
+
+    def describe(steps: tuple[Any, ...], metadata: Any) -> Any:
+        key = tuple(str(step.key if hasattr(step, "key") else step.idx) for step in steps)
+        if isinstance(metadata, ocp.metadata.ArrayMetadata):
+            return InFile(_type_of(metadata), key)
+        return _restore(path, {key: ocp.RestoreArgs(restore_type=str)})[key]
+
+    tree = ocp.PyTreeCheckpointHandler().metadata(path).tree
+    source.add(jax.tree_util.tree_map_with_path(describe, tree))
+    if source.layout == 1:  # where a list became a dict
+        source.containers.clear()
+
+
+def source_of(path: epath.Path) -> Source:
+    with _reading(path):
+        if not _is_committed(path):
+            raise ValueError("Orbax did not finish writing it")
+        custom = json.loads((path / "_METADATA").read_bytes()).get("custom_metadata")
+        source, writers = manifest.read(custom)
+        if writers is None:
+            _add_described(source, path)
+    source.load = (
+        functools.partial(_load, path)
+        if writers is None
+        else functools.partial(_load_checked, path, writers)
+    )
+    return source

@@ -10,13 +10,17 @@ class Report:
     """Paths are written as in `layers/0/kernel`."""
 
     restored: int = 0
-    """The number of arrays that were written."""
+    """The number of arrays and other values that were written."""
     renamed: dict[str, str] = dataclasses.field(default_factory=dict)
     """From a path in the source to one in the target."""
     derived: dict[str, str] = dataclasses.field(default_factory=dict)
     """For a random stream of the target, the saved one that it comes from."""
+    copied: dict[str, str] = dataclasses.field(default_factory=dict)
+    """For an array of the target, the saved one that it was tied to."""
     dropped: dict[str, str] = dataclasses.field(default_factory=dict)
-    """What today's layout has no place for, each with the reason."""
+    """What today's layout has no place for, or `rename` left out, each with the reason."""
+    kept: list[str] = dataclasses.field(default_factory=list)
+    """What a source of this kind cannot hold, and so keeps the target's value."""
     missing: list[str] = dataclasses.field(default_factory=list)
     extra: list[str] = dataclasses.field(default_factory=list)
     mismatched: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -37,6 +41,8 @@ class Report:
         sections = {
             "Renamed": [f"{old} -> {new}" for old, new in self.renamed.items()],
             "Derived": [f"{new} from {old}" for new, old in self.derived.items()],
+            "Copied": [f"{new} from {old}" for new, old in self.copied.items()],
+            "Kept as in the target": self.kept,
             "Dropped": [  # one reason has many paths, and must not crowd out the others
                 f"{paths[0]}{f' and {len(paths) - 1} more' if paths[1:] else ''}: {why}"
                 for why, paths in reasons.items()

@@ -14,7 +14,8 @@ import numpy as np
 
 from compat._checkpoints import arrays
 from compat._checkpoints.arrays import ArrayType
-from compat._checkpoints.holdings import VALUE, Holdings, Key, Reached, show, without_value
+from compat._checkpoints.keys import VALUE, Key, show, without_value
+from compat._checkpoints.object_tree import ObjectTree, Part, Reached
 from compat._checkpoints.report import Report
 from compat._checkpoints.sources import Source
 from compat_engine.adapters import flax_adapter, jax_adapter
@@ -39,8 +40,8 @@ def is_stream_part(key: Key) -> bool:
 class Stream(NamedTuple):
     """One of the target's."""
 
-    entry: int
-    leaves: tuple[int, ...]
+    part: Part
+    leaves: tuple[Part, ...]
     """Its key and its count."""
     is_in_rngs: bool
     names: list[str]
@@ -57,25 +58,25 @@ class Streams:
     """Finds a saved stream for each that has none."""
 
     def __init__(
-        self, held: Holdings, source: Source, at: Key, loose: Mapping[Key, Reached]
+        self, tree: ObjectTree, source: Source, at: Key, loose: Mapping[Key, Reached]
     ) -> None:
-        self._held, self._source, self._stored, self._at = held, source, source.types, at
+        self._tree, self._source, self._stored, self._at = tree, source, source.types, at
         self._saved = _saved_streams(source.types)
         self._homeless = {
-            path: loose[parts[0]].entry
+            path: loose[parts[0]].part
             for path, parts in self._saved.items()
             if all(part in loose for part in parts) and self._was_in_layer(loose[parts[0]])
         }
         self.old_keys = [part for path in self._homeless for part in self._saved[path]]
         """The stored paths that only the old layout has."""
 
-    def settle(self, keys: dict[int, list[Key]], report: Report) -> list[Derivation]:
+    def settle(self, keys: dict[Part, list[Key]], report: Report) -> list[Derivation]:
         """Adds to `keys` the streams that go on as they were. The others are to be derived."""
         derivations, claims = [], self._claims(keys)
         for path, claimants in claims.items():
             heir = self._heir(path, claimants)
             for stream in claimants:
-                place = self._held.keys[stream.entry]
+                place = stream.part.key
                 if stream is heir:
                     report.renamed[show(path)] = "/".join(place)
                     for leaf, part in zip(stream.leaves, self._saved[path], strict=True):
@@ -89,44 +90,46 @@ class Streams:
         return derivations
 
     def _was_in_layer(self, reached: Reached) -> bool:
-        holder, steps = self._held.objects[reached.entry], without_value(reached.rest)[:-1]
+        holder, steps = reached.part.obj, without_value(reached.rest)[:-1]
         if isinstance(holder, nnx.RngStream):
             return len(steps) == 1
         return isinstance(holder, _KEPT_RNGS) and len(steps) == 2 and steps[0] == "rngs"
 
-    def _claims(self, keys: Mapping[int, object]) -> dict[Key, list[Stream]]:
+    def _claims(self, keys: Mapping[Part, object]) -> dict[Key, list[Stream]]:
         claims: dict[Key, list[Stream]] = defaultdict(list)
         has_own = self._source.is_from_later_flax or any(p[-1] == "rngs" for p in self._saved)
         if has_own and not self._homeless:
             return claims  # its layers had streams of their own, so what it lacks is missing
-        for index in self._held.layout.nodes:
-            if isinstance(self._held.objects[index], nnx.RngStream):
-                stream = self._describe(index)
+        for part in self._tree.parts:
+            if isinstance(part.obj, nnx.RngStream):
+                stream = self._describe(part)
                 is_empty = not any(leaf in keys for leaf in stream.leaves)
                 if is_empty and (path := self._origin(stream)):
                     claims[path].append(stream)
         return claims
 
-    def _describe(self, index: int) -> Stream:
-        held = self._held
-        leaves = tuple(held.follow((part,), index).entry for part in _PARTS)
-        parent = held.layout.places[index].parent
-        holder = held.objects[parent] if parent >= 0 else None
+    def _describe(self, part: Part) -> Stream:
+        leaves = tuple(self._tree.follow((name,), part).part for name in _PARTS)
+        holder = part.parent and part.parent.obj
         if isinstance(holder, nnx.Rngs):
-            return Stream(index, leaves, True, [held.keys[index][-1]])
+            return Stream(part, leaves, True, [part.key[-1]])
         usual = "dropout" if isinstance(holder, nnx.MultiHeadAttention) else None
-        tag = flax_adapter.metadata(held.objects[index].key).get("tag")
+        tag = flax_adapter.metadata(part.obj.key).get("tag")
         names = [getattr(holder, "rng_collection", usual), tag, "default"]
-        return Stream(index, leaves, False, [name for name in names if name])
+        return Stream(part, leaves, False, [name for name in names if name])
 
     def _origin(self, stream: Stream) -> Key | None:
         """In its own layer if there are any, and else as near as possible."""
-        width = self._held.types[stream.leaves[0]].shape[-1:]
-        place = *self._at, *self._held.keys[stream.entry]
+        width = _shape_of(stream.leaves[0].type)[-1:]
+        place = *self._at, *stream.part.key
 
         def distance(path: Key) -> tuple[bool, int, int]:
             shared = max(n for n in range(len(path)) if path[:n] == place[:n])
-            return self._homeless.get(path) != stream.entry, -shared, stream.names.index(path[-1])
+            return (
+                self._homeless.get(path) is not stream.part,
+                -shared,
+                stream.names.index(path[-1]),
+            )
 
         candidates = (
             path
@@ -137,7 +140,7 @@ class Streams:
         return min(candidates, key=distance, default=None)
 
     def _shape(self, key: Key) -> tuple[int, ...]:
-        return stored.shape if (stored := self._stored[key]) else ()
+        return _shape_of(self._stored[key])
 
     @functools.cached_property
     def _repeated(self) -> set[Key]:
@@ -162,8 +165,12 @@ class Streams:
             return None
         if not heirs[0].is_in_rngs and path in self._repeated:
             return None
-        wanted = [self._held.types[leaf].shape for leaf in heirs[0].leaves]
+        wanted = [_shape_of(leaf.type) for leaf in heirs[0].leaves]
         return heirs[0] if wanted == list(map(self._shape, self._saved[path])) else None
+
+
+def _shape_of(array: ArrayType | None) -> tuple[int, ...]:
+    return array.shape if array else ()
 
 
 def _saved_streams(stored: Mapping[Key, ArrayType | None]) -> dict[Key, tuple[Key, ...]]:
@@ -175,23 +182,23 @@ def _saved_streams(stored: Mapping[Key, ArrayType | None]) -> dict[Key, tuple[Ke
 
 def _on_host(source: Source, streams: Iterable[tuple[Key, ...]]) -> dict[Key, Any]:
     likes = {part: np.empty(0, np.uint32) for parts in streams for part in parts}
-    return source.read(likes) if likes else {}
+    return dict(zip(likes, source.read(likes.items()), strict=True))
 
 
-def derive(derivations: list[Derivation], source: Source, held: Holdings) -> dict[int, Any]:
+def derive(derivations: list[Derivation], source: Source) -> dict[Part, Any]:
     """Each key depends on the saved key and count and on its own path, and on nothing else."""
     saved = _on_host(source, (each.saved for each in derivations))
     values = {}
     for stream, (saved_key, saved_count), path in derivations:
-        like_key, like_count = (held.objects[leaf] for leaf in stream.leaves)
-        *shape, width = held.types[stream.leaves[0]].shape
+        like_key, like_count = (leaf.obj for leaf in stream.leaves)
+        *shape, width = _shape_of(stream.leaves[0].type)
         salt = np.frombuffer(hashlib.sha256("/".join(path).encode()).digest()[:8], "<u4")
         with jax_adapter.plain_settings():
             key = arrays.as_key(saved[saved_key].reshape(-1, width)[0], like_key)
             for number in (saved[saved_count].flat[0], *salt):
                 key = jax.random.fold_in(key, number)
             data = np.array(arrays.raw(jax.random.split(key, tuple(shape)) if shape else key))
-        values[stream.leaves[0]] = arrays.placed_like(data, like_key)
+        values[stream.leaves[0]] = arrays.placed_like(data, like_key, show(path))
         zeros = np.zeros(like_count.shape, like_count.dtype)
-        values[stream.leaves[1]] = arrays.placed_like(zeros, like_count)
+        values[stream.leaves[1]] = arrays.placed_like(zeros, like_count, show(path))
     return values

@@ -17,7 +17,7 @@ from compat_engine.objects.walk import walk
 R = TypeVar("R")
 
 
-def _report_shardings(result: Any) -> None:
+def _report_annotations(result: Any, settled: set[int]) -> None:
     """Tracing does not show the sharding that an annotation asks for on automatic mesh axes."""
     layout, objects, *_ = walk([result], ["result"])
     context = jax_adapter.context_mesh()
@@ -25,7 +25,7 @@ def _report_shardings(result: Any) -> None:
         if entry.kind not in kinds.VARIABLES:
             continue
         value, mesh = flax_adapter.raw_value(variable), entry.aux.get("mesh") or context
-        if not isinstance(value, jax.ShapeDtypeStruct):
+        if not isinstance(value, jax.ShapeDtypeStruct) or id(value) in settled:
             continue
         traced = getattr(value.sharding, "spec", None)
         is_final = any(traced or ()) or flax_adapter.shards_eagerly(entry.aux)
@@ -43,10 +43,19 @@ def _report_shardings(result: Any) -> None:
 
 class EvalShape(Tracing):
     def _run(self, call: Call) -> Any:
-        outcome, values = jax.eval_shape(self._flat_function(call), *call.flat.leaves)
+        traced = jax.jit(self._flat_function(call)).trace(*call.flat.leaves)
+        outcome, shapes = traced.out_info
         call.report(outcome)
+        values, settled = jax_adapter.output_shapes(shapes, traced.jaxpr), set()
+        for at, declared in enumerate(jax_adapter.declared_shardings(traced.jaxpr.jaxpr)):
+            if sharding := jax_adapter.with_devices(declared):
+                shape = values[at]
+                values[at] = jax.ShapeDtypeStruct(
+                    shape.shape, shape.dtype, sharding=sharding, weak_type=shape.weak_type
+                )
+                settled.add(id(values[at]))
         result = abstract_result(list(map(to_abstract, call.flat.leaves)), outcome, values)
-        _report_shardings(result)
+        _report_annotations(result, settled)
         return result
 
 
@@ -70,8 +79,9 @@ def eval_shape(
         **kwargs: Its keyword arguments, which are traced too.
 
     Returns:
-        The result as new objects, with a `jax.ShapeDtypeStruct` in place of each array. Under a
-        mesh, each Variable has the sharding that the trace shows, or else that of its annotation.
+        The result as new objects, with a `jax.ShapeDtypeStruct` in place of each array. It has the
+        sharding that the trace shows, such as the `out_shardings` of a `jit`. Under a mesh, a
+        Variable that shows none has that of its annotation.
 
     Modes:
         Only legacy mode lets `f` change a module's structure or return an input Variable. Tree mode

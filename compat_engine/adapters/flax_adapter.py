@@ -170,6 +170,11 @@ def is_state_leaf(value: object) -> bool:
     return issubclass(type(value), _STATE_LEAVES)
 
 
+def leaf_class(leaf: Any) -> Any:
+    """That of the Variable, or of the one that a leaf of a `State` stands for."""
+    return type(leaf) if isinstance(leaf, Variable) else leaf.type
+
+
 def leaf_value(leaf: Any) -> Any:
     access.note_read([leaf])
     return raw_value(leaf) if STATE_HOLDS_VARIABLES or isinstance(leaf, Variable) else leaf.value
@@ -210,11 +215,19 @@ def shards_eagerly(items: Mapping[str, Any]) -> bool:
     return bool(items.get("eager_sharding", default))
 
 
+_REF_FLAGS = frozenset({"ref", "has_ref"})
+
+
+def wants_ref(items: Mapping[str, Any]) -> bool:
+    """Whether a Variable with this metadata keeps its value in a ref, unless that is abstract."""
+    return any(map(items.get, _REF_FLAGS))
+
+
 def store_in_ref(variable: object) -> None:
     value, items = raw_value(variable), metadata(variable)
     if not jax_adapter.is_ref(value):
         set_raw_value(variable, jax.tree.map(jax_adapter.new_ref, value))
-    set_metadata(variable, items | dict.fromkeys(items.keys() & {"ref", "has_ref"}, True))
+    set_metadata(variable, items | dict.fromkeys(items.keys() & _REF_FLAGS, True))
 
 
 # Modules

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -218,6 +218,58 @@ def buffer_addresses(array: Any) -> list[int]:
     return [shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards]
 
 
+def relabelled(array: Any, *, committed: bool, weak_type: bool) -> Any:
+    """The same memory. JAX has no public way to free an array from its device, or to weaken it."""
+    if (array.committed, array.weak_type) == (committed, weak_type):
+        return array
+    shards = [shard.data for shard in array.addressable_shards]
+    aval = array.aval.update(weak_type=weak_type)
+    return type(array)(aval, array.sharding, shards, committed=committed)
+
+
+def output_shapes(out_info: Sequence[object], jaxpr: Any) -> list[Any]:
+    """What `jax.eval_shape` gives. On older releases a trace's `out_info` tells less."""
+    pairs = zip(out_info, jaxpr.out_avals, strict=True)
+    return [info if is_abstract(info) else to_traceable(aval) for info, aval in pairs]
+
+
+def declared_shardings(jaxpr: Any, inputs: Sequence[Any] = ()) -> list[Any]:
+    """For each output, where a `jit`, a constraint or a `device_put` puts it, or None."""
+    known = {id(var): sharding for var, sharding in zip(jaxpr.invars, inputs, strict=False)}
+    for equation in jaxpr.eqns:
+        name, params = equation.primitive.name, equation.params
+        found = [known.get(id(var)) for var in equation.invars]
+        if name in ("jit", "pjit"):
+            inner = declared_shardings(params["jaxpr"].jaxpr, found)
+            pairs = zip(params["out_shardings"], inner, strict=True)
+            found = [own if _is_definite(own) else other for own, other in pairs]
+        elif name == "sharding_constraint":
+            found = [params["sharding"]]
+        elif name == "device_put":
+            found = params["devices"]
+        elif name not in ("new_ref", "mutable_array", "get"):
+            continue
+        elif equation.outvars[0].aval.shape != equation.invars[0].aval.shape:
+            continue  # a part of a ref
+        known.update(zip(map(id, equation.outvars), found, strict=False))
+    outputs = (known.get(id(var)) for var in jaxpr.outvars)
+    return [sharding if _is_definite(sharding) else None for sharding in outputs]
+
+
+def _is_definite(sharding: object) -> bool:
+    is_open = jax.sharding.PartitionSpec.UNCONSTRAINED in tuple(getattr(sharding, "spec", ()))
+    return isinstance(sharding, jax.sharding.Sharding) and not is_open
+
+
+def with_devices(sharding: Any) -> Any:
+    """An abstract mesh has no devices, so the mesh in force stands in for it. Otherwise None."""
+    if not hasattr(sharding, "mesh") or isinstance(sharding.mesh, jax.sharding.Mesh):
+        return sharding
+    mesh = context_mesh()
+    is_concrete = isinstance(mesh, jax.sharding.Mesh)
+    return jax.sharding.NamedSharding(mesh, sharding.spec) if is_concrete else None
+
+
 def use_mesh(mesh: Any) -> AbstractContextManager[Any]:
     context: AbstractContextManager[Any] = _set_mesh(mesh) if _set_mesh else mesh
     return context
@@ -225,8 +277,8 @@ def use_mesh(mesh: Any) -> AbstractContextManager[Any]:
 
 def context_mesh() -> Any:
     """The mesh in force, with its devices where JAX tells them, or None."""
-    with_devices = None if is_tracing() else _get_mesh or _get_concrete_mesh
-    for getter in (with_devices, _get_abstract_mesh, _with_block_mesh):
+    concrete = None if is_tracing() else _get_mesh or _get_concrete_mesh
+    for getter in (concrete, _get_abstract_mesh, _with_block_mesh):
         if getter and getattr(mesh := getter(), "axis_names", None):
             return mesh
     return None

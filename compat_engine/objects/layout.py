@@ -91,6 +91,13 @@ class Entry:
         """Whether it is a Variable or an array: what has a path in a `State`, and a prefix."""
         return self.kind is kinds.LEAF or self.kind in kinds.VARIABLES
 
+    def step(self, key: object) -> str:
+        """How the user would write the way to a child."""
+        key = flax_adapter.path_key(self.cls, key)
+        is_field = self.kind is kinds.PYTREE and not issubclass(self.cls, Mapping)
+        dotted = (self.kind.dotted or is_field) and isinstance(key, str)
+        return f".{key}" if dotted else f"[{key!r}]"
+
     def noun(self) -> str:
         return "array" if self.kind is kinds.LEAF else self.cls.__name__
 
@@ -271,11 +278,7 @@ class Layout:
         return self.names[position] + "".join(reversed(steps))
 
     def step(self, index: int, key: object) -> str:
-        entry = self.entries[index]
-        key = flax_adapter.path_key(entry.cls, key)
-        is_field = entry.kind is kinds.PYTREE and not issubclass(entry.cls, Mapping)
-        dotted = (entry.kind.dotted or is_field) and isinstance(key, str)
-        return f".{key}" if dotted else f"[{key!r}]"
+        return self.entries[index].step(key)
 
 
 def by_identity(test: Callable[[object], bool]) -> Callable[[object], bool]:

@@ -7,7 +7,7 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
-from support import Box, Gain, Tally, Tied, contents, get, put, refused
+from support import Box, Gain, Tally, Tied, contents, get, needs_refs, put, refused
 
 import compat
 
@@ -211,9 +211,16 @@ def test_bad_arguments_are_named(source, target, message):
     ("node", "message"),
     [
         (Box(rate=0.1), "holds no arrays"),
-        ({"name": "run-1", "model": Gain()}, r"`node\['name'\]` is a str"),
+        ({}, "holds no arrays"),
+        ({"loader": object(), "model": Gain()}, r"`node\['loader'\]` is a object"),
+        ({"losses": [1.0, print]}, r"`node\['losses'\]\[1\]` is a builtin"),
+        (Box(v=Tally(object())), "`node.v` is a object"),
+        ({"names": np.array(["a"])}, "ndarray of <U1"),
+        ({"x": np.ma.masked_array([1.0], [True])}, "MaskedArray"),
+        ({"x": np.ones(2, ">f4")}, "of >f4"),
+        ({"x": np.zeros(2, "i4,f4")}, "cannot be saved"),
+        ({"x": {1: 0, "1": 0}}, "the same name"),
         (compat.eval_shape(Gain), "`node.w` is abstract"),
-        ({"n": 2**64}, "more than 64 bits"),
         ({"a.b": 1, "a": {"b": 2}}, "the same name"),
     ],
 )
@@ -231,3 +238,56 @@ def test_files_are_not_used_inside_a_transform(tmp_path):
 def test_the_report_tells_what_is_still_abstract():
     target = compat.eval_shape(lambda: Box(a=Gain(), b=Gain()))
     assert "still abstract" in str(compat.restore({"a": {"w": 1.0}}, target, strict=False))
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_a_weakly_typed_array_stays_so(stored, shape):
+    target = Gain(jnp.zeros(shape, "f4"))
+    compat.restore(stored(Gain(jnp.full(shape, 0.5))), target)
+    assert target(jnp.ones((), "bfloat16")).dtype == jnp.bfloat16
+
+
+def test_a_key_of_another_kind_does_not_fit(stored):
+    target = Box(key=Tally(jax.random.key(0, impl="rbg")))
+    with refused(target, match="unsafe_rbg keys"):
+        compat.restore(stored(Box(key=Tally(jax.random.key(1, impl="unsafe_rbg")))), target)
+
+
+def test_a_restored_array_is_not_tied_to_a_device(stored):
+    target = compat.eval_shape(Gain)
+    compat.restore(stored(Gain(3.0)), target)
+    assert target(jax.device_put(2.0, jax.devices()[-1])) == 6
+
+
+@needs_refs
+def test_an_abstract_target_gets_its_refs(tmp_path):
+    def build():
+        with nnx.var_defaults(ref=True):
+            return {"model": Box(gain=Gain(), rngs=nnx.Rngs(0)), "bare": jax.new_ref(jnp.ones(2))}
+
+    compat.save(tmp_path / "a", build())
+    target = compat.eval_shape(build)
+    compat.restore(tmp_path / "a", target)
+
+    @jax.jit
+    def write(run):
+        run["model"].gain.w[...] += 1
+        run["bare"][...] += 1
+
+    write(target)
+    assert target["model"].gain.w[...] == 3 and target["bare"][...].tolist() == [2, 2]
+    plain = compat.eval_shape(Gain)
+    compat.restore(tmp_path / "a", plain, at="model/gain")
+    assert not isinstance(plain.w.get_raw_value(), jax.Ref)
+
+
+def test_lists_and_text_that_stock_orbax_saved(tmp_path):
+    tree = {"layers": [{"w": jnp.ones(2)}, {"w": jnp.zeros(2)}], "name": "a", "losses": [0.5, 0.25]}
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "a", tree)
+    target = {"layers": [Gain(jnp.zeros(2)), Gain(jnp.ones(2))], "name": "", "losses": []}
+    compat.restore(tmp_path / "a", target)
+    assert [get(layer.w).tolist() for layer in target["layers"]] == [[1, 1], [0, 0]]
+    assert (target["name"], target["losses"]) == ("a", [0.5, 0.25])
+    compat.restore(tmp_path / "a", target["layers"][0], at="layers/1")
+    assert get(target["layers"][0].w).tolist() == [0, 0]

@@ -1,10 +1,16 @@
-"""What the pickles in this folder hold. Each is from the release that brought its classes."""
+"""What the samples in this folder hold. Each is from the release that brought its classes."""
+
+import dataclasses
+import random
+from collections import OrderedDict, deque
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
-from support import Gain
+from support import Box, Gain, Tied
 
 import compat
 
@@ -45,3 +51,29 @@ def stored_shims():
     shims = compat.OldOptimizer(Gain(2.0), tx), compat.with_old_rngs(nnx.Dropout)(0.5)
     shim_step(*shims)
     return shims
+
+
+@dataclasses.dataclass
+class Run:
+    model: nnx.Module
+    step: int
+
+
+def stored_run(seed):
+    """What `checkpoint-1.zip` holds for the seed 5."""
+    model = Box(tied=Tied(float(seed)), block=compat.remat(Gain(-1.0 * seed)), rngs=nnx.Rngs(seed))
+    return {"run": Run(model, seed), "epoch": seed, "best": [seed / 2, seed > 1], "none": None}
+
+
+def stored_plain_values():
+    """What `checkpoint-2.zip` holds beside that."""
+    return [
+        *("text", b"\xff", None, 2**70, float("inf"), 1j, {3}, frozenset({4}), Path("a")),
+        *((1,), {2: [3]}, OrderedDict(z=1), deque([1], 2)),
+        *(jnp.array(0.5), np.float16(2), np.array(3), jnp.ones(2, "bfloat16"), np.zeros(0)),
+        [jnp.array(0.25), np.float32(1)],
+    ]
+
+
+def stored_generators():
+    return [np.random.default_rng(1), np.random.RandomState(2), random.Random(3)]

@@ -3,13 +3,22 @@
 import dataclasses
 import json
 import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import flax
 import pytest
-from formats.samples import shim_step, step, stored_objects, stored_shims
+from formats.samples import (
+    shim_step,
+    step,
+    stored_generators,
+    stored_objects,
+    stored_plain_values,
+    stored_run,
+    stored_shims,
+)
 from support import contents, get
 
 import compat
@@ -44,6 +53,28 @@ def test_pickled_containers_and_optimizer_resume():
     model, _, named, numbered = loaded
     assert (list(named), list(numbered), numbered[0]) == (["z", "a"], [1, 0], "text")
     assert named["a"] is model[0]
+
+
+def check_run(got, step):
+    want = stored_run(5)
+    assert numbers(got["run"].model) == numbers(want["run"].model) and got["run"].step == step
+    assert (got["epoch"], got["best"]) == (want["epoch"], want["best"])
+
+
+@pytest.mark.parametrize("name", ["a", ".a.compat-old"], ids=["whole", "killed while replacing"])
+def test_a_checkpoint_of_layout_1_opens_and_tells_what_it_never_held(tmp_path, name):
+    shutil.unpack_archive(HERE / "checkpoint-1.zip", tmp_path / name)
+    with pytest.warns(UserWarning, match="keep their values:\n  run/step$"):
+        compat.restore(tmp_path / "a", target := stored_run(0))
+    check_run(target, step=0)
+
+
+def test_a_checkpoint_of_layout_2_opens_whole(tmp_path):
+    shutil.unpack_archive(HERE / "checkpoint-2.zip", tmp_path)
+    compat.restore(tmp_path, target := stored_run(0) | {"plain": [], "generators": []})
+    check_run(target, step=5)
+    assert repr(target["plain"]) == repr(stored_plain_values())
+    assert [g.random() for g in target["generators"]] == [g.random() for g in stored_generators()]
 
 
 def test_an_audit_of_version_1_is_read_whole():

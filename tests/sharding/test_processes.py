@@ -18,14 +18,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run_together(commands, devices, tool=(), python=sys.executable):
+def run_together(commands, devices, tool=(), python=sys.executable, program=EXAMPLE):
     """The output of each process. None outlives the call."""
     environment = {name: x for name, x in os.environ.items() if "_proxy" not in name.lower()}
     environment["XLA_FLAGS"] = f"--xla_force_host_platform_device_count={devices}"
     with contextlib.ExitStack() as stack:
         processes = []
         for arguments in commands:
-            command = [python, *tool, EXAMPLE, *arguments]
+            command = [python, *tool, program, *arguments]
             process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
             processes.append(stack.enter_context(process))
             stack.callback(process.kill)

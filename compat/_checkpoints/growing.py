@@ -1,0 +1,87 @@
+"""Parts of a target that take what was saved as a whole: a list that grew, or a None."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from compat._checkpoints import arrays, plain_values
+from compat._checkpoints.arrays import Form
+from compat._checkpoints.keys import Key, show
+from compat._checkpoints.object_tree import Part, is_numbered
+from compat._checkpoints.sources import Source
+from compat_engine.adapters import jax_adapter
+from compat_engine.objects import kinds
+
+
+def _split(container: object) -> tuple[kinds.Kind, Any, tuple[Any, ...]]:
+    kind = kinds.kind_of(container)
+    assert kind
+    return kind, *kind.split(container)[:2]
+
+
+def _is_weight(part: Part) -> bool:
+    return bool(part.type and part.type.shape and part.type.bytes)
+
+
+def _is_plain(part: Part) -> bool:
+    """It has no object whose identity or class would be lost if it were made anew."""
+    return is_numbered(part.obj) and all(
+        inner.is_data
+        and not jax_adapter.is_ref(inner.obj)
+        and (not inner.entry or inner.entry.cls in plain_values.CONTAINERS)
+        for inner in part.below()
+    )
+
+
+def is_disposable(part: Part) -> bool:
+    return _is_plain(part) and not any(map(_is_weight, part.below()))
+
+
+def gives_way(part: Part, container: object) -> bool:
+    """With the same keys, its items are filled one by one."""
+    if not part.entry:
+        return part.is_data and (not part.type or part.type.form is Form.NUMBER)
+    if list(map(str, _split(container)[2])) == list(map(str, part.entry.order)):
+        return False
+    return (is_numbered(container) or not part.children) and _is_plain(part)
+
+
+def keys_below(source: Source, key: Key) -> Iterator[Key]:
+    yield key
+    for name in _split(source.containers[key])[2] if key in source.containers else ():
+        yield from keys_below(source, (*key, str(name)))
+
+
+def obstacle(source: Source, key: Key, part: Part, cast: bool) -> str | None:
+    for inner in keys_below(source, key):
+        if inner not in source.values and inner not in source.containers:
+            return f"`{show(inner)}` is of a class that only your code can make. Put one there"
+    if (room := getattr(part.obj, "maxlen", None)) is not None and room < len(
+        source.containers[key]
+    ):
+        return f"it has room for only {room} items"
+    for leaf in filter(_is_weight, part.below()):
+        stored = source.types.get((*key, *leaf.key[len(part.key) :]))
+        if not (stored and leaf.type and stored.fits(leaf.type, cast)):
+            return f"`{show(leaf.key)}` would be lost. Pass an empty container in its place"
+    return None
+
+
+def requests(source: Source, part: Part, key: Key) -> Iterator[tuple[Key, Any]]:
+    """What to read for the part. Each array takes the form and the place of the one it replaces."""
+    likes = {leaf.key[len(part.key) :]: leaf for leaf in part.below()}
+    for inner in keys_below(source, key):
+        if inner not in source.containers:
+            stored, leaf = source.types[inner], likes.get(inner[len(key) :])
+            if leaf is not part and not (leaf and arrays.is_array(leaf.obj)):
+                leaf = None
+            fits = stored and leaf and leaf.type and stored.fits(leaf.type, cast=True)
+            yield inner, leaf.obj if leaf and fits else None
+
+
+def build(source: Source, key: Key, values: Iterator[Any]) -> Any:
+    """`values` are the answers to `requests`."""
+    if key not in source.containers:
+        return next(values)
+    kind, aux, names = _split(container := source.containers[key])
+    items = [build(source, (*key, str(name)), values) for name in names]
+    return kind.build(type(container), aux, names, items)

@@ -1,0 +1,30 @@
+"""Paths in a checkpoint."""
+
+import re
+
+Key = tuple[str, ...]
+"""A path with every step as text, since some formats keep integers and others do not."""
+
+VALUE = "value"
+"""The step into a Variable. A stored `State` has it, and a pure dict does not."""
+
+
+def without_value(key: Key) -> Key:
+    return key[:-1] if key[-1:] == (VALUE,) and len(key) > 1 else key
+
+
+def show(key: Key) -> str:
+    return "/".join(without_value(key))
+
+
+def split(key: Key) -> Key:
+    """A flat mapping has whole paths as its keys, joined by slashes or dots."""
+    return tuple(re.split("[/.]", "/".join(key))) if key else ()
+
+
+def after(prefix: Key, key: Key) -> Key | None:
+    """The rest of the key, however either is joined. None if it does not start so."""
+    if key[: len(prefix)] == prefix:
+        return key[len(prefix) :]
+    prefix, key = split(prefix), split(key)
+    return key[len(prefix) :] if key[: len(prefix)] == prefix else None
