@@ -73,7 +73,7 @@ class ArrayType(NamedTuple):
         form = Form.REF if jax_adapter.is_ref(value) else form
         if is_key(value):
             impl, width = _key_type(value.dtype)
-            return cls((*value.shape, *width), np.dtype(np.uint32), form, str(impl))
+            return cls((*value.shape, *width), np.dtype(np.uint32), form, jax_adapter.key_impl_name(impl))
         return cls(tuple(value.shape), value.dtype, form)
 
     def to_json(self) -> list[Any]:

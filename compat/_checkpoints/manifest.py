@@ -33,6 +33,11 @@ class Snapshot:
     metadata: dict[str, Any]
 
 
+def _name_in_orbax(key: Key) -> Key:
+    """TensorStore takes a name for a folder's, so it can neither be empty nor end in a slash."""
+    return (*key[:-1], f"{key[-1]}_") if key and key[-1][-1:] in ("", "/") else key
+
+
 def _for_orbax(part: Part, tree: ObjectTree) -> Any:
     value = nodes.plain_value(part.obj)
     if part.type and part.type.form is Form.NUMBER:
@@ -88,8 +93,8 @@ def _describe(node: object) -> tuple[dict[Key, Any], dict[str, Any]]:
         elif part.type and not (type(part.obj) is int and part.obj.bit_length() > 63):
             manifest["arrays"].append([part.key, part.type.to_json()])
             if part.type.bytes:  # Orbax cannot store the others
-                stored[part.key] = _for_orbax(part, tree)
-                if (other := names.setdefault(".".join(part.key), part)) is not part:
+                stored[name := _name_in_orbax(part.key)] = _for_orbax(part, tree)
+                if (other := names.setdefault(".".join(name), part)) is not part:
                     raise tree.name_clash(other, part)
         else:
             try:
@@ -106,7 +111,7 @@ def _require_processes_agree(stored: dict[Key, Any], manifest: dict[str, Any]) -
         raise CheckpointError("Orbax needs JAX 0.5 to save from several processes. Upgrade JAX.")
     sums = {}
     for key, *rest in (row for rows in manifest.values() for row in rows):
-        data, value = json.dumps(rest).encode(), stored.get(tuple(key))
+        data, value = json.dumps(rest).encode(), stored.get(_name_in_orbax(tuple(key)))
         if value is not None and not isinstance(value, jax.Array):
             data += np.asarray(value).tobytes()
         sums["/".join(key)] = checksums.of_bytes(data)
@@ -163,7 +168,7 @@ def read(metadata: Any) -> tuple[Source, int | None]:
     for key, fields in manifest["arrays"]:
         key, stored = tuple(key), ArrayType.from_json(fields)
         if stored.bytes:
-            source.add(InFile(stored, key), key)
+            source.add(InFile(stored, _name_in_orbax(key)), key)
         else:
             source.add(InlineArray(stored, np.empty(stored.shape, stored.dtype)), key)
     for key, encoded in manifest["values"]:

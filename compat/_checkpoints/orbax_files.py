@@ -2,10 +2,9 @@
 
 import contextlib
 import dataclasses
-import functools
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,12 +20,9 @@ from compat._graph import flax_graphs
 from compat_engine.errors import CheckpointError
 from compat_engine.objects.layout import listing
 
-_PARTS = 32
+_PARTS = 16
 """About one part in so many is on its way at a time, since it is in memory thrice for a moment."""
 _SMALLEST_PART = 2**22
-_HAS_PARTIAL_RESTORE = "partial_restore" in (
-    f.name for f in dataclasses.fields(ocp.args.PyTreeRestore)
-)
 _is_committed = getattr(ocp.step, "is_path_finalized", None) or ocp.step.is_checkpoint_finalized
 
 
@@ -41,15 +37,18 @@ def explained(problem: str) -> Iterator[None]:
         raise CheckpointError(f"{problem} The cause: {cause}") from error
 
 
-def _registry() -> Any:
+def _handler(cls: Any, **options: Any) -> Any:
+    """It goes by the name of Orbax's own, so that a program without this library finds one."""
     handlers = ocp.type_handlers
-    return handlers.create_type_handler_registry(
+    registry = handlers.create_type_handler_registry(
         *((number, handlers.ScalarHandler()) for number in (int, float, complex)),
         (str, handlers.StringHandler()),
         (np.ndarray, handlers.NumpyHandler()),
         # Sharing the work between replicas fails on some pairs of Orbax and JAX.
         (jax.Array, handlers.ArrayHandler(use_replica_parallel=False)),
     )
+    inner = cls(type_handler_registry=registry, **options)
+    return ocp.PyTreeCheckpointHandler(handler_impl=inner, type_handler_registry=registry)
 
 
 @dataclasses.dataclass
@@ -80,9 +79,7 @@ class _Writer(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
 
 
 def writer() -> Any:
-    registry = _registry()
-    inner = _Writer(type_handler_registry=registry)
-    return ocp.PyTreeCheckpointHandler(handler_impl=inner, type_handler_registry=registry)
+    return _handler(_Writer)
 
 
 def _nested(flat: Mapping[Key, Any]) -> dict[str, Any]:
@@ -99,21 +96,6 @@ def write(path: epath.Path, snapshot: manifest.Snapshot) -> None:
         saver.save(path, args=arguments(snapshot))
 
 
-def _restore(
-    path: epath.Path, wanted: Mapping[Key, Any], at_a_time: int | None = None
-) -> dict[Key, Any]:
-    """Only the paths that have a `RestoreArgs` here."""
-    registry = _registry()
-    inner = ocp.BasePyTreeCheckpointHandler(
-        restore_concurrent_bytes=at_a_time, type_handler_registry=registry
-    )
-    handler = ocp.PyTreeCheckpointHandler(handler_impl=inner, type_handler_registry=registry)
-    partial: Any = {"partial_restore": True} if _HAS_PARTIAL_RESTORE else {"transforms": {}}
-    item = _nested(dict.fromkeys(wanted, 0))
-    found = handler.restore(path, args=ocp.args.PyTreeRestore(item, _nested(wanted), **partial))
-    return {key: functools.reduce(dict.__getitem__, key, found) for key in wanted}
-
-
 def _sharding_for(array: InFile, like: Any, default: Any) -> Any:
     """None for what is read by way of the host."""
     if isinstance(like, (np.ndarray, np.generic)) or not arrays.is_array(like):
@@ -123,57 +105,23 @@ def _sharding_for(array: InFile, like: Any, default: Any) -> Any:
     return arrays.sharding_of(like) or default
 
 
-def _load(path: epath.Path, likes: Mapping[InFile, Any]) -> Iterator[tuple[InFile, Any]]:
-    sizes = [array.type.bytes for array in likes]
-    part = max(sum(sizes) // _PARTS, _SMALLEST_PART)
+def _batches(likes: Mapping[InFile, Any], part: int) -> list[dict[InFile, Any]]:
+    """Orbax paces what goes straight to its place. What is converted on the way comes in parts."""
     default = jax.device_put(np.uint8(0)).sharding
-    # Orbax paces what goes straight to its place. What is converted on the way is read in batches.
-    direct: dict[InFile, Any] = {}
-    batches, size = [direct], 0
+    batches: list[dict[InFile, Any]] = [{}]
+    size = 0
     for array, like in likes.items():
         sharding, wanted = _sharding_for(array, like, default), ArrayType.of(like)
-        request = (
-            ocp.ArrayRestoreArgs(sharding=sharding, restore_type=jax.Array)
-            if sharding
-            else ocp.RestoreArgs(restore_type=np.ndarray)
-        )
+        args = ocp.ArrayRestoreArgs(sharding=sharding, restore_type=jax.Array)
         if sharding and wanted and array.type.fits(wanted):
-            direct[array] = request
+            batches[0][array] = args
             continue
         if size >= part:
             batches.append({})
             size = 0
-        batches[-1][array] = request
+        batches[-1][array] = args if sharding else ocp.RestoreArgs(restore_type=np.ndarray)
         size += array.type.bytes
-    for batch in filter(None, batches):
-        with _reading(path):
-            requests = {array.name: request for array, request in batch.items()}
-            found = _restore(path, requests, max(part, 2 * max(sizes)))
-        for array in batch:
-            data = found.pop(array.name)
-            yield array, data.item() if array.type.form is Form.NUMBER else arrays.raw(data)
-
-
-def _reading(path: epath.Path) -> contextlib.AbstractContextManager[None]:
-    return explained(f"The checkpoint at {path} cannot be read: it may be damaged or incomplete.")
-
-
-def _load_checked(
-    path: epath.Path, writers: int, likes: Mapping[InFile, Any]
-) -> Iterator[tuple[InFile, Any]]:
-    def check() -> None:
-        keys = {".".join(array.name): array.name for array in likes}
-        with _reading(path):
-            names = checksums.damaged(path, keys, writers)
-        if names:
-            raise CheckpointError(
-                f"The checkpoint at {path} is damaged or incomplete. These differ from what was "
-                f"written:{listing(show(keys[name]) for name in names)}Use an earlier checkpoint, "
-                "or restore the rest with `at=` or `rename=`."
-            )
-
-    processes.together(check)
-    return _load(path, likes)
+    return batches
 
 
 def _type_of(metadata: Any) -> ArrayType:
@@ -184,32 +132,85 @@ def _type_of(metadata: Any) -> ArrayType:
     return ArrayType(shape, dtype, Form.NUMBER if is_number else Form.NUMPY_SCALAR)
 
 
-def _add_described(source: Source, path: epath.Path) -> None:
-    """For a checkpoint with no manifest. Orbax describes it with dicts and lists."""
+def _key_of(steps: tuple[Any, ...]) -> Key:
+    """Orbax describes a checkpoint with dicts and lists."""
+    return tuple(str(step.key if hasattr(step, "key") else step.idx) for step in steps)
 
-    def describe(steps: tuple[Any, ...], metadata: Any) -> Any:
-        key = tuple(str(step.key if hasattr(step, "key") else step.idx) for step in steps)
+
+class _Reader:
+    def __init__(self, path: epath.Path) -> None:
+        self._path = path
+        with self._explained():
+            if not _is_committed(path):
+                raise ValueError("Orbax did not finish writing it")
+            custom = json.loads((path / "_METADATA").read_bytes()).get("custom_metadata")
+            self.source, self._writers = manifest.read(custom)
+            if self._writers:
+                files = (x for x in self.source.values.values() if isinstance(x, InFile))
+                self._outline = _nested({array.name: 0 for array in files})
+            else:
+                self._outline = ocp.PyTreeCheckpointHandler().metadata(path).tree
+                self.source.add(jax.tree_util.tree_map_with_path(self._describe, self._outline))
+        if self.source.layout == 1:  # where a list became a dict
+            self.source.containers.clear()
+
+    def _explained(self) -> contextlib.AbstractContextManager[None]:
+        return explained(
+            f"The checkpoint at {self._path} cannot be read: it may be damaged or incomplete."
+        )
+
+    def _describe(self, steps: tuple[Any, ...], metadata: Any) -> InFile | str:
+        key = _key_of(steps)
         if isinstance(metadata, ocp.metadata.ArrayMetadata):
             return InFile(_type_of(metadata), key)
-        return _restore(path, {key: ocp.RestoreArgs(restore_type=str)})[key]
+        return str(self._restore({key: ocp.RestoreArgs(restore_type=str)})[key])
 
-    tree = ocp.PyTreeCheckpointHandler().metadata(path).tree
-    source.add(jax.tree_util.tree_map_with_path(describe, tree))
-    if source.layout == 1:  # where a list became a dict
-        source.containers.clear()
+    def _restore(self, wanted: Mapping[Key, Any], at_a_time: int | None = None) -> dict[Key, Any]:
+        """Only the paths that have a `RestoreArgs` here."""
+
+        def outlined(leaf: Callable[[Key], object]) -> Any:
+            return jax.tree_util.tree_map_with_path(lambda at, _: leaf(_key_of(at)), self._outline)
+
+        if hasattr(ocp, "PLACEHOLDER") or len(wanted) == len(jax.tree.leaves(self._outline)):
+            item = outlined(lambda key: 0 if key in wanted else ocp.PLACEHOLDER)
+            args = ocp.args.PyTreeRestore(
+                item, outlined(lambda k: wanted.get(k, ocp.RestoreArgs()))
+            )
+        else:
+            item = _nested(dict.fromkeys(wanted, 0))
+            args = ocp.args.PyTreeRestore(item, _nested(wanted), transforms={})
+        handler = _handler(ocp.BasePyTreeCheckpointHandler, restore_concurrent_bytes=at_a_time)
+        found = jax.tree_util.tree_leaves_with_path(handler.restore(self._path, args=args))
+        return {_key_of(steps): value for steps, value in found}
+
+    def _require_whole(self, files: Iterable[InFile], writers: int) -> None:
+        keys = {".".join(array.name): array.name for array in files}
+        with self._explained():
+            names = checksums.damaged(self._path, keys, writers)
+        if names:
+            raise CheckpointError(
+                f"The checkpoint at {self._path} is damaged or incomplete. These differ from what "
+                f"was written:{listing(show(keys[name]) for name in names)}Use an earlier "
+                "checkpoint, or restore the rest with `at=` or `rename=`."
+            )
+
+    def load(self, likes: Mapping[InFile, Any]) -> Iterator[tuple[InFile, Any]]:
+        if writers := self._writers:
+            processes.together(lambda: self._require_whole(likes, writers))
+        sizes = [array.type.bytes for array in likes]
+        part = max(sum(sizes) // _PARTS, _SMALLEST_PART)
+        # With an accelerator, what is on its way takes no room from the model.
+        at_a_time = max(part, 2 * max(sizes)) + 1 if jax.default_backend() == "cpu" else None
+        for batch in _batches(likes, part):
+            with self._explained():
+                found = self._restore(
+                    {array.name: args for array, args in batch.items()}, at_a_time
+                )
+            for array in batch:
+                data = found.pop(array.name)
+                yield array, data.item() if array.type.form is Form.NUMBER else arrays.raw(data)
 
 
 def source_of(path: epath.Path) -> Source:
-    with _reading(path):
-        if not _is_committed(path):
-            raise ValueError("Orbax did not finish writing it")
-        custom = json.loads((path / "_METADATA").read_bytes()).get("custom_metadata")
-        source, writers = manifest.read(custom)
-        if writers is None:
-            _add_described(source, path)
-    source.load = (
-        functools.partial(_load, path)
-        if writers is None
-        else functools.partial(_load_checked, path, writers)
-    )
-    return source
+    reader = _Reader(path)
+    return dataclasses.replace(reader.source, load=reader.load)

@@ -44,16 +44,12 @@ def _report_annotations(result: Any, settled: set[int]) -> None:
 class EvalShape(Tracing):
     def _run(self, call: Call) -> Any:
         traced = jax.jit(self._flat_function(call)).trace(*call.flat.leaves)
-        outcome, shapes = traced.out_info
+        outcome, out_info = traced.out_info
         call.report(outcome)
-        values, settled = jax_adapter.output_shapes(shapes, traced.jaxpr), set()
-        for at, declared in enumerate(jax_adapter.declared_shardings(traced.jaxpr.jaxpr)):
-            if sharding := jax_adapter.with_devices(declared):
-                shape = values[at]
-                values[at] = jax.ShapeDtypeStruct(
-                    shape.shape, shape.dtype, sharding=sharding, weak_type=shape.weak_type
-                )
-                settled.add(id(values[at]))
+        shapes = jax_adapter.output_shapes(out_info, traced.jaxpr)
+        declared = jax_adapter.declared_shardings(traced.jaxpr.jaxpr)
+        values = list(map(jax_adapter.abstract_on, shapes, declared))
+        settled = set(map(id, values)) - set(map(id, shapes))
         result = abstract_result(list(map(to_abstract, call.flat.leaves)), outcome, values)
         _report_annotations(result, settled)
         return result

@@ -114,6 +114,11 @@ def key_impl(key: Any) -> Any:
     return found[0]
 
 
+def key_impl_name(impl: object) -> str:
+    """The name that `jax.random.key` takes. JAX 0.4 prints a shorter one."""
+    return {"fry": "threefry2x32", "urbg": "unsafe_rbg"}.get(str(impl), str(impl))
+
+
 def is_batched(value: object) -> bool:
     return isinstance(value, Tracer) and getattr(value, "batch_dim", None) is not None
 
@@ -233,8 +238,15 @@ def output_shapes(out_info: Sequence[object], jaxpr: Any) -> list[Any]:
     return [info if is_abstract(info) else to_traceable(aval) for info, aval in pairs]
 
 
+def abstract_on(value: Any, sharding: object) -> Any:
+    """The `jax.ShapeDtypeStruct` with this sharding, or itself if that names no devices."""
+    if not (_is_definite(sharding) and (found := with_devices(sharding))):
+        return value
+    return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=found, weak_type=value.weak_type)
+
+
 def declared_shardings(jaxpr: Any, inputs: Sequence[Any] = ()) -> list[Any]:
-    """For each output, where a `jit`, a constraint or a `device_put` puts it, or None."""
+    """For each output, where a `jit`, a constraint or a `device_put` puts it, if one does."""
     known = {id(var): sharding for var, sharding in zip(jaxpr.invars, inputs, strict=False)}
     for equation in jaxpr.eqns:
         name, params = equation.primitive.name, equation.params
@@ -252,8 +264,7 @@ def declared_shardings(jaxpr: Any, inputs: Sequence[Any] = ()) -> list[Any]:
         elif equation.outvars[0].aval.shape != equation.invars[0].aval.shape:
             continue  # a part of a ref
         known.update(zip(map(id, equation.outvars), found, strict=False))
-    outputs = (known.get(id(var)) for var in jaxpr.outvars)
-    return [sharding if _is_definite(sharding) else None for sharding in outputs]
+    return [known.get(id(var)) for var in jaxpr.outvars]
 
 
 def _is_definite(sharding: object) -> bool:

@@ -16,10 +16,13 @@ import numpy as np
 import orbax.checkpoint as ocp
 import portalocker
 import pytest
+import tensorstore
+from etils import epath
 from flax import nnx
 from support import Box, Gain, contents, get, refused
 
 import compat
+from compat._checkpoints import checksums
 
 
 def model(w):
@@ -249,6 +252,19 @@ def test_a_flipped_bit_names_its_array_and_spares_the_others(tmp_path):
         compat.restore(tmp_path / "a", target)
     compat.restore(tmp_path / "a", target["spared"], at="spared")
     assert target["spared"] == {"w": 5}
+
+
+def test_the_index_of_a_very_large_checkpoint_is_followed(tmp_path):
+    config = {"max_inline_value_bytes": 1, "max_decoded_node_bytes": 200}  # so that it is deep
+    spec = {"driver": "ocdbt", "config": config, "base": f"file://{tmp_path}/ocdbt.process_0/"}
+    store, names = tensorstore.KvStore.open(spec).result(), [f"layers.{n}.w" for n in range(60)]
+    with tensorstore.Transaction() as transaction:
+        for name in names:
+            store.with_transaction(transaction)[f"{name}/0"] = f"<{name}>"
+    checksums.record(epath.Path(tmp_path))
+    for file in tmp_path.rglob("d/*"):
+        file.write_bytes(file.read_bytes().replace(b"<layers.47.w>", b"<layers.46.w>"))
+    assert checksums.damaged(epath.Path(tmp_path), names, 1) == ["layers.47.w"]
 
 
 def test_a_changed_plain_value_is_an_error(tmp_path):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from support import Gain, get
+from support import Gain, get, put
 
 import compat
 from compat._checkpoints import checksums
@@ -54,7 +54,7 @@ def test_it_keeps_the_steps_that_orbax_keeps(tmp_path, options):
 def test_it_saves_the_values_of_the_moment(tmp_path, gate, mode):
     @compat.jit(donate_argnums=0)
     def step(model):
-        model.w[...] += 1
+        put(model.w, get(model.w) + 1)
 
     def start():
         shuffler = np.random.default_rng(0)

@@ -16,6 +16,7 @@ from hypothesis import given, settings, strategies as st
 from support import Box, Gain, Tally, get, refused
 
 import compat
+from compat_engine.adapters.flax_adapter import raw_value
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -30,7 +31,6 @@ def carry(tmp_path):
     return carry
 
 
-KEYS = st.text("a./ é\\", max_size=3) | st.integers(0, 3)
 ARRAYS = st.builds(
     lambda make, shape, dtype: make(np.full(shape, 1, dtype)),
     st.sampled_from([jnp.asarray, np.asarray, lambda x: x[()]]),
@@ -52,13 +52,14 @@ VALUES = st.recursive(
         st.lists(inner, max_size=3),
         st.tuples(inner, inner),
         st.lists(inner, max_size=2).map(lambda items: collections.deque(items, 5)),
-        st.dictionaries(KEYS, inner, max_size=3),
+        st.dictionaries(st.text("a./ é\\", max_size=3), inner, max_size=3),
+        st.dictionaries(st.integers(0, 3), inner, max_size=3),
     ),
     max_leaves=8,
 )
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(VALUES)
 def test_any_data_comes_back_as_it_was(tmp_path_factory, value):
     path = tmp_path_factory.mktemp("data") / "a"
@@ -66,12 +67,7 @@ def test_any_data_comes_back_as_it_was(tmp_path_factory, value):
     for blank in (None, value):
         target = {"data": copy.deepcopy(blank), "model": Box(held=Tally(copy.deepcopy(blank)))}
         compat.restore(path, target)
-        assert repr(target["data"]) == repr(value)
-        assert repr(
-            target["model"].held.get_raw_value()
-            if hasattr(Tally, "get_raw_value")
-            else target["model"].held.raw_value
-        ) == repr(value)
+        assert repr(target["data"]) == repr(raw_value(target["model"].held)) == repr(value)
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,9 @@ class _Stage:
     def out_info(self) -> Any:
         """The function's result, with a `jax.ShapeDtypeStruct` for each array."""
         outcome, values = self._out_info
-        return abstract_result(self._execution.inputs, outcome, list(map(to_abstract, values)))
+        # Older releases of JAX do not tell the `out_shardings` here.
+        shapes = map(jax_adapter.abstract_on, map(to_abstract, values), outcome.output_prefixes())
+        return abstract_result(self._execution.inputs, outcome, list(shapes))
 
 
 class Compiled(_Stage):
