@@ -54,6 +54,10 @@ def save(is_ours: bool, path: Path, megabytes: int) -> Ready:
 @contextmanager
 def restore(is_ours: bool, path: Path, megabytes: int) -> Ready:
     model = compat.eval_shape(lambda: build(megabytes))
+    for file in filter(Path.is_file, path.rglob("*")):  # both sides read from the system's cache
+        with file.open("rb") as stream:
+            while stream.read(2**20):
+                pass
     device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
 
     def with_compat() -> object:
@@ -93,14 +97,16 @@ def resident_megabytes(field: str) -> float:
 
 
 def measure(work: str, is_ours: bool, folder: str, megabytes: int) -> tuple[float, float]:
-    for size in (1, megabytes):  # the first loads the libraries and starts their threads
+    figures = []
+    # The first loads the libraries. A call of some milliseconds is repeated, since it is noisy.
+    for size in (1, *[megabytes] * (3 if WORK[work] is save_in_background else 1)):
         with WORK[work](is_ours, Path(folder, f"{is_ours}-{size}"), size) as call:
             Path("/proc/self/clear_refs").write_text("5")  # resets the peak
             before, start = resident_megabytes("VmRSS"), time.perf_counter()
             jax.block_until_ready(call())
             seconds = time.perf_counter() - start
-            copies = (resident_megabytes("VmHWM") - before) / size
-    return seconds, copies
+            figures.append((seconds, (resident_megabytes("VmHWM") - before) / size))
+    return statistics.median_low(figures[1:])
 
 
 def compare(work: str, folder: str, megabytes: int, rounds: int) -> str:

@@ -14,14 +14,18 @@ from compat_engine.errors import CheckpointError
 from compat_engine.objects.walk import NUMBER_TYPES
 
 _NUMBER_KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+_ARRAY_CLASSES = (*jax_adapter.ARRAY_CLASSES, np.generic)
+# These are asked for each array while a training loop waits.
+is_of_kind = functools.cache(jnp.issubdtype)
+_dtype_name = functools.cache(str)
 
 
 def is_array(value: object) -> bool:
-    return isinstance(value, (*jax_adapter.ARRAY_CLASSES, np.generic))
+    return isinstance(value, _ARRAY_CLASSES)
 
 
 def is_key(value: Any) -> bool:
-    return is_array(value) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return is_array(value) and is_of_kind(value.dtype, jax.dtypes.prng_key)
 
 
 def raw(value: Any) -> Any:
@@ -73,11 +77,12 @@ class ArrayType(NamedTuple):
         form = Form.REF if jax_adapter.is_ref(value) else form
         if is_key(value):
             impl, width = _key_type(value.dtype)
-            return cls((*value.shape, *width), np.dtype(np.uint32), form, jax_adapter.key_impl_name(impl))
+            name = jax_adapter.key_impl_name(impl)
+            return cls((*value.shape, *width), np.dtype(np.uint32), form, name)
         return cls(tuple(value.shape), value.dtype, form)
 
     def to_json(self) -> list[Any]:
-        return [self.shape, str(self.dtype), self.form, self.key_impl]
+        return [self.shape, _dtype_name(self.dtype), self.form, self.key_impl]
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "ArrayType":

@@ -33,9 +33,11 @@ class _Saving(threading.Thread):
     def __init__(self, orbax: Any, step: int, held: contextlib.ExitStack) -> None:
         super().__init__(name=f"compat saves step {step}")
         self._orbax, self._held, self.step = orbax, held, step
+        self.is_handed_over = threading.Event()
         self.error: CheckpointError | None = None
 
     def run(self) -> None:
+        self.is_handed_over.wait()
         try:
             with self._held, orbax_files.explained(f"Step {self.step} was not saved in full."):
                 self._orbax.wait_until_finished()
@@ -137,11 +139,15 @@ class CheckpointManager:
         snapshot = manifest.take(node)
         with contextlib.ExitStack() as held:
             processes.on_first(lambda: self._claim(step, held))
+            saving = _Saving(self._orbax, step, held.pop_all())
+        try:
+            saving.start()  # later, it would wait for its turn among Orbax's threads
+            self._saving = saving
+            _unfinished.add(self)
             with orbax_files.explained(f"Step {step} was not saved."):
                 self._orbax.save(step, args=orbax_files.arguments(snapshot), force=True)
-            self._saving = _Saving(self._orbax, step, held.pop_all())
-            self._saving.start()
-        _unfinished.add(self)
+        finally:
+            saving.is_handed_over.set()
         return True
 
     @directories.explained()

@@ -9,13 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from compat._checkpoints import arrays, checksums, plain_values, processes
+from compat._checkpoints import checksums, plain_values, processes
 from compat._checkpoints.arrays import ArrayType, Form
 from compat._checkpoints.keys import VALUE, Key
 from compat._checkpoints.object_tree import ObjectTree, Part
 from compat._checkpoints.plain_values import InlineArray
 from compat._checkpoints.sources import InFile, Source
-from compat._graph import nodes
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.errors import CheckpointError
 from compat_engine.objects.layout import listing
@@ -38,21 +37,24 @@ def _name_in_orbax(key: Key) -> Key:
     return (*key[:-1], f"{key[-1]}_") if key and key[-1][-1:] in ("", "/") else key
 
 
-def _for_orbax(part: Part, tree: ObjectTree) -> Any:
-    value = nodes.plain_value(part.obj)
-    if part.type and part.type.form is Form.NUMBER:
+def _for_orbax(part: Part, tree: ObjectTree, is_one_of_several: bool) -> Any:
+    value = part.obj
+    assert part.type
+    if part.type.form is Form.NUMBER:
         return value
+    if part.type.form is Form.REF:
+        value = value[...]
     if jax_adapter.is_abstract(value):
         raise CheckpointError(f"`{tree.name(part)}` is abstract: it has no values to save.")
     if isinstance(value, jax.Array) and value.is_deleted():
         raise CheckpointError(
             f"`{tree.name(part)}` was deleted, probably by donation, and cannot be saved."
         )
-    if not plain_values.is_storable_array(value := arrays.raw(value)):
+    if part.type.key_impl:
+        value = jax.random.key_data(value)
+    if not plain_values.is_storable_array(value):
         raise _refusal(part, tree)
-    if isinstance(value, jax.Array) and not (
-        value.is_fully_addressable and jax.process_count() > 1
-    ):
+    if isinstance(value, jax.Array) and not (is_one_of_several and value.is_fully_addressable):
         return value
     return np.asarray(value)  # with several processes, Orbax takes no JAX array that lies on one
 
@@ -80,6 +82,7 @@ def _describe(node: object) -> tuple[dict[Key, Any], dict[str, Any]]:
     tree = ObjectTree(node, "node", is_saved=True)
     if not tree.leaves or (tree.root.snapshot is not None and not node):
         raise CheckpointError("`node` holds no arrays, so there is nothing to save.")
+    is_one_of_several = jax.process_count() > 1
     stored: dict[Key, Any] = {}
     names: dict[str, Part] = {}
     manifest: dict[str, Any] = {"arrays": [], "values": [], "containers": [], "links": []}
@@ -93,7 +96,7 @@ def _describe(node: object) -> tuple[dict[Key, Any], dict[str, Any]]:
         elif part.type and not (type(part.obj) is int and part.obj.bit_length() > 63):
             manifest["arrays"].append([part.key, part.type.to_json()])
             if part.type.bytes:  # Orbax cannot store the others
-                stored[name := _name_in_orbax(part.key)] = _for_orbax(part, tree)
+                stored[name := _name_in_orbax(part.key)] = _for_orbax(part, tree, is_one_of_several)
                 if (other := names.setdefault(".".join(name), part)) is not part:
                     raise tree.name_clash(other, part)
         else:

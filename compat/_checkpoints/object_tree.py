@@ -138,8 +138,9 @@ class ObjectTree:
         if kind is kinds.LEAF:
             part.type = ArrayType.of(value)
             return []
-        if not kind.is_node:
-            self._refuse_cycle(part)
+        if kind.is_node:
+            return self._children(part, kind)
+        self._refuse_cycle(part)
         if self._is_saved and part.is_data and is_numbered(value):
             with contextlib.suppress(plain_values.NotPlain, RecursionError):
                 part.snapshot = plain_values.encode(value)  # far faster than an array for each item
@@ -147,11 +148,11 @@ class ObjectTree:
         return self._children(part, kind)
 
     def _kind(self, part: Part) -> kinds.Kind | None:
-        value, parent = part.obj, part.parent
+        value, parent, is_data = part.obj, part.parent, part.is_data
         if plain_values.is_generator(value):
             return kinds.LEAF
-        kind = walk.classify(value, layout.ARGUMENT if part.is_data else part.context)
-        if not part.is_data:
+        kind = walk.classify(value, layout.ARGUMENT if is_data else part.context)
+        if not is_data or type(value) in walk.array_types:
             return None if kind is kinds.SET else kind
         if value is None and parent and _is_param(parent.obj):
             return None  # an absent bias on Flax 0.10.2
@@ -175,18 +176,17 @@ class ObjectTree:
 
     def _children(self, part: Part, kind: kinds.Kind) -> list[Part]:
         entry, values = walk.describe(part.obj, kind, part.context)
-        part.entry, contexts = entry, entry.child_contexts()
+        part.entry, keys, contexts = entry, entry.keys, entry.child_contexts()
         if kind is kinds.RECORD and part.is_data:
             contexts = [part.context] * len(values)
-        found = [
-            (key, value, context)
-            for key, value, context in zip(entry.keys, values, contexts, strict=True)
-            if context & layout.NUMBERS or type(value) not in _STATIC_TYPES
-        ]
-        found += [(*field, part.context) for field in _static_fields(part.obj, entry)]
+        if kind is kinds.PYTREE:
+            fields = dict(_static_fields(part.obj, entry))
+            keys, values = (*keys, *fields), (*values, *fields.values())
+            contexts += [part.context] * len(fields)
         return [
             Part(value, (*part.key, str(key)), context, [(part, key)])
-            for key, value, context in found
+            for key, value, context in zip(keys, values, contexts, strict=True)
+            if type(value) not in _STATIC_TYPES or context & layout.NUMBERS
         ]
 
     def name_clash(self, first: Part, second: Part) -> CheckpointError:
@@ -259,9 +259,8 @@ def _may_be_copy(part: Part) -> bool:
 
 def _static_fields(value: Any, entry: Entry) -> Iterator[tuple[str, object]]:
     """A dataclass that is a pytree must declare its text static. Functions there are left alone."""
-    if entry.kind is not kinds.PYTREE or not entry.context & layout.PLAIN:
-        return
-    if not statics.is_record(entry.cls) or flax_adapter.is_state_leaf(value):
+    is_dataclass = statics.is_record(entry.cls) and not flax_adapter.is_state_leaf(value)
+    if not (is_dataclass and entry.context & layout.PLAIN):
         return
     fields = statics.attributes(value)
     for name in sorted(fields.keys() - entry.keys) if fields.keys() >= set(entry.keys) else ():

@@ -51,6 +51,11 @@ def _handler(cls: Any, **options: Any) -> Any:
     return ocp.PyTreeCheckpointHandler(handler_impl=inner, type_handler_registry=registry)
 
 
+def _by_name(values: Iterable[object]) -> dict[str, Key]:
+    """The arrays that Orbax stores, by the names that TensorStore has for them."""
+    return {".".join(value.name): value.name for value in values if isinstance(value, InFile)}
+
+
 @dataclasses.dataclass
 class _ThenChecksums:
     """A future, as Orbax waits for them before it commits."""
@@ -66,12 +71,13 @@ class _ThenChecksums:
 
 class _Writer(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
     async def async_save(self, directory: epath.Path, args: Any) -> list[_ThenChecksums]:
-        self._names = jax.tree.leaves(self.get_param_names(args.item))
+        self._metadata = args.custom_metadata
         return [_ThenChecksums(await super().async_save(directory, args), directory)]
 
     def finalize(self, directory: epath.Path) -> None:
         super().finalize(directory)
-        checksums.require_complete(directory, self._names)
+        source, _ = manifest.read(self._metadata)
+        checksums.require_complete(directory, _by_name(source.values.values()))
         if not directories.is_remote(directory):  # TensorStore has seen to its own files
             for file in (directory / "_METADATA", *(directory / checksums.FOLDER).iterdir()):
                 with open(file, "ab") as stream:
@@ -79,7 +85,8 @@ class _Writer(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
 
 
 def writer() -> Any:
-    return _handler(_Writer)
+    # With no limit, Orbax compresses all before it writes any. This one is its usual default.
+    return _handler(_Writer, save_concurrent_bytes=96 * 10**9)
 
 
 def _nested(flat: Mapping[Key, Any]) -> dict[str, Any]:
@@ -146,8 +153,8 @@ class _Reader:
             custom = json.loads((path / "_METADATA").read_bytes()).get("custom_metadata")
             self.source, self._writers = manifest.read(custom)
             if self._writers:
-                files = (x for x in self.source.values.values() if isinstance(x, InFile))
-                self._outline = _nested({array.name: 0 for array in files})
+                keys = _by_name(self.source.values.values()).values()
+                self._outline = _nested(dict.fromkeys(keys, 0))
             else:
                 self._outline = ocp.PyTreeCheckpointHandler().metadata(path).tree
                 self.source.add(jax.tree_util.tree_map_with_path(self._describe, self._outline))
@@ -184,7 +191,7 @@ class _Reader:
         return {_key_of(steps): value for steps, value in found}
 
     def _require_whole(self, files: Iterable[InFile], writers: int) -> None:
-        keys = {".".join(array.name): array.name for array in files}
+        keys = _by_name(files)
         with self._explained():
             names = checksums.damaged(self._path, keys, writers)
         if names:
