@@ -150,7 +150,9 @@ def check_placeable(like: Any, name: str) -> None:
 def _converted(value: Any, dtype: Any, name: str) -> Any:
     if value.dtype == dtype:
         return value
-    with np.errstate(over="ignore"):
+    if value.dtype == object:  # a Python int of more than 64 bits
+        value = np.asarray(value, float)
+    with np.errstate(over="ignore", invalid="ignore"):
         converted = value.astype(dtype)
     if jnp.issubdtype(dtype, jnp.integer):
         is_lost = converted != value

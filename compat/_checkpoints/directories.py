@@ -22,12 +22,8 @@ Location = str | os.PathLike[str]
 
 _METADATA = "_METADATA"
 _STAGING, _READY = f"{locks.PREFIX}tmp-", f"{locks.PREFIX}ready"
-_OPTIONAL = (
-    "ocdbt.process_",
-    "_sharding",
-    "_strings.json",
-    "array_metadatas",
-    "commit_success.txt",
+_OPTIONAL = re.compile(
+    r"ocdbt\.process_\d+|_sharding|_strings\.json|array_metadatas|commit_success\.txt"
 )
 """What an old checkpoint may have and the new one not."""
 
@@ -63,9 +59,10 @@ def explained() -> Iterator[None]:
 
 def writable(location: Location) -> epath.Path:
     path = _absolute(location)
-    if re.search(r"\[[^/]+\]", str(path)):
+    if reserved := re.search(r"\[[^/]+\]|\.__lock(?=/|$)|\.orbax-checkpoint-tmp(?!.*/)", str(path)):
         raise CheckpointError(
-            f"Orbax cannot write to {path}, since it takes `[...]` for a pattern. Use other signs."
+            f"Orbax cannot write to {path}, since `{reserved[0]}` has a meaning of its own there. "
+            "Use another name."
         )
     return path
 
@@ -112,6 +109,23 @@ def _find(path: epath.Path) -> epath.Path:
     )
 
 
+def require_only_steps(folder: epath.Path) -> None:
+    """A manager takes each numbered folder for a step, and deletes it in its turn."""
+    if _is_checkpoint(folder):
+        raise CheckpointError(
+            f"{folder} is one checkpoint, and no directory of steps. Use `compat.restore` on it."
+        )
+    for step in _entries(folder) if folder.is_dir() else ():
+        if step.name.isdigit() and step.is_dir():
+            names = {entry.name for entry in step.iterdir()}
+            # A kill may have left a step half deleted.
+            if "_CHECKPOINT_METADATA" not in names and names - {"default", "commit_success.txt"}:
+                raise CheckpointError(
+                    f"{step} is no checkpoint, but would be taken for a step. Give the manager a "
+                    "directory of its own."
+                )
+
+
 def remove(entry: epath.Path) -> None:
     if entry.is_dir() and not os.path.islink(entry):
         entry.rmtree()
@@ -126,7 +140,7 @@ def _move_up(folder: epath.Path) -> None:
     names = sorted((entry.name for entry in ready.iterdir()), key=_METADATA.__eq__)
     if names and _is_checkpoint(folder):
         for old in sorted(_entries(folder), key=lambda entry: entry.name == _METADATA):
-            if old.name in names or old.name.startswith(_OPTIONAL):
+            if old.name in names or _OPTIONAL.fullmatch(old.name):
                 remove(old)
     for name in names:
         (ready / name).rename(folder / name)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from compat._checkpoints import arrays, plain_values
+from compat._checkpoints import plain_values
 from compat._checkpoints.arrays import Form
 from compat._checkpoints.keys import Key, show
 from compat._checkpoints.object_tree import Part, is_numbered
@@ -53,8 +53,12 @@ def keys_below(source: Source, key: Key) -> Iterator[Key]:
 
 def obstacle(source: Source, key: Key, part: Part, cast: bool) -> str | None:
     for inner in keys_below(source, key):
-        if inner not in source.values and inner not in source.containers:
-            return f"`{show(inner)}` is of a class that only your code can make. Put one there"
+        is_stored = inner in source.values or inner in source.containers
+        if not is_stored or isinstance(source.values.get(inner), plain_values.Member):
+            return (
+                f"`{show(inner)}` was renamed, or is of a class that only your code can make. "
+                "Give the target the same items"
+            )
     if (room := getattr(part.obj, "maxlen", None)) is not None and room < len(
         source.containers[key]
     ):
@@ -67,13 +71,13 @@ def obstacle(source: Source, key: Key, part: Part, cast: bool) -> str | None:
 
 
 def requests(source: Source, part: Part, key: Key) -> Iterator[tuple[Key, Any]]:
-    """What to read for the part. Each array takes the form and the place of the one it replaces."""
-    likes = {leaf.key[len(part.key) :]: leaf for leaf in part.below()}
+    """What to read for the part. A weight takes the form and the place of the one it replaces."""
+    likes = {
+        leaf.key[len(part.key) :]: leaf for leaf in part.below() if leaf is part or _is_weight(leaf)
+    }
     for inner in keys_below(source, key):
         if inner not in source.containers:
             stored, leaf = source.types[inner], likes.get(inner[len(key) :])
-            if leaf is not part and not (leaf and arrays.is_array(leaf.obj)):
-                leaf = None
             fits = stored and leaf and leaf.type and stored.fits(leaf.type, cast=True)
             yield inner, leaf.obj if leaf and fits else None
 

@@ -7,10 +7,21 @@ Key = tuple[str, ...]
 
 VALUE = "value"
 """The step into a Variable. A stored `State` has it, and a pure dict does not."""
+WRAPPER = ("args", "0")
+"""The steps into a stored transform of a layer. An optimizer's state repeats them."""
 
 
 def without_value(key: Key) -> Key:
     return key[:-1] if key[-1:] == (VALUE,) and len(key) > 1 else key
+
+
+def without_wrappers(key: Key) -> Key:
+    steps: list[str] = []
+    for step in key:
+        steps.append(step)
+        if tuple(steps[-2:]) == WRAPPER:
+            del steps[-2:]
+    return tuple(steps)
 
 
 def show(key: Key) -> str:

@@ -6,6 +6,7 @@ import re
 import threading
 import traceback
 import warnings
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, SupportsIndex
 
 import orbax.checkpoint as ocp
@@ -15,6 +16,7 @@ from compat._checkpoints import directories, locks, manifest, orbax_files, proce
 from compat._checkpoints.report import Report
 from compat._checkpoints.restoring import restore
 from compat._core.tracebacks import user_facing
+from compat_engine.changes.write_back import despite_interrupts
 from compat_engine.errors import ArgumentError, CheckpointError
 
 _UNFINISHED_STEP = re.compile(r"\d+\.orbax-checkpoint-tmp.*")
@@ -25,24 +27,6 @@ def _whole_number(name: str, value: Any, least: int) -> int:
         if type(value) is not bool and (number := operator.index(value)) >= least:
             return number
     raise ArgumentError(f"`{name}` takes an int from {least} up, not {value!r}.")
-
-
-class _Saving(threading.Thread):
-    """Holds the directory's lock until Orbax has finished a step, and keeps its error."""
-
-    def __init__(self, orbax: Any, step: int, held: contextlib.ExitStack) -> None:
-        super().__init__(name=f"compat saves step {step}")
-        self._orbax, self._held, self.step = orbax, held, step
-        self.is_handed_over = threading.Event()
-        self.error: CheckpointError | None = None
-
-    def run(self) -> None:
-        self.is_handed_over.wait()
-        try:
-            with self._held, orbax_files.explained(f"Step {self.step} was not saved in full."):
-                self._orbax.wait_until_finished()
-        except CheckpointError as error:
-            self.error = error
 
 
 _unfinished: set["CheckpointManager"] = set()
@@ -99,15 +83,17 @@ class CheckpointManager:
     ) -> None:
         self.directory = directories.writable(directory)
         self._interval = _whole_number("save_interval_steps", save_interval_steps, 1)
+        if max_to_keep is not None:
+            max_to_keep = _whole_number("max_to_keep", max_to_keep, 1)
         options = ocp.CheckpointManagerOptions(
-            max_to_keep=None
-            if max_to_keep is None
-            else _whole_number("max_to_keep", max_to_keep, 1),
-            save_interval_steps=self._interval,
+            save_interval_steps=self._interval, max_to_keep=max_to_keep
         )
-        self._saving: _Saving | None = None
+        # Ctrl-C cannot strike there. If it stopped Orbax halfway, its threads would go on writing.
+        self._worker = ThreadPoolExecutor(1, "compat.CheckpointManager")
+        self._saving: Future[None] | None = None
         self._is_closed = False
         with orbax_files.explained(f"{self.directory} cannot hold checkpoints."):
+            directories.require_only_steps(self.directory)
             self._orbax = ocp.CheckpointManager(
                 self.directory, options=options, item_handlers=orbax_files.writer()
             )
@@ -121,7 +107,7 @@ class CheckpointManager:
         Args:
             step: The number of the step.
             node: What `compat.save` takes.
-            force: Whether to save a step that is off the interval, or before the latest one.
+            force: Whether to save a step that is off the interval. It must be after the latest.
 
         Returns:
             Whether the step is being saved.
@@ -136,19 +122,44 @@ class CheckpointManager:
                 warnings.warn(f"{message} A new run needs a new directory.", stacklevel=3)
             return False
         self.wait_until_finished()
-        snapshot = manifest.take(node)
+        if latest is not None and step <= latest:  # Orbax would delete the later one first
+            raise CheckpointError(
+                f"{self.directory} already has step {latest}, so step {step} cannot be forced. "
+                "Force only a step that is after `latest_step()`."
+            )
+        snapshot, is_copied = manifest.take(node), Future[bool]()
         with contextlib.ExitStack() as held:
             processes.on_first(lambda: self._claim(step, held))
-            saving = _Saving(self._orbax, step, held.pop_all())
-        try:
-            saving.start()  # later, it would wait for its turn among Orbax's threads
-            self._saving = saving
             _unfinished.add(self)
-            with orbax_files.explained(f"Step {step} was not saved."):
-                self._orbax.save(step, args=orbax_files.arguments(snapshot), force=True)
-        finally:
-            saving.is_handed_over.set()
+            self._saving = self._worker.submit(
+                self._write, step, snapshot, is_copied, held.pop_all()
+            )
+        despite_interrupts(is_copied.result)
+        if not is_copied.result():
+            self.wait_until_finished()
         return True
+
+    def _write(
+        self,
+        step: int,
+        snapshot: manifest.Snapshot,
+        is_copied: Future[bool],
+        held: contextlib.ExitStack,
+    ) -> None:
+        """`held` has the directory's lock."""
+        try:
+            with held, orbax_files.explained(f"Step {step} was not saved in full."):
+                self._orbax.save(step, args=orbax_files.arguments(snapshot), force=True)
+                snapshot.arrays.clear()  # so that the loop can free them
+                is_copied.set_result(True)
+                self._orbax.wait_until_finished()
+        except CheckpointError:
+            with contextlib.suppress(Exception):
+                self._orbax.reload()  # it has counted the step, and dropped those that it outdates
+            raise
+        finally:
+            if not is_copied.done():
+                is_copied.set_result(False)
 
     @directories.explained()
     def _claim(self, step: int, held: contextlib.ExitStack) -> None:
@@ -189,7 +200,7 @@ class CheckpointManager:
 
     def all_steps(self) -> list[int]:
         """The steps that are kept, in order, with one that is still being saved."""
-        if self._saving and not self._saving.is_alive():
+        if self._saving and self._saving.done():
             self.wait_until_finished()
         return sorted(self._orbax.all_steps())
 
@@ -208,22 +219,18 @@ class CheckpointManager:
         """Wait for the save in the background, and raise `CheckpointError` if it failed."""
         if not (saving := self._saving):
             return
-        saving.join()
+        wait([saving])
         self._saving = None
         _unfinished.discard(self)
-        if saving.error:
-            for forget_the_step in (self._orbax.wait_until_finished, self._orbax.reload):
-                with contextlib.suppress(Exception):  # it raises the same failure in each thread
-                    forget_the_step()
-            raise saving.error
+        saving.result()
 
     def close(self) -> None:
         """Wait for the last save, as the end of a `with` block does."""
         self._is_closed = True
-        try:
-            self.wait_until_finished()
-        finally:
-            self._orbax.close()
+        with contextlib.suppress(RuntimeError):  # it is closed already, or Python is ending
+            self._worker.submit(self._orbax.close)  # which can only repeat the save's own failure
+        self._worker.shutdown()
+        self.wait_until_finished()
 
     def __enter__(self) -> Self:
         return self

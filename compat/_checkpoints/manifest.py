@@ -85,10 +85,13 @@ def _describe(node: object) -> tuple[dict[Key, Any], dict[str, Any]]:
     is_one_of_several = jax.process_count() > 1
     stored: dict[Key, Any] = {}
     names: dict[str, Part] = {}
-    manifest: dict[str, Any] = {"arrays": [], "values": [], "containers": [], "links": []}
+    manifest: dict[str, Any] = {
+        "arrays": [],
+        "values": [],
+        "containers": [],
+        "links": [*tree.links()],
+    }
     for part in tree.parts:
-        for holder, key in part.holders[1:]:
-            manifest["links"].append([(*holder.key, str(key)), part.key])
         if part.entry:
             if part.is_data and part.entry.cls in plain_values.CONTAINERS:
                 with contextlib.suppress(plain_values.NotPlain):  # then a target needs its keys
@@ -101,7 +104,9 @@ def _describe(node: object) -> tuple[dict[Key, Any], dict[str, Any]]:
                     raise tree.name_clash(other, part)
         else:
             try:
-                encoded = plain_values.encode(part.obj) if part.snapshot is None else part.snapshot
+                encoded = (
+                    plain_values.encode_leaf(part.obj) if part.snapshot is None else part.snapshot
+                )
             except plain_values.NotPlain:
                 raise _refusal(part, tree) from None
             manifest["values"].append([part.key, encoded])

@@ -1,10 +1,11 @@
 """Which stored value belongs to which part of the target, whatever Flax wrote it."""
 
+import itertools
 from collections import Counter, defaultdict
 
-from compat._checkpoints import arrays, growing, streams
+from compat._checkpoints import arrays, growing, plain_values, streams
 from compat._checkpoints.arrays import Form
-from compat._checkpoints.keys import Key, after, show, split, without_value
+from compat._checkpoints.keys import Key, after, show, split, without_value, without_wrappers
 from compat._checkpoints.object_tree import ObjectTree, Part, Reached
 from compat._checkpoints.report import Report
 from compat._checkpoints.sources import Source
@@ -35,6 +36,7 @@ class Matching:
             if key not in taken:
                 self._place(key, tree.follow(rest))
         self._move_models_out_of_optimizers()
+        self._follow_ties()
         found = streams.Streams(tree, source, at, self._loose)
         self.derivations = found.settle(self.keys, self.report)
         filled = {leaf for each in self.derivations for leaf in each.stream.leaves}
@@ -51,6 +53,11 @@ class Matching:
                 self._check(leaf)
         if self.report.missing:
             self.report.hint += self._hint(list(values))
+        elif any(_is_plain_data(reached.part) for reached in self._loose.values()):
+            self.report.hint += (
+                "To keep these, give the target the same objects, or `{}` in place of a dict of "
+                "plain data.\n"
+            )
 
     def _choices(self) -> str:
         at, keys = split(self._at)[:-1], list(map(split, self._source.values))
@@ -111,6 +118,18 @@ class Matching:
             for key in keys:
                 self._place(key, self._tree.follow(key[len(prefix) :], home))
 
+    def _follow_ties(self) -> None:
+        """An optimizer lists a tied weight under its first path, which a wrapper can change."""
+        others = _tied_steps(self._tree) if self._loose else {}
+        for key in list(self._loose) if others else ():
+            steps = without_wrappers(after(self._at, key) or ())
+            for start, stop in itertools.combinations(range(len(steps) + 1), 2):
+                for other in others.get(steps[start:stop], ()):
+                    reached = self._tree.follow((*steps[:start], *other, *steps[stop:]))
+                    if key in self._loose and reached.leaf and reached.leaf not in self.keys:
+                        del self._loose[key]
+                        self._place(key, reached._replace(is_renamed=True))
+
     def _homes(self, prefix: Key, keys: list[Key]) -> list[Part]:
         """The modules that have the paths of a stored model's weights. Any of them may be it."""
         weights = [key[len(prefix) :] for key in keys if not streams.is_stream_part(key)]
@@ -130,6 +149,12 @@ class Matching:
             if leaf.obj is not None and (not wanted or wanted.bytes):
                 (self.report.kept if self._cannot_hold(leaf) else self.report.missing).append(name)
             return
+        for value in map(self._source.values.get, self.keys[leaf]):
+            if isinstance(value, plain_values.Member) and value.like(leaf.obj) is None:
+                why = f"the enum member {value.name} in the source. Put one of its enum there"
+                self.report.mismatched[name] = why
+                del self.keys[leaf]
+                return
         if not wanted or _takes_anything(leaf):
             return
         arrays.check_placeable(leaf.obj, name)
@@ -161,6 +186,23 @@ class Matching:
         return ""
 
 
+def _is_plain_data(part: Part) -> bool:
+    return bool(part.holders) and part.is_data and not (part.entry and part.entry.kind.is_node)
+
+
 def _takes_anything(part: Part) -> bool:
     """An array has a type that the saved one must have. A number or a string has none."""
     return not part.type or (part.is_data and part.type.form is Form.NUMBER)
+
+
+def _tied_steps(tree: ObjectTree) -> dict[Key, list[Key]]:
+    """For the paths to each shared object, from where they part, those that can stand for each."""
+    others: dict[Key, list[Key]] = defaultdict(list)
+    for paths in tree.links():
+        link, first = map(without_wrappers, paths)
+        while link and first and link[0] == first[0]:
+            link, first = link[1:], first[1:]
+        if link and first:
+            others[link].append(first)
+            others[first].append(link)
+    return others

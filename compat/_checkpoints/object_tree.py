@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from compat._checkpoints import plain_values
 from compat._checkpoints.arrays import ArrayType
-from compat._checkpoints.keys import VALUE, Key, after, split
+from compat._checkpoints.keys import VALUE, WRAPPER, Key, split
 from compat_engine.adapters import access, flax_adapter, jax_adapter
 from compat_engine.adapters.flax_adapter import nnx
 from compat_engine.changes.write_back import despite_interrupts
@@ -22,8 +22,6 @@ from compat_engine.objects import kinds, layout, statics, walk
 from compat_engine.objects.layout import Context, Entry
 
 _RENAMED = {"rngs": "to_nnx__rngs", "to_nnx__rngs": "rngs"}
-_WRAPPER = ("args", "0")
-"""The steps into a stored transform of a layer. An optimizer's state repeats them."""
 _STATIC_TYPES = statics.TEXT_LIKE | walk.NUMBER_TYPES
 
 
@@ -44,8 +42,8 @@ class Part:
     """None for a leaf."""
     type: ArrayType | None = None
     children: dict[str, "Part"] = dataclasses.field(default_factory=dict)
-    joined_names: list[str] = dataclasses.field(default_factory=list)
-    """Those of its children that have a slash or a dot."""
+    joined_names: dict[Key, str] = dataclasses.field(default_factory=dict)
+    """Those of its children that have a slash or a dot, by their steps."""
     snapshot: Any = None
     """The JSON of a list or the like that is saved whole."""
 
@@ -89,10 +87,10 @@ class Reached(NamedTuple):
 
 
 def is_numbered(value: Any) -> bool:
-    """A container whose length is data too, unlike a dict whose keys are names."""
+    """A container whose length and order are data too, unlike a dict whose keys are names."""
     if type(value) not in plain_values.CONTAINERS:
         return False
-    return not (isinstance(value, dict) and any(isinstance(key, str) for key in value))
+    return not (type(value) in (dict, defaultdict) and any(isinstance(key, str) for key in value))
 
 
 class ObjectTree:
@@ -130,7 +128,7 @@ class ObjectTree:
                 raise self.name_clash(parent.children[part.key[-1]], part)
             parent.children[step := part.key[-1]] = first
             if "/" in step or "." in step:
-                parent.joined_names.append(step)
+                parent.joined_names[split((step,))] = step
         if first is not part:
             first.holders += part.holders
             return []
@@ -205,6 +203,12 @@ class ObjectTree:
                 steps.append(part.entry.step(key))
         return self._name + "".join(reversed(steps))
 
+    def links(self) -> Iterator[tuple[Key, Key]]:
+        """Each further reference to a shared object, with the object's first path."""
+        for part in self.parts:
+            for holder, key in part.holders[1:]:
+                yield (*holder.key, str(key)), part.key
+
     def follow(self, key: Key, start: Part | None = None, *, to_leaf: bool = True) -> Reached:
         """Any path to a shared object leads to it. It ends at a leaf if one fits."""
         stack = [farthest := Reached(start or self.root, key)]
@@ -264,9 +268,18 @@ def _static_fields(value: Any, entry: Entry) -> Iterator[tuple[str, object]]:
         return
     fields = statics.attributes(value)
     for name in sorted(fields.keys() - entry.keys) if fields.keys() >= set(entry.keys) else ():
-        with contextlib.suppress(plain_values.NotPlain):
-            plain_values.encode(fields[name])
+        if _is_storable(fields[name]):
             yield name, fields[name]
+
+
+def _is_storable(value: object) -> bool:
+    try:
+        if statics.is_record(type(value)):
+            return all(map(_is_storable, statics.attributes(value).values()))
+        plain_values.encode_leaf(value, any_shape=True)
+    except (plain_values.NotPlain, RecursionError):
+        return False
+    return True
 
 
 def _next_steps(here: Reached) -> Iterator[Reached]:
@@ -281,16 +294,16 @@ def _next_steps(here: Reached) -> Iterator[Reached]:
         yield Reached(children[rest[0]], rest[1:], is_renamed)
     elif isinstance(part.obj, nnx.bridge.ToNNX) and _RENAMED.get(rest[0]) in children:
         yield Reached(children[_RENAMED[rest[0]]], rest[1:], True)
-    elif rest[:2] == _WRAPPER:
+    elif rest[:2] == WRAPPER:
         yield Reached(part, rest[2:], is_renamed)
     elif (steps := split(rest)) != rest:
         yield Reached(part, steps, is_renamed)
-    elif (args := children.get(_WRAPPER[0])) and list(args.children) == [_WRAPPER[1]]:
-        yield Reached(args.children[_WRAPPER[1]], rest, is_renamed)
+    elif (args := children.get(WRAPPER[0])) and list(args.children) == [WRAPPER[1]]:
+        yield Reached(args.children[WRAPPER[1]], rest, is_renamed)
     else:
-        for name in part.joined_names:
-            if (further := after((name,), rest)) is not None:
-                yield Reached(children[name], further, is_renamed)
+        for length in range(2, len(rest) + 1):
+            if name := part.joined_names.get(rest[:length]):
+                yield Reached(children[name], rest[length:], is_renamed)
 
 
 def _with_children(part: Part, new: dict[Any, Any]) -> tuple[Any, Callable[[], object] | None]:

@@ -1,5 +1,6 @@
 """Text, lists, generators and the like, as JSON. Reading it can make only the types named here."""
 
+import enum
 import pathlib
 import random
 from collections import OrderedDict, defaultdict, deque
@@ -16,6 +17,8 @@ from compat._checkpoints.arrays import ArrayType, Form
 CONTAINERS = frozenset({list, tuple, deque, dict, OrderedDict, defaultdict})
 """Those that can be made from a checkpoint alone."""
 _JSON_TYPES = frozenset({type(None), bool, int, float, str})
+_FACTORIES = {cls.__name__: cls for cls in (list, dict, set, deque, int, float, str)}
+_FACTORY_NAMES = {cls: name for name, cls in _FACTORIES.items()}
 _PATH = type(pathlib.Path())
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
@@ -73,7 +76,12 @@ _GENERATORS: dict[type, _Codec] = {
 }
 _CODECS: dict[type, _Codec] = {
     **{cls: _Codec(cls.__name__, list, cls) for cls in (tuple, set, frozenset)},
-    **{cls: _Codec("dict", _pairs, dict) for cls in (dict, defaultdict)},
+    dict: _Codec("dict", _pairs, dict),
+    defaultdict: _Codec(
+        "defaultdict",
+        lambda table: [_FACTORY_NAMES.get(table.default_factory), _pairs(table)],
+        lambda s: defaultdict(_FACTORIES.get(s[0]), s[1]),
+    ),
     OrderedDict: _Codec("OrderedDict", _pairs, OrderedDict),
     deque: _Codec("deque", lambda items: [list(items), items.maxlen], lambda s: deque(*s)),
     complex: _Codec("complex", lambda z: [z.real, z.imag], lambda s: complex(*s)),
@@ -89,6 +97,16 @@ class InlineArray(NamedTuple):
 
     type: ArrayType
     data: Any
+
+
+class Member:
+    """A member of an enum. Only the target knows the class."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def like(self, other: object) -> enum.Enum | None:
+        return type(other).__members__.get(self.name) if isinstance(other, enum.Enum) else None
 
 
 def is_generator(value: object) -> bool:
@@ -121,6 +139,12 @@ def encode(value: Any, any_shape: bool = False) -> Any:
     raise NotPlain
 
 
+def encode_leaf(value: object, any_shape: bool = False) -> Any:
+    if isinstance(value, enum.Enum) and value.name in type(value).__members__:
+        return {"enum": value.name}
+    return encode(value, any_shape)
+
+
 def decode(encoded: Any, is_inside_leaf: bool = False) -> Any:
     """An array that has a path of its own stays an `InlineArray`, for the target to shape."""
     if type(encoded) is list:
@@ -128,6 +152,8 @@ def decode(encoded: Any, is_inside_leaf: bool = False) -> Any:
     if type(encoded) is not dict:
         return encoded
     ((name, fields),) = encoded.items()
+    if name == "enum":
+        return Member(fields)
     if name == "array":
         array_type = ArrayType.from_json(fields[1:])
         data = np.frombuffer(bytearray.fromhex(fields[0]), array_type.dtype)
@@ -135,7 +161,7 @@ def decode(encoded: Any, is_inside_leaf: bool = False) -> Any:
         if array_type.form is Form.NUMPY_SCALAR:
             return data[()]
         return data if is_inside_leaf else InlineArray(array_type, data)
-    is_container = name in ("tuple", "deque", "dict", "OrderedDict")
+    is_container = name in ("tuple", "deque", "dict", "defaultdict", "OrderedDict")
     return _BUILDERS[name](decode(fields, is_inside_leaf or not is_container))
 
 

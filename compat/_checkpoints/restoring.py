@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -57,9 +58,11 @@ def _require_fit(matching: Matching) -> None:
 
 
 def _are_equal(first: Any, second: Any) -> bool:
-    if arrays.is_array(first) and arrays.is_array(second):
+    if isinstance(first, jax.Array) and isinstance(second, jax.Array):
         return bool(jnp.array_equal(arrays.raw(first), arrays.raw(second), equal_nan=True))
-    encoded = (repr(plain_values.encode(value, any_shape=True)) for value in (first, second))
+    if arrays.is_array(first) and arrays.is_array(second):
+        return bool(np.asarray(first).tobytes() == np.asarray(second).tobytes())
+    encoded = (repr(plain_values.encode_leaf(value, any_shape=True)) for value in (first, second))
     return len(set(encoded)) == 1
 
 
@@ -76,7 +79,10 @@ def _read(source: Source, tree: ObjectTree, matching: Matching) -> dict[Part, An
     read = iter(source.read(r for pair in pairs for r in growing.requests(source, *pair)))
     values = streams.derive(matching.derivations, source)
     for part, keys in matching.keys.items():
-        first, *others = (growing.build(source, key, read) for key in keys)
+        built = (growing.build(source, key, read) for key in keys)
+        first, *others = (
+            x.like(part.obj) if isinstance(x, plain_values.Member) else x for x in built
+        )
         if all(_are_equal(first, other) for other in others):
             values[part] = first
         else:

@@ -76,10 +76,10 @@ def test_a_folder_is_never_replaced(tmp_path, monkeypatch, has_checkpoint):
     monkeypatch.chdir(folder)
     if has_checkpoint:
         compat.save(".", model(1.0))
-        (folder / "notes.txt").write_text("mine")
+        (folder / "_sharding_plan.txt").write_text("mine")
     compat.save(".", model(2.0), overwrite=has_checkpoint)
     assert os.path.samestat(before, os.stat(".")) and folder.stat().st_mode == before.st_mode
-    assert restored(".") == 2 and (folder / "notes.txt").exists() == has_checkpoint
+    assert restored(".") == 2 and (folder / "_sharding_plan.txt").exists() == has_checkpoint
     with ocp.StandardCheckpointer() as checkpointer:
         assert checkpointer.restore(folder)["small"]["w"]["value"].tolist() == [2, 2]
 
@@ -100,7 +100,7 @@ def test_odd_names_work(tmp_path, name):
     assert restored(tmp_path / name / name) == 1
 
 
-@pytest.mark.parametrize("name", ["sweep[lr=0.1]", "back\\slash"])
+@pytest.mark.parametrize("name", ["sweep[lr=0.1]", "back\\slash", "a.__lock"])
 def test_a_path_that_orbax_cannot_write_to_is_refused(saved, name):
     moved = saved.rename(saved.with_name(name))
     for path in (moved, moved / "inner"):

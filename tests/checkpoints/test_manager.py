@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 import threading
@@ -104,6 +105,45 @@ def test_a_failed_save_is_raised_and_costs_no_earlier_step(tmp_path, monkeypatch
     with compat.CheckpointManager(tmp_path, max_to_keep=1) as manager:
         assert manager.save(2, {"n": 2}) and restored(manager) == 2
     assert os.listdir(tmp_path) == ["2"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a signal would end the process")
+def test_ctrl_c_lets_the_step_that_was_begun_finish(tmp_path, monkeypatch, gate):
+    start = ocp.CheckpointManager.save
+
+    def interrupted(*args, **kwargs):
+        time.sleep(0.2)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return start(*args, **kwargs)
+
+    with compat.CheckpointManager(tmp_path) as manager:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(ocp.CheckpointManager, "save", interrupted)
+            manager.save(1, {"n": 1})
+        assert not manager.save(1, {"n": 2})
+        threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            manager.wait_until_finished()
+        gate.set()
+        assert restored(manager) == 1
+
+
+def test_a_forced_step_never_outdates_a_later_one(tmp_path):
+    with compat.CheckpointManager(tmp_path, max_to_keep=1) as manager:
+        manager.save(9, {"n": 9})
+        for step in (5, 9):
+            with pytest.raises(compat.CheckpointError, match="already has step 9"):
+                manager.save(step, {"n": 0}, force=True)
+        assert restored(manager) == 9
+
+
+def test_a_directory_with_other_things_than_steps_is_refused(tmp_path):
+    compat.save(tmp_path / "one", {"n": 1})
+    (tmp_path / "2024").mkdir()
+    (tmp_path / "2024/notes.txt").write_text("mine")
+    for name, message in {"one": "Use `compat.restore`", "": "2024 is no checkpoint"}.items():
+        with pytest.raises(compat.CheckpointError, match=message):
+            compat.CheckpointManager(tmp_path / name, max_to_keep=1)
 
 
 def test_two_jobs_never_write_one_step(tmp_path, gate):

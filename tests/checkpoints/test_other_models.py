@@ -170,3 +170,21 @@ def test_wrapping_a_layer_changes_nothing(tmp_path, was_wrapped, mode):
     compat.restore(tmp_path / "a", target)
     for _ in range(2):
         np.testing.assert_allclose(step(*target), step(*saved), rtol=1e-6)
+
+
+@pytest.mark.parametrize("was_wrapped", [False, True])
+def test_wrapping_a_tied_layer_keeps_the_optimizers_state(tmp_path, was_wrapped, graph_mode):
+    def start(is_wrapped):
+        model = Tied(3.0)
+        model.a = compat.remat(model.a) if is_wrapped else model.a
+        return model, compat.Optimizer(model, ADAM, wrt=nnx.Param)
+
+    def step(model, optimizer):
+        optimizer.update(model, compat.grad(lambda m: m(1.0) ** 2, wrt=nnx.Param)(model))
+        return get(model.b.w)
+
+    saved, target = start(was_wrapped), start(not was_wrapped)
+    step(*saved)
+    compat.save(tmp_path / "a", saved)
+    compat.restore(tmp_path / "a", target)
+    assert step(*target) == step(*saved)

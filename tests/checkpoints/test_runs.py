@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import enum
 import random
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ import compat
 from compat_engine.adapters.flax_adapter import raw_value
 
 Pair = collections.namedtuple("Pair", "left right")
+Phase = enum.IntEnum("Phase", "WARM COLD")
 
 
 @pytest.fixture
@@ -76,6 +78,10 @@ def test_any_data_comes_back_as_it_was(tmp_path_factory, value):
         ([1.0, 2.0], [9.0]),
         ([1.0], [7.0, 8.0, 9.0]),
         ([], [1.0]),
+        (Phase.COLD, Phase.WARM),
+        (collections.OrderedDict(b=1, a=2), collections.OrderedDict(a=0, b=0)),
+        ({"a": collections.defaultdict(list, b=[1])}, {}),
+        ([0.1, 0.2], [jnp.zeros((), "f2")]),
         ((1, 2), ()),
         (None, 1.5),
         (None, [1.5]),
@@ -113,10 +119,13 @@ def test_a_long_list_is_not_an_array_for_each_item(carry, tmp_path):
     ("saved", "start", "message"),
     [
         ([np.ones(2)], [np.ones(2), np.ones(2)], "`x/1` would be lost"),
-        ([Pair(1, 2)], [], "`x/0` is of a class that only your code can make"),
+        ([Pair(1, 2)], [], "`x/0` was renamed, or is of a class that only your code can make"),
         ([1, 2, 3], collections.deque(maxlen=2), "room for only 2"),
         ([Gain(), Gain()], [Gain()], "Not in the target:\n  x/1/w"),
-        (Gain(), None, "Not in the target:\n  x/w"),
+        (Gain(), None, "Not in the target:\n  x/w\nTo keep these, give the target the same"),
+        (Phase.COLD, None, "the enum member COLD"),
+        ([Phase.COLD], [], "only your code can make"),
+        (2**70, jnp.zeros((), int), "out of range for int32"),
         ({"a": 1, "b": "text"}, {"a": 0}, "Not in the target:\n  x/b"),
         ({"a": 1}, {"a": 0, "b": ""}, "Missing from the source:\n  x/b"),
     ],
@@ -157,6 +166,27 @@ def test_the_static_fields_of_a_pytree_dataclass_come_back(carry):
     with pytest.warns(UserWarning, match="keep their values:\n  shard") as caught:
         compat.restore({"w": jnp.ones(2)}, run)
     assert caught[0].filename == __file__
+
+
+def test_a_static_config_comes_back(carry):
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        rate: float
+        phase: Phase
+
+    @flax.struct.dataclass
+    class Run:
+        config: Config = flax.struct.field(pytree_node=False)
+
+    assert carry(Run(Config(0.5, Phase.COLD)), Run(Config(0.1, Phase.WARM))).config == Config(
+        0.5, Phase.COLD
+    )
+
+
+def test_tied_host_arrays_are_compared_in_full_width(carry):
+    shared = Tally(np.zeros(1, "i8"))
+    with refused(shared, match="it is tied"):
+        carry([Tally(np.array([1])), Tally(np.array([1 + 2**32]))], [shared, shared])
 
 
 def test_an_array_in_a_partial_comes_back(carry):
