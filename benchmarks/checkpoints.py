@@ -2,12 +2,13 @@
 
     python benchmarks/checkpoints.py
 
-Each measurement has a process of its own, on Linux, and the peers take turns. The weights are
+On Linux. The peers take turns, and each `save` and `restore` has a process of its own. Weights are
 random, since constant ones compress to nothing. Memory is the growth of the resident set during the
 call, in copies of the model. Both sides start from the model, so Orbax's time includes `nnx.state`.
 """
 
 import argparse
+import functools
 import json
 import re
 import shutil
@@ -39,9 +40,12 @@ def build(megabytes: int) -> nnx.Module:
     return model
 
 
+built = functools.cache(build)
+
+
 @contextmanager
 def save(is_ours: bool, path: Path, megabytes: int) -> Ready:
-    model = build(megabytes)
+    model = built(megabytes)
     shutil.rmtree(path, ignore_errors=True)
 
     def with_orbax() -> None:
@@ -75,7 +79,7 @@ def restore(is_ours: bool, path: Path, megabytes: int) -> Ready:
 
 @contextmanager
 def save_in_background(is_ours: bool, path: Path, megabytes: int) -> Ready:
-    model, path = build(megabytes), path.with_name("steps")
+    model, path = built(megabytes), path.with_name("steps")
     with (compat if is_ours else ocp).CheckpointManager(path) as manager:
         if is_ours:
             yield lambda: manager.save(0, model)
@@ -96,30 +100,31 @@ def resident_megabytes(field: str) -> float:
     return int(size) / 1024
 
 
-def measure(work: str, is_ours: bool, folder: str, megabytes: int) -> tuple[float, float]:
-    figures = []
-    # The first loads the libraries. A call of some milliseconds is repeated, since it is noisy.
-    for size in (1, *[megabytes] * (3 if WORK[work] is save_in_background else 1)):
+def measure(work: str, sides: list[bool], folder: str, megabytes: int) -> list[list[float]]:
+    """The seconds and the copies for each side in turn."""
+
+    def once(is_ours: bool, size: int) -> list[float]:
         with WORK[work](is_ours, Path(folder, f"{is_ours}-{size}"), size) as call:
             Path("/proc/self/clear_refs").write_text("5")  # resets the peak
             before, start = resident_megabytes("VmRSS"), time.perf_counter()
             jax.block_until_ready(call())
-            seconds = time.perf_counter() - start
-            figures.append((seconds, (resident_megabytes("VmHWM") - before) / size))
-    return statistics.median_low(figures[1:])
+            return [time.perf_counter() - start, (resident_megabytes("VmHWM") - before) / size]
+
+    for is_ours in set(sides):  # loads the libraries and starts their threads
+        once(is_ours, 1)
+    return [once(is_ours, megabytes) for is_ours in sides]
 
 
 def compare(work: str, folder: str, megabytes: int, rounds: int) -> str:
+    turns = [number % 4 in (0, 3) for number in range(2 * rounds)]
+    # A call of some milliseconds differs more between processes than between the peers.
+    processes = [3 * turns] if WORK[work] is save_in_background else [[turn] for turn in turns]
     figures: dict[bool, list[list[float]]] = {True: [], False: []}
-    for number in range(rounds):
-        for is_ours in (True, False)[:: -1 if number % 2 else 1]:
-            command = [
-                sys.executable,
-                __file__,
-                "--one",
-                json.dumps([work, is_ours, folder, megabytes]),
-            ]
-            figures[is_ours].append(json.loads(subprocess.check_output(command)))
+    for sides in processes:
+        job = json.dumps([work, sides, folder, megabytes])
+        output = subprocess.check_output([sys.executable, __file__, "--one", job])
+        for is_ours, figure in zip(sides, json.loads(output), strict=True):
+            figures[is_ours].append(figure)
     (ours, our_copies), (theirs, their_copies) = (
         map(statistics.median, zip(*figures[is_ours], strict=True)) for is_ours in (True, False)
     )
@@ -132,7 +137,7 @@ def compare(work: str, folder: str, megabytes: int, rounds: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--megabytes", type=int, default=200, help="of the smaller model")
-    parser.add_argument("--rounds", type=int, default=5, help="each figure is their median")
+    parser.add_argument("--rounds", type=int, default=3, help="each figure is their median")
     parser.add_argument("--one", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.one:

@@ -20,7 +20,7 @@ from compat._graph import flax_graphs
 from compat_engine.errors import CheckpointError
 from compat_engine.objects.layout import listing
 
-_PARTS = 16
+_PARTS = 24
 """About one part in so many is on its way at a time, since it is in memory thrice for a moment."""
 _SMALLEST_PART = 2**22
 _is_committed = getattr(ocp.step, "is_path_finalized", None) or ocp.step.is_checkpoint_finalized

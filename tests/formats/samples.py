@@ -1,8 +1,9 @@
 """What the samples in this folder hold. Each is from the release that brought its classes."""
 
 import dataclasses
+import enum
 import random
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from pathlib import Path
 
 import jax
@@ -69,10 +70,13 @@ def stored_plain_values():
     """What `checkpoint-2.zip` holds beside that."""
     return [
         *("text", b"\xff", None, 2**70, float("inf"), 1j, {3}, frozenset({4}), Path("a")),
-        *((1,), {2: [3]}, OrderedDict(z=1), deque([1], 2)),
+        *((1,), {2: [3]}, OrderedDict(z=1), defaultdict(list, a=[1]), deque([1], 2)),
         *(jnp.array(0.5), np.float16(2), np.array(3), jnp.ones(2, "bfloat16"), np.zeros(0)),
         [jnp.array(0.25), np.float32(1)],
     ]
+
+
+Phase = enum.Enum("Phase", "WARM COLD")
 
 
 def stored_generators():

@@ -11,6 +11,7 @@ from pathlib import Path
 import flax
 import pytest
 from formats.samples import (
+    Phase,
     shim_step,
     step,
     stored_generators,
@@ -71,8 +72,11 @@ def test_a_checkpoint_of_layout_1_opens_and_tells_what_it_never_held(tmp_path, n
 
 def test_a_checkpoint_of_layout_2_opens_whole(tmp_path):
     shutil.unpack_archive(HERE / "checkpoint-2.zip", tmp_path)
-    compat.restore(tmp_path, target := stored_run(0) | {"plain": [], "generators": []})
+    compat.restore(
+        tmp_path, target := stored_run(0) | {"plain": [], "generators": [], "phase": Phase.WARM}
+    )
     check_run(target, step=5)
+    assert target["phase"] is Phase.COLD
     assert repr(target["plain"]) == repr(stored_plain_values())
     assert [g.random() for g in target["generators"]] == [g.random() for g in stored_generators()]
 
