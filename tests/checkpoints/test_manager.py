@@ -108,7 +108,9 @@ def test_a_failed_save_is_raised_and_costs_no_earlier_step(tmp_path, monkeypatch
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="a signal would end the process")
-def test_ctrl_c_lets_the_step_that_was_begun_finish(tmp_path, monkeypatch, gate):
+def test_ctrl_c_lets_the_step_that_was_begun_finish(tmp_path, monkeypatch, gate, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     start = ocp.CheckpointManager.save
 
     def interrupted(*args, **kwargs):
