@@ -242,6 +242,9 @@ def abstract_on(value: Any, sharding: object) -> Any:
     """The `jax.ShapeDtypeStruct` with this sharding, or itself if that names no devices."""
     if not (_is_definite(sharding) and (found := with_devices(sharding))):
         return value
+    mesh = getattr(found, "mesh", None)
+    if (typed := explicit_sharding(value)) and mesh and not _has_axes(mesh, "Auto"):
+        found = jax.sharding.NamedSharding(mesh, typed.spec)  # on explicit axes, the type decides
     return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=found, weak_type=value.weak_type)
 
 
