@@ -9,6 +9,7 @@ os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS", "0")
 
+import jax
 import pytest
 
 pytest.register_assert_rewrite("support")
@@ -56,6 +57,22 @@ def narrow_mode(request):
     """The modes without structure updates."""
     with using(request.param):
         yield request.param
+
+
+@pytest.fixture(scope="session")
+def _all_compilations():
+    events = []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, *_, **__: event.endswith("backend_compile_duration") and events.append(event)
+    )
+    return events
+
+
+@pytest.fixture
+def compilations(_all_compilations):
+    """One item for each program that XLA compiles."""
+    _all_compilations.clear()
+    return _all_compilations
 
 
 @pytest.fixture(autouse=True)

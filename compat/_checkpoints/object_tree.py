@@ -105,7 +105,7 @@ class ObjectTree:
                 "list or dataclass of them."
             )
         self._name, self._is_saved = name, is_saved
-        self.root = Part(node, (), layout.ARGUMENT, [])
+        self.root = Part(node, (), layout.ROOT, [])
         self.parts: list[Part] = []
         """Each comes after its first holder."""
         self._known: dict[int, Part] = {}
@@ -149,7 +149,7 @@ class ObjectTree:
         value, parent, is_data = part.obj, part.parent, part.is_data
         if plain_values.is_generator(value):
             return kinds.LEAF
-        kind = walk.classify(value, layout.ARGUMENT if is_data else part.context)
+        kind = walk.classify(value, layout.ROOT if is_data else part.context)
         if not is_data or type(value) in walk.array_types:
             return None if kind is kinds.SET else kind
         if value is None and parent and _is_param(parent.obj):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 
 from compat._core import guards, observer, surprises
-from compat._core.annotations import AxisAnnotations, is_axis
+from compat._core.annotations import AxisAnnotations
 from compat._core.basis.basis import Basis
 from compat._core.basis.overlap import StoredReads, WrittenReads
 from compat._core.basis.recording import Recording
@@ -23,13 +23,12 @@ from compat._core.callee import Callee, Traces
 from compat._core.function import Function
 from compat._core.history import Trace
 from compat._core.modes import Mode
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import jax_adapter
 from compat_engine.backend import Placement
 from compat_engine.changes.changes import Changes
 from compat_engine.changes.collect import Carried, collect
 from compat_engine.changes.snapshot import Snapshot
 from compat_engine.changes.write_back import write_back
-from compat_engine.objects import kinds
 from compat_engine.objects.layout import Flat, Layout
 from compat_engine.objects.rebuild import rebuild, roots_of
 from compat_engine.prefixes.assignment import Assignment
@@ -125,7 +124,7 @@ class Body:
         snapshot = Snapshot(inner)
         annotations = self.annotations
         stripped = annotations.strip(inner, self.prefixes) if annotations and self.prefixes else []
-        recording = Recording(function, inner, bool(traces), bool(traces) and self.callee.is_exact)
+        recording = Recording(function, inner, bool(traces), False)
         copyings: list[Copying] = []
         container_writes = surprises.container_writes()
         if self.callee.by_value:
@@ -140,7 +139,7 @@ class Body:
                 result.carry_root, result.carry, backend.carry_may_replace_variables()
             )
             result = result.result
-        changes, after = collect(snapshot, result, carried, self._sliced, is_captured)
+        changes, after = collect(snapshot, result, carried, is_captured)
         if self.is_checked:
             guards.check_new_statics(changes)
             if not self.may_return_captured:
@@ -152,7 +151,7 @@ class Body:
             changes, after.objects, *self.result_prefix
         )
         if annotations and prefixes and annotations.add(after, prefixes, len(inner.objects)):
-            changes, after = collect(snapshot, result, carried, self._sliced, is_captured)
+            changes, after = collect(snapshot, result, carried, is_captured)
         notes = observer.active.collected(changes, after, copyings) if observer.active else ()
         recording.finish(after.objects[len(inner.objects) :])
         overlaps: list[StoredReads | WrittenReads] = []
@@ -168,21 +167,6 @@ class Body:
         if traces:
             traces.add(Basis(recording, overlaps))
         return Outcome(changes, prefixes, notes), list(after.leaves)
-
-    @functools.cached_property
-    def _sliced(self) -> list[int]:
-        """The plain containers that hold mapped arrays, and no state."""
-        layout, prefixes = self.layout, self.prefixes
-        if not (prefixes and self.annotations):
-            return []
-        found = []
-        for container in layout.plain_containers(*layout.roots):
-            below = [(layout.entries[i], prefixes.specs[i]) for i in layout.below(container)]
-            if any(e.kind.is_node or flax_adapter.is_state_leaf_class(e.cls) for e, _ in below):
-                continue
-            if any(entry.kind is kinds.LEAF and is_axis(axis) for entry, axis in below):
-                found.append(container)
-        return found
 
     def named(self, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
         """The body, or a function of the same arrays, under the names that JAX's messages use."""
@@ -220,7 +204,7 @@ class Body:
 
     def traced_once(self) -> Callable[..., Output]:
         """The body behind JAX's trace cache: for each set of array types it runs only once."""
-        return jax.jit(self.named(), inline=True)
+        return jax.jit(self.named(), inline=jax_adapter.INLINE)
 
 
 def finish(

@@ -1,7 +1,6 @@
 """The user's function, with the traces made of it and what they rest on."""
 
 import threading
-import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
@@ -75,29 +74,15 @@ class Kept(NamedTuple):
 
 class Callee:
     def __init__(
-        self,
-        function: Function,
-        max_traces: int | None = None,
-        by_value: bool = False,
-        is_exact: bool = False,
-        weak: bool = False,
+        self, function: Function, max_traces: int | None = None, by_value: bool = False
     ) -> None:
-        """With `is_exact`, any change to what a trace read renews it, not only one to a module.
-
-        A weak callee can be cached under its function without keeping that alive.
-        """
-        self.by_value, self.is_exact, self._weak = by_value, is_exact, weak
-        self._function: Any = weakref.ref(function) if weak else function
+        self.function, self.by_value = function, by_value
         self.name: str = getattr(function, "__name__", type(function).__name__)
         self.history = History(self.name, max_traces)
         self._kept = Cache()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Callee, (self.function, self.history.limit, self.by_value)
-
-    @property
-    def function(self) -> Any:
-        return self._function() if self._weak else self._function
 
     def clear(self) -> None:
         self._kept.clear()
@@ -120,20 +105,3 @@ class Callee:
                 observer.active.recaptured(flat, staleness.captured)
         traces = Traces(staleness)
         return self._kept.put(key, Kept(build(traces, *args), traces))
-
-
-_by_functions: dict[Hashable, tuple[Any, list[Any]]] = {}
-
-
-def cached_under(functions: tuple[Any, ...], key: Hashable, make: Callable[[bool], T]) -> T:
-    """One value for as long as all the functions live. `make` is told whether it is cached."""
-    full_key = (key, *map(id, functions))
-    if full_key not in _by_functions:
-        forget = _by_functions.pop
-        try:
-            guards = [weakref.ref(f, lambda _: forget(full_key, None)) for f in functions]
-        except TypeError:
-            return make(False)
-        _by_functions.setdefault(full_key, (make(True), guards))
-    found: T = _by_functions[full_key][0]
-    return found

@@ -7,7 +7,7 @@ from compat._graph import flax_graphs
 from compat._graph.recent import Recent, held_by, is_eager, require
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.objects import kinds, statics
-from compat_engine.objects.layout import ARGUMENT, Flat, Layout
+from compat_engine.objects.layout import ROOT, Flat, Layout
 from compat_engine.objects.paths import state_paths
 from compat_engine.objects.walk import walk
 from compat_engine.plan.picking import picker
@@ -24,7 +24,7 @@ _VALUES = statics.ATOMS | {float}
 
 class _Plan:
     def __init__(self, node: object) -> None:
-        self._planner = Planner(["node"], [ARGUMENT])
+        self._planner = Planner(["node"], [ROOT])
         flat = self._planner.walk([node])
         layout = flat.layout
         require(not any(map(jax_adapter.is_ref, flat.leaves)))

@@ -8,7 +8,7 @@ import jax
 from compat._core.function import Function
 from compat._core.modes import Flags
 from compat._core.public import public
-from compat._transforms._shared.branches import branch
+from compat._transforms._shared.branches import run_one
 from compat._transforms._shared.control import ControlFlow
 from compat._transforms._shared.decorators import refusing_other_keywords
 
@@ -57,5 +57,5 @@ def cond(
         [3.0]
     """
     flow = ControlFlow((true_fun, false_fun), operands, Flags(graph, graph_updates).mode())
-    result: R = flow.run(branch, _select, pred)[0]
+    result: R = run_one(flow, "cond", _select, pred, lambda pred: 0 if pred else 1)
     return result

@@ -12,35 +12,38 @@ from compat._core.public import public
 from compat._transforms._shared.control import ControlFlow, Traced
 from compat._transforms._shared.decorators import refusing_other_keywords
 from compat._transforms._shared.loops import advance, loop_output
+from compat._transforms._shared.replacements import after_loop
 from compat._transforms._shared.write_set import WriteSet
 from compat_engine.adapters import jax_adapter
-from compat_engine.objects.layout import Layout
 
 T = TypeVar("T")
 
 
-def _fori_loop(
-    layout: Layout, functions: list[Traced], static: Any, bounds: Any, leaves: list[Any]
-) -> Output:
-    state, (known, unroll) = WriteSet(layout, leaves, layout.roots[1]), static
-    lower, upper = bounds or (bound for _, bound in known)
-
-    def step(counter: Any, carry: list[Any]) -> list[Any]:
-        return advance(state, functions[0], carry, [counter, *state.leaves_with(carry)[1:]])
-
-    def attempt() -> Any:
-        return jax.lax.fori_loop(lower, upper, step, state.initial(), unroll=unroll)
-
-    return loop_output(layout, state, attempt)
-
-
-def _as_static(bound: Any) -> tuple[type, Any] | None:
-    """A bound that is known now stays so, which makes the loop differentiable."""
+def _known(bound: Any) -> Any:
+    """None for a traced bound. One that is known now stays so, which makes a gradient possible."""
     if isinstance(bound, jax_adapter.Tracer) or np.ndim(bound):
         return None
     is_weak = isinstance(bound, int) or getattr(bound, "weak_type", False)
-    value = np.asarray(bound).item() if is_weak else np.asarray(bound)[()]
-    return type(value), value
+    return np.asarray(bound).item() if is_weak else np.asarray(bound)[()]
+
+
+def _run(flow: ControlFlow, lower: Any, upper: Any, unroll: int | bool | None) -> Output:
+    layout, known = flow.layout, (_known(lower), _known(upper))
+
+    def combine(functions: list[Traced], leaves: list[Any], *traced: Any) -> Output:
+        state, (start, stop) = WriteSet(layout, leaves, layout.roots[1]), traced or known
+
+        def step(counter: Any, carry: list[Any]) -> list[Any]:
+            return advance(state, functions[0], carry, [counter, *state.leaves_with(carry)[1:]])
+
+        def attempt() -> Any:
+            return jax.lax.fori_loop(start, stop, step, state.initial(), unroll=unroll)
+
+        return loop_output(layout, state, attempt)
+
+    is_traced = any(bound is None for bound in known)
+    outcome, values = flow.run("fori_loop", combine, *((lower, upper) if is_traced else ()))
+    return after_loop(outcome, lambda: None if is_traced else int(known[0] < known[1])), values
 
 
 @public
@@ -90,7 +93,5 @@ def fori_loop(
         [7.0]
     """
     flow = ControlFlow((body_fun,), [0, init_val], Flags(graph, graph_updates).mode(), carry=1)
-    known = _as_static(lower), _as_static(upper)
-    static, bounds = (known, ()) if all(known) else (None, (lower, upper))
-    result: T = flow.last_carry(flow.run(_fori_loop, (static, unroll), *bounds)[1])
+    result: T = flow.last_carry(_run(flow, lower, upper, unroll))
     return result

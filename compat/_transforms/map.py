@@ -84,7 +84,7 @@ def map(
     """Run a function on each slice of the leading axis, and stack the results, as `jax.lax.map`.
 
     It takes less memory than `vmap`. Modules are sliced like arrays, and what a slice writes goes
-    back to its place. Each call traces anew, so call it inside `jit` if it is repeated.
+    back to its place.
 
     Args:
         f: A function of one slice, or a callable module, a bound method or a partial. The modules

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from compat._core import boundary, guards
 from compat._core.annotations import is_axis
@@ -12,15 +13,16 @@ from compat._core.boundary import Body, Output, StepResult
 from compat._core.by_value import copied
 from compat._core.function import Function
 from compat._core.modes import Flags
-from compat._core.transformed import Cached, Call
+from compat._core.transformed import Call
 from compat._reexports import Carry
-from compat._transforms._shared import axes
+from compat._transforms._shared import axes, programs
 from compat._transforms._shared.axes import Axes
 from compat._transforms._shared.decorators import SameType, transform
+from compat._transforms._shared.replacements import after_loop
 from compat._transforms._shared.write_set import WriteSet, check_loop_edits
 from compat_engine.adapters import flax_adapter
 from compat_engine.errors import ControlFlowError, PrefixError
-from compat_engine.objects.rebuild import with_states_copied
+from compat_engine.objects.rebuild import with_new_containers, with_states_copied
 from compat_engine.prefixes.assignment import Assignment
 from compat_engine.prefixes.specs import Branch, Prefix, Spec
 from graph_mode import rng_restarts
@@ -67,7 +69,7 @@ def _check_out_axes(prefix: Prefix) -> None:
         raise PrefixError("Cannot broadcast output state. Got None in `out_axes`: give it an axis.")
 
 
-class Scan(axes.OverAxis, Cached[tuple[Function, Assignment]]):
+class Scan(axes.OverAxis):
     _markers = (None, Carry)
 
     def __init__(
@@ -99,8 +101,7 @@ class Scan(axes.OverAxis, Cached[tuple[Function, Assignment]]):
     def _carry_root(self, call: Call) -> int | None:
         return None if self._carry_in is None else call.pattern.positional[max(self._carry_in, 0)]
 
-    def _build(self, call: Call, prefixes: Assignment | None) -> tuple[Function, Assignment]:
-        assert prefixes is not None
+    def _build(self, call: Call, prefixes: Assignment) -> "Loop":
         pattern, layout = call.pattern, call.flat.layout
         root, position = self._carry_root(call), self._carry_out
         guards.require_arrays(layout, layout.leaves, call.flat.leaves)
@@ -122,24 +123,27 @@ class Scan(axes.OverAxis, Cached[tuple[Function, Assignment]]):
             )
 
         body = self._mapped_body(call, prefixes, invoke=invoke, is_loop_step=True)
-        loop = self._loop(body, prefixes, -1 if root is None else layout.roots[root])
-        return jax.jit(body.named(loop), inline=True), prefixes
+        return self._loop(body, prefixes, -1 if root is None else layout.roots[root])
 
     def _loop(self, body: Body, prefixes: Assignment, carry: int) -> "Loop":
         return Loop(body, prefixes, carry, self._options)
 
     def _run(self, call: Call) -> Any:
-        (program, prefixes), _ = self._program(call)
+        self._admit(call)
+        prefixes, length = self._assign(call), self._options["length"]
+        loop = self._build(call, prefixes)
         try:
-            output = program(*call.flat.leaves)
+            outcome, values = programs.run(self._callee.name, loop, *call.flat.leaves)
         except (TypeError, ValueError, IndexError, AssertionError):
-            axes.check_sizes(call.flat, prefixes.of_leaves(), self._options["length"])
+            axes.check_sizes(call.flat, prefixes.of_leaves(), length)
             raise
-        result, objects = boundary.finish(call.flat, *output)
+        sizes = (np.shape(call.flat.objects[index])[axis] for index, axis in loop.mapped.items())
+        outcome = after_loop(outcome, lambda: int(next(sizes, length) != 0))
+        result, objects = boundary.finish(call.flat, outcome, values)
         root, layout = self._carry_root(call), call.flat.layout
         if root is None or self._carry_out is None:
             return result
-        carry = layout.value(layout.roots[root], objects)
+        carry = with_new_containers(layout, layout.roots[root], objects)
         if self._callee.by_value:
             carry = copied(carry)
         return carry if self._carry_out == _SOLE else _replace_at(result, self._carry_out, carry)

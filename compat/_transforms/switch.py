@@ -7,7 +7,7 @@ import jax
 
 from compat._core.modes import Flags
 from compat._core.public import public
-from compat._transforms._shared.branches import branch
+from compat._transforms._shared.branches import run_one
 from compat._transforms._shared.control import ControlFlow
 from compat._transforms._shared.decorators import refusing_other_keywords
 from compat_engine.errors import ArgumentError
@@ -53,5 +53,6 @@ def switch(
     if not (functions := tuple(branches)):
         raise ArgumentError("`switch` needs at least one branch.")
     flow = ControlFlow(functions, operands, Flags(graph, graph_updates).mode())
-    result: R = flow.run(branch, jax.lax.switch, index)[0]
+    last = len(functions) - 1
+    result: R = run_one(flow, "switch", jax.lax.switch, index, lambda i: min(max(int(i), 0), last))
     return result

@@ -22,8 +22,8 @@ from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.changes.changes import Changes
 from compat_engine.errors import ArgumentError, StructureError
 from compat_engine.objects import kinds
-from compat_engine.objects.layout import Layout, listing
-from compat_engine.objects.rebuild import rebuild_below
+from compat_engine.objects.layout import COPIED, Layout, listing
+from compat_engine.objects.rebuild import rebuild_below, roots_of
 from compat_engine.objects.walk import walk
 
 
@@ -141,10 +141,13 @@ class ToJax(Transformed):
 
     def _run(self, call: Call) -> Any:
         self._admit(call)
-        layout, pattern, mode, callee = call.flat.layout, call.pattern, call.mode, self._callee
-        guards.require_arrays(layout, layout.leaves, call.flat.leaves, "Capture it")
-        refs = RefsByValue.among(call.flat.leaves, range(len(layout.leaves)))
-        leaves = refs.read(call.flat.leaves)
+        pattern, mode, callee = call.pattern, call.mode, self._callee
+        # Plain data is state here too: a write to it comes back among the updates.
+        contexts = [context & ~COPIED for context in pattern.planner.contexts]
+        layout, _, leaves, _ = walk(roots_of(call.flat), pattern.planner.names, contexts)
+        guards.require_arrays(layout, layout.leaves, leaves, "Capture it")
+        refs = RefsByValue.among(leaves, range(len(leaves)))
+        leaves = refs.read(leaves)
 
         def make_body(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Body:
             def invoke(function: Function, roots: list[Any]) -> Any:

@@ -11,36 +11,52 @@ from compat._core.public import public
 from compat._transforms._shared.control import ControlFlow, Traced
 from compat._transforms._shared.decorators import refusing_other_keywords
 from compat._transforms._shared.loops import advance, loop_output
+from compat._transforms._shared.replacements import after_loop
 from compat._transforms._shared.write_set import WriteSet
+from compat_engine.adapters import jax_adapter
 from compat_engine.errors import ControlFlowError
 from compat_engine.objects.layout import Layout, listing
 from compat_engine.objects.rebuild import rebuild_below
 
 T = TypeVar("T")
+_Carry = tuple[list[Any], list[Any]]
 
 
-def _while_loop(
-    layout: Layout, functions: list[Traced], _: None, __: Any, leaves: list[Any]
-) -> Output:
-    state, (predicate, body) = WriteSet(layout, leaves, layout.roots[0]), functions
+def _holds(layout: Layout, predicate: Traced, leaves: list[Any]) -> Any:
+    outcome, values = predicate(*leaves)
+    changes = outcome.changes
+    if changes.writes or changes.edits:
+        names = dict.fromkeys(map(layout.name, (*changes.writes, *changes.edits)))
+        raise ControlFlowError(
+            f"The predicate of `while_loop` must not write, but it changed:{listing(names)}"
+            "Move the write into the body, and carry its result to the predicate."
+        )
+    given = dict(zip((*layout.leaves, *changes.outputs), (*leaves, *values), strict=True))
+    return rebuild_below(changes.after, [changes.result], given)[0]
 
-    def test(carry: list[Any]) -> Any:
-        current = state.leaves_with(carry)
-        outcome, values = predicate(*current)
-        changes = outcome.changes
-        if changes.writes or changes.edits:
-            names = dict.fromkeys(map(layout.name, (*changes.writes, *changes.edits)))
-            raise ControlFlowError(
-                f"The predicate of `while_loop` must not write, but it changed:{listing(names)}"
-                "Move the write into the body, and carry its result to the predicate."
-            )
-        given = dict(zip((*layout.leaves, *changes.outputs), (*current, *values), strict=True))
-        return rebuild_below(changes.after, [changes.result], given)[0]
 
-    def step(carry: list[Any]) -> list[Any]:
-        return advance(state, body, carry, state.leaves_with(carry))
+def _run(flow: ControlFlow) -> Output:
+    """Outside a trace, the loop also carries a flag that tells whether it took a step."""
+    layout, flag = flow.layout, [] if jax_adapter.is_tracing() else [False]
 
-    return loop_output(layout, state, lambda: jax.lax.while_loop(test, step, state.initial()))
+    def combine(functions: list[Traced], leaves: list[Any]) -> Output:
+        state, (predicate, body) = WriteSet(layout, leaves, layout.roots[0]), functions
+
+        def test(carry: _Carry) -> Any:
+            return _holds(layout, predicate, state.leaves_with(carry[0]))
+
+        def step(carry: _Carry) -> _Carry:
+            return advance(state, body, carry[0], state.leaves_with(carry[0])), [True] * len(flag)
+
+        def attempt() -> Any:
+            final, has_run = jax.lax.while_loop(test, step, (state.initial(), flag))
+            return [*final, *has_run]
+
+        return loop_output(layout, state, attempt)
+
+    outcome, values = flow.run("while_loop", combine)
+    has_run = values.pop() if flag else None
+    return after_loop(outcome, lambda: None if has_run is None else int(has_run)), values
 
 
 @public
@@ -88,5 +104,5 @@ def while_loop(
     flow = ControlFlow(
         (cond_fun, body_fun), [init_val], Flags(graph, graph_updates).mode(), carry=0
     )
-    result: T = flow.last_carry(flow.run(_while_loop, None)[1])
+    result: T = flow.last_carry(_run(flow))
     return result

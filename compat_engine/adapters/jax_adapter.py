@@ -41,6 +41,9 @@ _opaque_trace_state = _first(
     "jax.extend.core.get_opaque_trace_state", "jax.core.get_opaque_trace_state"
 )
 
+INLINE: Any = getattr(_first("jax.Inline"), "JAX_EARLY", True)
+"""The `inline=` with which a `jit` leaves no equation of its own in a jaxpr."""
+
 ARRAY_CLASSES: tuple[type, ...] = (
     jax.Array,
     Tracer,
@@ -146,6 +149,16 @@ def is_tracing() -> bool:
     if _trace_context and _trace_context.trace is _eager_trace:  # spares a call five frames
         return False
     return not (_is_clean() if _is_clean else trace_level() == _EAGER)
+
+
+def is_staging() -> bool:
+    """Whether operations go into a jaxpr, as under `jit`, and are not run, as under `grad`."""
+    if _trace_context is None:
+        return bool(_first("jax.core.thread_local_state").trace_state.trace_stack.dynamic.level)
+    trace = _trace_context.trace
+    while trace is not None and type(trace).__name__ != "DynamicJaxprTrace":
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
 
 
 def flatten_one_level(value: object) -> tuple[Any, Any] | None:

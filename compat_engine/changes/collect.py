@@ -1,7 +1,7 @@
 """Comparing the objects after a function has run with their layout before."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Set
 from typing import Any, NamedTuple
 
 import jax
@@ -93,14 +93,16 @@ class _Collector:
         slots: list[Any] = []
         for key, value in zip(new.keys, values, strict=True):
             match = _Match()
-            if key in was and self._match(was[key], value, match):
+            if key in was and (
+                self._is_own_copy(was[key], value) or self._match(was[key], value, match)
+            ):
                 self.found.writes.update(match.writes)
                 self.found.renewed.update(match.renewed)
                 slots.append(was[key])
             else:
                 slots.append(None)
         moved = [at for at, slot in enumerate(slots) if slot is None]
-        if moved or not _same_shape(old, new) or old.visible_order() != new.visible_order():
+        if moved or not _same_shape(old, new) or _is_reordered(old, new):
             self.walker.layout.entries[index] = new
             contexts = new.child_contexts()
             for at in moved:
@@ -110,6 +112,10 @@ class _Collector:
             for at, slot in enumerate(slots):  # positions shift when keys come and go
                 if slot >= 0 and self.walker.layout.places[slot].parent == index:
                     self.walker.layout.places[slot] = Place(index, at)
+
+    def _is_own_copy(self, slot: Slot, value: object) -> bool:
+        """Whether plain data is still in its place. What was written into it does not count."""
+        return slot >= 0 and self.before.entries[slot].is_copy and value is self.inner[slot]
 
     def _is_simple_write(self, old: Entry, variable: object) -> bool:
         """A shortcut for the usual case: one array in place of another."""
@@ -140,9 +146,8 @@ class _Collector:
                 return False
             match.renewed[slot] = value
         new, values = walk.describe(value, old.kind, old.context)
-        if not _same_shape(old, new) or (
-            fresh is None and old.visible_order() != new.visible_order()
-        ):
+        keeps_order = fresh is None and not (old.is_copy or old.context & OWNED)
+        if not _same_shape(old, new) or (keeps_order and _is_reordered(old, new)):
             return False
         if fresh is not None and (old.kind is kinds.MODULE or old.cls is flax_adapter.nnx.State):
             fresh = old.kind is not kinds.MODULE
@@ -201,19 +206,23 @@ def _same_shape(old: Entry, new: Entry) -> bool:
     return old.kind.tag(old.aux, old.keys) == new.kind.tag(new.aux, new.keys)
 
 
+def _is_reordered(old: Entry, new: Entry) -> bool:
+    return old.visible_order() != new.visible_order()
+
+
 def collect(
     snapshot: Snapshot,
     result: object,
     carried: Carried | None = None,
-    sliced: Iterable[int] = (),
     is_captured: Callable[[object], bool] = lambda variable: False,
 ) -> tuple[Changes, Flat]:
     """The changes, and the objects of `after` as they are now with the arrays that travel.
 
-    Plain containers are the function's own if they are in the carry, which it hands on in its
-    result, or `sliced`, as a Python loop would make new ones for each step.
+    Plain data is the function's own. So is any plain container in the carry, which it hands on in
+    its result.
     """
-    layout, touched, by_value = snapshot.flat.layout, snapshot.touched(), set(sliced)
+    layout, touched = snapshot.flat.layout, snapshot.touched()
+    by_value = set(layout.copies)
     if carried:
         by_value.update(layout.plain_containers(layout.roots[carried.root]))
     for renew in (True, False):

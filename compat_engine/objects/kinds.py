@@ -130,16 +130,26 @@ class _List(Kind):
         obj.extend(values)
 
 
+def _attributes_or_none(obj: object) -> dict[str, Any] | None:
+    """Those that were set on a container. They are static."""
+    found: dict[str, Any] = statics.copy_containers(vars(obj))
+    return found or None
+
+
 class _Dict(Kind):
     def split(self, obj: Any) -> Parts:
+        if type(obj) is OrderedDict:
+            return _items(_attributes_or_none(obj), obj)
         return _items(obj.default_factory if type(obj) is defaultdict else None, obj)
-
-    def create(self, cls: Any, aux: Any, level: Any) -> Any:
-        return cls() if aux is None else cls(aux)
 
     def fill(self, obj: Any, aux: Any, keys: Sequence[Any], values: Sequence[Any]) -> None:
         obj.clear()
         obj.update(zip(keys, values, strict=True))
+        if type(obj) is defaultdict:
+            obj.default_factory = aux
+        elif type(obj) is OrderedDict:
+            vars(obj).clear()
+            vars(obj).update(statics.copy_containers(aux or {}))
 
 
 class _Set(Kind):
@@ -196,11 +206,14 @@ class _Partial(Kind):
     indirect = dotted = True
 
     def split(self, obj: Any) -> Parts:
-        return None, ("args", "func", "keywords"), (obj.args, obj.func, obj.keywords)
+        children = obj.args, obj.func, obj.keywords
+        return _attributes_or_none(obj), ("args", "func", "keywords"), children
 
     def build(self, cls: Any, aux: Any, keys: Sequence[Any], values: Sequence[Any]) -> Any:
         args, function, keywords = values
-        return cls(function, *args, **keywords)
+        partial = cls(function, *args, **keywords)
+        vars(partial).update(statics.copy_containers(aux or {}))
+        return partial
 
 
 class _NewRef(Kind):

@@ -24,8 +24,11 @@ SHARED = 8
 """Lists and dicts have an identity, so that two references to one stay that way."""
 OWNED = 16
 """Part of a Variable's value, which is replaced as a whole and never edited in place."""
+COPIED = 32
+"""A container that holds no module or Variable is a value, as it is to JAX's transforms."""
 
-ARGUMENT = ARRAYS | NUMBERS | PLAIN
+ROOT = ARRAYS | NUMBERS | PLAIN
+ARGUMENT = ROOT | COPIED
 ATTRIBUTE = ARRAYS | SHARED
 VALUE = ARRAYS | NUMBERS | OWNED
 STATIC = SHARED
@@ -47,6 +50,8 @@ class Entry:
     slots: Sequence[Slot] = ()
     order: tuple[Any, ...] = ()
     ordered_slots: Sequence[Slot] = ()
+    is_copy: bool = False
+    """Plain data that crosses a transform. A write to it is not kept, and `order` is JAX's."""
 
     def skeleton(self) -> Hashable:
         if self.kind is kinds.LEAF:
@@ -57,10 +62,13 @@ class Entry:
     def visible_order(self) -> tuple[Any, ...] | None:
         """Cloning a module sorts its attributes, which must not cost a trace; a mapping's count."""
         is_mapping = self.kind in (kinds.DICT, kinds.MODULE) and issubclass(self.cls, Mapping)
-        # Flax itself sorts the dicts in a Variable's value.
-        return (
-            self.order if is_mapping and (self.kind.is_node or not self.context & OWNED) else None
-        )
+        return self.order if is_mapping else None
+
+    def slots_in(self, obj: Any) -> Sequence[Slot]:
+        """In the order in which the object gives its children."""
+        if self.is_copy and self.kind is kinds.DICT:
+            return list(map(dict(zip(self.keys, self.slots, strict=True)).__getitem__, obj))
+        return self.ordered_slots
 
     def child_contexts(self) -> list[Context]:
         """The context of each child, in the order of `keys`."""
@@ -73,16 +81,16 @@ class Entry:
         if kind is kinds.RECORD:
             context &= SHARED | OWNED
         elif kind is kinds.PYTREE:  # unflatten may copy its children, so they are filled first
-            context &= ~SHARED
+            context &= ~(SHARED | COPIED if flax_adapter.is_state_leaf_class(self.cls) else SHARED)
         elif kind.indirect:
             context = context & OWNED | ARRAYS
         return [context] * len(self.keys)
 
     def aux_values(self) -> Iterable[object]:
-        """The user's objects in a Variable's metadata, or a pytree node's auxiliary data."""
+        """The user's objects in metadata, a container's attributes or a pytree's auxiliary data."""
         if self.kind is kinds.PYTREE:
             return [self.aux.node_data()[1]]
-        return self.aux.values() if self.kind in kinds.VARIABLES else ()
+        return self.aux.values() if type(self.aux) is dict else ()
 
     def has_identity(self) -> bool:
         return has_identity(self.kind, self.context)
@@ -202,6 +210,10 @@ class Layout:
     @functools.cached_property
     def nodes(self) -> list[int]:
         return [index for index, entry in enumerate(self.entries) if entry.kind.is_node]
+
+    @functools.cached_property
+    def copies(self) -> list[int]:
+        return [index for index, entry in enumerate(self.entries) if entry.is_copy]
 
     @functools.cached_property
     def identities(self) -> list[int]:

@@ -108,6 +108,13 @@ def roots_of(flat: Flat) -> list[Any]:
     return [flat.layout.value(slot, flat.objects) for slot in flat.layout.roots]
 
 
+def with_new_containers(layout: Layout, slot: Slot, objects: Sequence[Any]) -> Any:
+    """The value in new plain containers, as a result is. Its modules and Variables stay."""
+    renewed = list(objects)
+    construct(layout, renewed, sorted(layout.plain_containers(slot)))
+    return layout.value(slot, renewed)
+
+
 def with_states_copied(result: object) -> Any:
     """So that control flow hands a `State` on by value, as on the releases where it is a copy."""
     flat = walk([result], ["result"])

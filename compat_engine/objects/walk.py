@@ -1,7 +1,9 @@
 """Taking objects apart into a layout and leaves. It uses no recursion, so depth has no limit."""
 
+import contextlib
 import functools
 import numbers
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,10 +13,11 @@ from compat_engine.adapters import access, flax_adapter, jax_adapter
 from compat_engine.errors import AliasError, UnsupportedError
 from compat_engine.objects import kinds, statics
 from compat_engine.objects.layout import (
-    ARGUMENT,
     ARRAYS,
+    COPIED,
     NUMBERS,
     PLAIN,
+    ROOT,
     Context,
     Entry,
     Flat,
@@ -101,6 +104,14 @@ def set_slots(entry: Entry, slots: Sequence[Slot]) -> None:
         entry.ordered_slots = list(map(slots.__getitem__, sort[1]))
 
 
+def _as_copy(entry: Entry) -> None:
+    entry.is_copy = True
+    if entry.kind is kinds.DICT and entry.cls is not OrderedDict:
+        with contextlib.suppress(TypeError):  # JAX refuses keys that cannot be sorted
+            entry.order = tuple(sorted(entry.keys))
+            entry.ordered_slots = entry.slots_in(entry.order)
+
+
 _Frame = tuple[int, list[Slot], Iterator[tuple[object, Context]]]
 """An entry, the slots that it has so far, and the children that are left."""
 
@@ -137,8 +148,16 @@ class Walker:
             else:
                 stack.pop()
                 self._open.discard(id(self.objects[parent]))
-                set_slots(self.layout.entries[parent], slots)
+                set_slots(entry := self.layout.entries[parent], slots)
+                if entry.context & COPIED and self._is_plain_data(entry):
+                    _as_copy(entry)
         return slot
+
+    def _is_plain_data(self, entry: Entry) -> bool:
+        if entry.kind.is_node or flax_adapter.is_state_leaf_class(entry.cls):
+            return False
+        children = (self.layout.entries[slot] for slot in entry.slots if slot >= 0)
+        return all(child.is_copy or child.kind is kinds.LEAF for child in children)
 
     def _visit(
         self, value: object, context: Context, parent: int, position: int, stack: list[_Frame]
@@ -188,7 +207,7 @@ def walk(
     roots: Sequence[object], names: Sequence[str], contexts: Sequence[Context] | None = None
 ) -> Flat:
     walker = Walker(Layout(), [])
-    for root, name, context in zip(roots, names, contexts or [ARGUMENT] * len(roots), strict=True):
+    for root, name, context in zip(roots, names, contexts or [ROOT] * len(roots), strict=True):
         walker.add_root(root, context, name)
     layout, objects = walker.layout, walker.objects
     access.note_read(objects)

@@ -88,7 +88,7 @@ class _Table:
         elif cls in (list, tuple) or _is_named_tuple(entry, obj):
             self._add(_SEQUENCE, index, obj, None, entry.ordered_slots)
         elif _is_plain(obj):
-            self._add(_DICT, index, obj, entry.order, entry.ordered_slots)
+            self._add(_DICT, index, obj, tuple(obj), entry.slots_in(obj))
             if cls is defaultdict:
                 self._add(_FIELDS, index, obj, ("default_factory",), [self._value()])
         elif kind is kinds.SET:  # compared as a whole, with no copy
@@ -104,7 +104,7 @@ class _Table:
             self._add(_FIELDS, index, obj, (field,), [items := self._register()])
             self._add_items(_DICT, items, getattr(obj, field), _by_key(entry))
         else:
-            self._add(_CALL, index, obj, _peeking(kind), [self._value(), *entry.ordered_slots])
+            self._add(_CALL, index, obj, _peeking(kind), [self._value(), *entry.slots_in(obj)])
 
     def _is_large_table(self, entry: Entry) -> bool:
         """Going through an `OrderedDict` is slow."""

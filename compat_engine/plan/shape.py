@@ -130,15 +130,15 @@ class Shape:
         entries = [flat.layout.entries[index] for index in members]
         sizes, keys = [], list[Any]()
         for index, entry in zip(members, entries, strict=True):
-            start = self._size
+            start, obj = self._size, flat.objects[index]
             if group is _MODULES:
-                names = list(vars(flat.objects[index]))
+                names = list(vars(obj))
                 keys += names
                 self._place_attributes(entry, names)
             else:
-                keys += entry.order if entry.cls is dict and group is not _OTHERS else ()
+                keys += obj if entry.cls is dict and group is not _OTHERS else ()
                 keys += [entry.kind] if group is _OTHERS else ()
-                self._place(entry.ordered_slots)
+                self._place(entry.slots_in(obj))
             sizes.append(self._size - start)
         positions, types = [self._at[index] for index in members], [e.cls for e in entries]
         self.levels.append(_Level(group, picker(positions), types, sizes, keys))

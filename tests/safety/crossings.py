@@ -108,7 +108,9 @@ CROSSINGS = {
     "checkify": checkify,
 }
 LOOPS = ("scan", "scan_carry", "fori_loop", "while_loop")
-CACHED = ("jit", "remat", "pmap", "scan", "cond", "switch", "fori_loop", "while_loop")
+KEPT = ("jit", "remat", "pmap")
+CONTROL_FLOW = ("scan", "cond", "switch", "fori_loop", "while_loop")
+CACHED = (*KEPT, *CONTROL_FLOW)
 PER_DEVICE = ("pmap", "shard_map")
 NARROW, GRAPH = ("tree", "shared"), ("legacy", "shared")
 

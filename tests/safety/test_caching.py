@@ -1,14 +1,16 @@
 """A cached trace is used when it fits, and only then."""
 
+import collections
 import dataclasses
 import enum
+import functools
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from safety.crossings import CACHED, GRAPH, ONE, PER_DEVICE, across
-from support import Box, Gain, Meter, Tied, close, get, put
+from safety.crossings import CACHED, GRAPH, KEPT, ONE, PER_DEVICE, across
+from support import Box, Gain, Meter, Tied, close, data, get, put
 
 import compat
 
@@ -75,8 +77,7 @@ def test_new_alias_is_seen(wrap):
     close(wrapped(model, ONE), 5 * 5 * ONE)
 
 
-# JAX's `shard_map` has no cache.
-@across(*CACHED)
+@across(*KEPT)
 def test_fresh_objects_of_the_same_structure_do_not_trace_again(wrap):
     traces = []
 
@@ -122,3 +123,42 @@ def test_changed_variable_type_is_seen(mode):
     f = compat.jit(lambda m: isinstance(m.w, nnx.Param))
     assert f(Box(w=nnx.Param(ONE)))
     assert not f(Box(w=nnx.BatchStat(ONE)))
+
+
+def with_scale(holder):
+    holder.scale = 3.0
+    return holder
+
+
+HOLDERS = {
+    "OrderedDict": lambda: with_scale(collections.OrderedDict(a=1.0)),
+    "partial": lambda: with_scale(functools.partial(Gain())),
+}
+
+
+@across("jit", "grad", "cond")
+@pytest.mark.parametrize("make", HOLDERS.values(), ids=HOLDERS)
+def test_the_attributes_of_a_container_cross_and_are_watched(wrap, make):
+    model, wrapped = Box(options=make()), wrap(lambda m, x: x * m.options.scale)
+    for model.options.scale in (3.0, 3.0, 3.0, 4.0):
+        close(wrapped(model, ONE), model.options.scale * ONE)
+    assert compat.clone(model).options.scale == 4
+
+
+def test_a_write_keeps_the_attributes_of_an_ordered_dict():
+    def f(m):
+        m.table["a"] += 1
+        m.table.note = m.table.scale + 1
+
+    model = Box(table=data(with_scale(collections.OrderedDict(a=jnp.ones(())))))
+    compat.jit(f)(model)
+    assert (model.table["a"], vars(model.table)) == (2, {"scale": 3, "note": 4})
+
+
+def test_a_dict_in_a_variable_has_its_own_order(mode):
+    def f(v):
+        return jnp.stack(list(get(v).values()))
+
+    jitted = compat.jit(f)
+    for items in ({"b": 1.0, "a": 2.0}, {"a": 2.0, "b": 1.0}):
+        close(jitted(nnx.Variable(items)), f(nnx.Variable(items)))

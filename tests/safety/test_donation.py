@@ -43,12 +43,13 @@ def test_two_written_variables_may_start_from_the_same_memory():
 
 
 @pytest.mark.filterwarnings("ignore::compat.ContainerWarning")
+@pytest.mark.filterwarnings("ignore::compat.ContainerWarning")
 def test_a_dict_that_is_passed_twice_is_refused_first():
     @compat.jit(donate_argnums=0)
     def f(model, first, second):
         first["x"] = model(first["x"])
 
-    model, batch = Meter(), {"x": jnp.ones(2)}
+    model, batch = Meter(), {"x": jnp.ones(2), "layer": Meter()}
     f(model, batch, dict(batch))
     with refused(model, batch, error=compat.AliasError):
         f(model, batch, batch)

@@ -41,6 +41,55 @@ def test_elsewhere_the_narrow_modes_ask_for_a_write(wrap):
         wrap(count_anew)(model, ONE)
 
 
+def anew(m):
+    m.calls = Tally(get(m.calls) + 1)
+    return m
+
+
+def renew(m):
+    anew(m)
+
+
+WHOLE = {"in_axes": compat.Carry, "out_axes": compat.Carry}
+# Each runs `anew` on the model `n` times, which is 0 or 1.
+PERHAPS = {
+    "cond": lambda n, m: compat.cond(n > 0, renew, lambda m: None, m),
+    "switch": lambda n, m: compat.switch(9 * n - 3, [lambda m: None, renew], m),
+    "fori_loop": lambda n, m: compat.fori_loop(0, n, lambda _, m: anew(m), m),
+    "while_loop": lambda n, m: compat.while_loop(lambda m: get(m.calls) < n, anew, m),
+    "scan": lambda n, m: compat.scan(anew, length=n, **WHOLE)(m),
+}
+
+
+@pytest.mark.parametrize("runs", [0, 1])
+@pytest.mark.parametrize("name", PERHAPS)
+def test_only_code_that_ran_replaces_a_variable(name, runs):
+    model = Meter()
+    old = model.calls
+    PERHAPS[name](runs, model)
+    assert (model.calls is not old, get(model.calls), get(old)) == (runs, runs, 0)
+
+
+@pytest.mark.parametrize("name", sorted(set(PERHAPS) - {"scan"}))
+def test_a_replacement_is_refused_where_a_traced_value_decides_it(name):
+    model = Meter()
+    with refused(model, error=compat.ControlFlowError, match=r"(?s)m\.calls.*Write its value"):
+        compat.jit(lambda n, m: PERHAPS[name](n, m) and None)(0, model)
+
+
+def test_under_jit_a_certain_replacement_or_a_write_works():
+    def write(m):
+        m.calls[...] += 1
+
+    def f(flag, m):
+        compat.cond(flag, renew, renew, m)
+        compat.fori_loop(0, 2, lambda _, m: anew(m), m)
+        compat.cond(flag, write, lambda m: None, m)
+
+    compat.jit(f)(True, model := Meter())
+    assert get(model.calls) == 4
+
+
 OUTSIDE = Tally(jnp.array(7))
 
 
@@ -94,3 +143,15 @@ def test_the_linen_bridge_keeps_its_statistics(wrap):
         *(jax.tree.leaves(nnx.state(m, nnx.BatchStat)) for m in (model, twin)), strict=True
     ):
         close(*pair)
+
+
+def test_the_linen_bridge_works_in_one_branch_under_jit(mode):
+    rows = jnp.arange(6.0).reshape(2, 3)
+    model, twin = (nnx.bridge.ToNNX(LinenNorm(), rngs=nnx.Rngs(0)).lazy_init(rows) for _ in "ab")
+
+    def observe(m):
+        m(rows, mutable=["batch_stats"])
+
+    step = compat.jit(lambda flag, m: compat.cond(flag, observe, lambda m: None, m))
+    step(True, model), step(False, model), observe(twin)
+    jax.tree.map(close, *(jax.tree.leaves(nnx.state(m, nnx.BatchStat)) for m in (model, twin)))

@@ -108,7 +108,7 @@ def test_each_way_of_reading_is_watched(read, edit):
     close(f(ONE), read(model, ONE))
 
 
-@across("jit", "cond", "scan")
+@across("jit", "remat")
 @pytest.mark.parametrize("find", ["nets['teacher']", "nets[name]", "[*nets.values()][1]"])
 def test_training_a_sibling_costs_no_trace(wrap, find):
     nets, runs = {"student": Gain(np.float32(1)), "teacher": Gain(3.0)}, []

@@ -59,7 +59,7 @@ def scaled(m, x):
 
 
 @configs
-@across("jit", "cond")
+@across("jit", "remat")
 def test_a_config_is_compared_by_content(wrap, make):
     runs = []
     f = wrap(lambda m, x: runs.append(1) or scaled(m, x))

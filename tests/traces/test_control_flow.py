@@ -1,16 +1,12 @@
-"""Flax traces branches and loop bodies at each call, so ours must see all that it would."""
+"""Branches and loop bodies run at each call, and so see every change."""
 
 import collections
 import dataclasses
 import functools
-import gc
 import itertools
-import pathlib
 import random
 import sys
-import threading
 import types
-import typing
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +14,12 @@ import numpy as np
 import pytest
 from absl import flags
 from flax import nnx
-from safety.crossings import CROSSINGS, ONE
+from safety.crossings import CONTROL_FLOW, CROSSINGS, ONE
 from support import Gain, close, get
 
 import compat
 
-FLOWS = {name: CROSSINGS[name] for name in ("cond", "switch", "fori_loop", "while_loop")}
+FLOWS = {name: CROSSINGS[name] for name in CONTROL_FLOW}
 FLOWS["in a new jit"] = lambda f: lambda m, x: compat.jit(CROSSINGS["cond"](f))(m, x)
 
 PROGRAM = """
@@ -33,17 +29,16 @@ class Config:
     sizes: tuple = (1,)
 class Settings:
     shift = 0.0
-    def __init__(self): self.rate, self.unread = 1.0, 0
+    def __init__(self): self.rate = 1.0
 class Model(Gain):
     power = 1
     def __call__(self, x): return super().__call__(x) ** self.power * SCALE
 config, settings, SCALE, table = Config(), Settings(), 1.0, np.ones(2, np.float32)
-params, options, model, unread = {"w": jnp.array(1.0)}, {"k": 1}, Model(), 0
+params, options, model = {"w": jnp.array(1.0)}, {"k": 1}, Model()
 def helper(x, extra=0.0): return x + 1 + extra
 def use(settings): return settings.rate + settings.shift
 def f(m, x):
     import library
-    runs.append(1)
     y = helper(m(x)) * config.gain * params["w"] + table.sum() + use(settings) + library.GAIN
     return y + sum(options.values()) + len(config.sizes) + abs(x)
 """
@@ -66,13 +61,6 @@ EDITS = [
     "def abs(x): return -x",
     "sys.modules['library'].GAIN = 5.0",
 ]
-HARMLESS = [
-    "unread = 1",
-    "settings.unread = 1",
-    "SCALE = float('1.0')",
-    "params = dict(params)",
-    "model = Model(5.0)",
-]
 
 
 @pytest.fixture
@@ -80,19 +68,12 @@ def names(monkeypatch):
     monkeypatch.setitem(sys.modules, "library", types.ModuleType("library"))
     sys.modules["library"].GAIN = 1.0
     names = {"dataclasses": dataclasses, "np": np, "jnp": jnp, "Gain": Gain, "sys": sys}
-    names |= {"runs": [], "__name__": __name__}
+    names |= {"__name__": __name__}
     exec(PROGRAM, names)
     return names
 
 
-def cases(edits):
-    """Each edit under one of the flows in turn, and under the others among the slow tests."""
-    for (at, edit), (turn, flow) in itertools.product(enumerate(edits), enumerate(FLOWS)):
-        marks = () if at % len(FLOWS) == turn else pytest.mark.slow
-        yield pytest.param(FLOWS[flow], edit, marks=marks, id=f"{flow}: {edit}")
-
-
-@pytest.mark.parametrize(("wrap", "edit"), list(cases(EDITS)))
+@pytest.mark.parametrize(("edit", "wrap"), list(zip(EDITS, itertools.cycle(FLOWS.values()))))
 def test_an_edit_is_seen(names, wrap, edit):
     wrapped = wrap(names["f"])
     before = wrapped(names["model"], ONE)
@@ -100,16 +81,6 @@ def test_an_edit_is_seen(names, wrap, edit):
     after = names["f"](names["model"], ONE)
     assert after != before
     close(wrapped(names["model"], ONE), after)
-
-
-@pytest.mark.parametrize(("wrap", "edit"), list(cases(HARMLESS)))
-def test_an_unchanged_function_is_not_traced_again(names, wrap, edit):
-    wrapped = wrap(names["f"])
-    wrapped(names["model"], ONE)
-    exec(edit, names)
-    got = wrapped(names["model"], ONE)
-    assert len(names["runs"]) == 1
-    close(got, names["f"](names["model"], ONE))
 
 
 def counting():
@@ -152,37 +123,6 @@ def test_the_hidden_state_of_numpys_random_functions_is_seen():
         close(compat.fori_loop(0, 1, body, ONE), ONE + np.random.RandomState(seed).rand())
 
 
-def test_counting_the_traces_does_not_cause_them():
-    calls, counts, stats = 0, {"calls": 0}, types.SimpleNamespace(calls=0)
-
-    def branch(x):
-        nonlocal calls
-        calls += 1
-        counts["calls"] += 1
-        stats.calls += 1
-        return x
-
-    for _ in range(3):
-        compat.cond(True, branch, jnp.negative, ONE)
-    assert (calls, counts["calls"], stats.calls) == (1, 1, 1)
-
-
-def test_flaxs_layers_and_jaxs_transforms_are_trusted():
-    rngs, runs = nnx.Rngs(0), []
-    layers = [nnx.Linear(2, 2, rngs=rngs), nnx.LayerNorm(2, rngs=rngs), nnx.gelu]
-    attention = nnx.MultiHeadAttention(1, 2, decode=False, rngs=rngs)
-    model, double = nnx.Sequential(*layers), jax.jit(jax.vmap(lambda x: 2 * x))
-    graphdef, state = compat.split(Gain())
-
-    def branch(m, x):
-        runs.append(1)
-        return compat.merge(graphdef, state)(double(attention(m(x))))
-
-    for _ in range(3):
-        compat.cond(True, branch, branch, model, jnp.ones((3, 2)))
-    assert len(runs) == 1
-
-
 def test_a_patched_layer_of_flaxs_is_seen(monkeypatch):
     def branch(m, x):
         return m(x)
@@ -201,28 +141,6 @@ def test_jit_keeps_other_values_as_jax_does():
     assert ours(ONE) == plain(ONE) == ONE
 
 
-def test_the_usual_configs_cost_no_trace():
-    class Sizes(typing.NamedTuple):
-        width: int = 2
-
-    @dataclasses.dataclass
-    class Config:
-        sizes: Sizes
-        folder: pathlib.Path
-        lock: object
-        step: int = 0
-
-    config, runs = Config(Sizes(), pathlib.Path("out"), threading.Lock()), []
-
-    def body(_, x):
-        runs.append(1)
-        return (lambda config: x * config.sizes.width + len(config.folder.name))(config)
-
-    for config.step in range(3):
-        close(compat.fori_loop(0, 1, body, ONE), 2 * ONE + 3)
-    assert len(runs) == 1
-
-
 def test_flags_order_and_format_fields_are_seen():
     values, order = flags.FlagValues(), collections.OrderedDict(a=1.0, b=2.0)
     flags.DEFINE_float("gain", 1.0, "", flag_values=values)
@@ -237,23 +155,3 @@ def test_flags_order_and_format_fields_are_seen():
         close(compat.cond(True, branch, branch, ONE), ONE)
         edit()
         close(compat.cond(True, branch, branch, ONE), 2 * ONE)
-
-
-def test_the_garbage_collectors_callbacks_are_no_part_of_the_function():
-    phases, runs = [], []
-
-    def on_collection(phase, details):
-        phases.insert(len(phases), phase)
-
-    def branch(x):
-        runs.append(1)
-        gc.collect(0)
-        return x
-
-    gc.callbacks.append(on_collection)
-    try:
-        for _ in range(3):
-            compat.cond(True, branch, branch, ONE)
-    finally:
-        gc.callbacks.remove(on_collection)
-    assert phases and len(runs) == 1

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
-from safety.crossings import CACHED, ONE, across
+from safety.crossings import KEPT, ONE, across
 from support import Box, Gain, X, get, put
 
 import compat
@@ -67,7 +67,7 @@ def test_the_reason_is_against_the_closest_trace(reasons):
 
 
 @pytest.mark.filterwarnings("ignore::compat.CaptureWarning")
-@across(*CACHED)
+@across(*KEPT)
 def test_a_captured_change_is_named(wrap, reasons):
     teacher = Gain()
     f = wrap(lambda m, x: teacher(x))

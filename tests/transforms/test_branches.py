@@ -36,7 +36,7 @@ def test_switch_clamps_its_index_and_traces_each_branch_once(mode):
         chosen = (count, read, reset)[min(max(index, 0), 2)]
         close(compat.switch(index, branches, model, X), chosen(twin, X))
         assert contents(model) == contents(twin)
-    assert len(traces) == 3
+        assert [traces.pop() for _ in branches] and not traces
 
 
 def test_batched_predicate(mode):

@@ -1,5 +1,8 @@
-"""`with_jax_containers`, against what plain JAX does with lists and dicts."""
+"""Plain data and `with_jax_containers`, against what JAX does with lists and dicts."""
 
+import collections
+import dataclasses
+import functools
 import pickle
 
 import cloudpickle
@@ -9,7 +12,8 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax.sharding import PartitionSpec as P
-from support import Meter, X, close, contents, line_mesh, refused
+from safety.crossings import ONE, across
+from support import Meter, X, close, contents, get, line_mesh, refused
 
 import compat
 
@@ -43,13 +47,13 @@ def stacked(transformed):
 
 def fori_loop(f):
     def body(_, carry):
-        return carry[0], carry[1], f(*carry[:2])
+        return carry[0], jax.tree.map(jnp.copy, carry[1]), f(*carry[:2])
 
     return lambda m, b: compat.fori_loop(0, 1, body, (m, b, {"a": 0.0, "z": 0.0}))[2]
 
 
 TRANSFORMS = {
-    "none": lambda f: f,
+    "none": by_value,
     "jit": compat.jit,
     "remat": compat.remat,
     "vmap": lambda f: stacked(compat.vmap(f, in_axes=None, axis_size=1)),
@@ -65,10 +69,14 @@ TRANSFORMS = {
 }
 
 
+both_ways = pytest.mark.parametrize("passing", [lambda f: f, by_value], ids=["plain", "wrapped"])
+
+
+@both_ways
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
-def test_containers_cross_as_in_jax_and_modules_as_in_python(transform):
+def test_containers_cross_as_in_jax_and_modules_as_in_python(transform, passing):
     meter, eager, batch = Meter(), Meter(), make_batch()
-    function = transform(by_value(step))
+    function = transform(passing(step))
     for _ in range(2):
         result = function(meter, batch)
         expected = jax.tree.map(np.asarray, step(eager, jax.tree.map(jnp.array, make_batch())))
@@ -79,8 +87,9 @@ def test_containers_cross_as_in_jax_and_modules_as_in_python(transform):
     same(batch, make_batch())
 
 
-def test_a_forward_rule_gets_copies_too():
-    batch, function = make_batch(), custom_vjp(by_value(step))
+@both_ways
+def test_a_forward_rule_gets_copies_too(passing):
+    batch, function = make_batch(), custom_vjp(passing(step))
     compat.grad(lambda m: function(m, batch)["z"], wrt=nnx.Param)(Meter())
     same(batch, make_batch())
 
@@ -98,9 +107,10 @@ def test_a_forward_rule_gets_copies_too():
     ],
     ids=["fori_loop", "while_loop", "scan"],
 )
-def test_a_loop_sees_and_returns_its_carry_sorted(loop):
+@both_ways
+def test_a_loop_sees_and_returns_its_carry_sorted(loop, passing):
     start = {"b": 1.0, "a": 5.0}
-    got, want = loop(compat, by_value, start), loop(jax.lax, lambda f: f, start)
+    got, want = loop(compat, passing, start), loop(jax.lax, lambda f: f, start)
     same(got, want)
     assert list(got) == list(want)
 
@@ -108,6 +118,68 @@ def test_a_loop_sees_and_returns_its_carry_sorted(loop):
 def mix(carry):
     first, second = carry.values()
     return {"b": first - second, "a": 2 * first}
+
+
+def test_a_carry_that_no_step_writes_comes_back_as_a_sorted_copy():
+    meter, start = Meter(), {"b": X, "a": X}
+    carry = compat.fori_loop(0, 2, lambda _, carry: carry, (meter, start))
+    assert carry[0] is meter and list(carry[1]) == ["a", "b"] and list(start) == ["b", "a"]
+
+
+ORDERS = {
+    "dict": dict,
+    "defaultdict": lambda items: collections.defaultdict(list, items),
+    "OrderedDict": collections.OrderedDict,
+    "tuple keys": lambda items: {(key,): value for key, value in items},
+}
+
+
+@pytest.mark.parametrize("make", ORDERS.values(), ids=ORDERS)
+def test_keys_have_the_order_and_cost_the_traces_that_they_do_in_jax(make, mode):
+    def run(jit):
+        traces, items = [], [(10, 1.0), (9, 2.0), (-1, 3.0)]
+        f = jit(lambda batch: traces.append(1) or (jnp.stack(list(batch.values())), batch))
+        results = [f(make(order)) for order in (items, items[::-1]) * 2]
+        return len(traces), [(stack.tolist(), type(d), list(d)) for stack, d in results]
+
+    assert run(compat.jit) == run(jax.jit)
+
+
+def test_the_gradient_of_a_dict_is_sorted():
+    def loss(params):
+        return params["w"] * params["b"] ** 2
+
+    got, want = (grad(loss)({"w": 2.0, "b": 3.0}) for grad in (compat.grad, jax.grad))
+    assert list(got.items()) == list(want.items())
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["x"], meta_fields=[])
+@dataclasses.dataclass
+class Batch:
+    x: object
+
+
+def test_a_pytree_class_is_a_value(mode):
+    batch = Batch(X)
+    compat.jit(lambda batch: setattr(batch, "x", batch.x / 255))(batch)
+    assert batch.x is X
+
+
+@pytest.mark.filterwarnings("ignore::compat.ContainerWarning")
+@across("jit", "grad", "cond", "scan")
+def test_beside_a_module_a_write_is_kept_but_not_one_to_the_data_within(wrap):
+    def f(parts, x):
+        parts["batch"]["x"] = parts["batch"]["x"] / 2
+        parts["total"] = parts["total"] + parts["meter"](parts["batch"]["x"])
+        return x
+
+    batch = {"x": ONE}
+    parts, wrapped = {"meter": Meter(), "batch": batch, "total": 0 * ONE}, wrap(f)
+    for _ in range(2):
+        wrapped(parts, ONE)
+    assert parts["batch"] is batch and batch["x"] is ONE
+    close(parts["total"], 2 * ONE)
+    assert get(parts["meter"].calls) == 2
 
 
 class Trainer(Meter):
@@ -125,20 +197,16 @@ def test_methods_keep_writing_to_their_module():
     assert contents(trainer) == contents(eager)
 
 
-@pytest.mark.filterwarnings("ignore::compat.ContainerWarning")
-def test_a_new_wrapper_costs_a_branch_no_trace_and_shares_none_with_the_plain_function():
-    traces = []
+def test_a_container_that_holds_a_module_is_copied_too():
+    def take(parts):
+        return parts.pop("meter")(parts.pop("x")), next(iter(parts)) == "a"
 
-    def branch(batch):
-        traces.append(None)
-        return batch.pop("x")
-
-    batch = {"x": X}
-    for _ in range(3):
-        compat.cond(True, by_value(branch), by_value(branch), batch)
-    assert len(traces) == 1 and list(batch) == ["x"]
-    compat.cond(True, branch, branch, batch)
-    assert batch == {}
+    parts = {"x": X, "meter": Meter(), "z": 1, "a": 2}
+    for function in (compat.jit, lambda f: lambda parts: compat.cond(True, f, f, parts)):
+        y, is_sorted = function(by_value(take))(parts)
+        close(y, 2 * X)
+        assert is_sorted and list(parts) == ["x", "meter", "z", "a"]
+    assert get(parts["meter"].calls) == 2
 
 
 def test_it_survives_pickling():

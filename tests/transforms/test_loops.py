@@ -80,24 +80,21 @@ def test_python_scalar_carry_is_promoted_as_in_jax(mode, loop):
     close(loop(0, 3, body, 0), jax.lax.fori_loop(0, 3, body, 0))
 
 
-def test_traces_as_often_as_jax(mode):
-    def traces(lax, state):
-        log = []
+def test_each_function_runs_once_in_a_call(mode):
+    log = []
 
-        def test(carry):
-            log.append("test")
-            return carry[1] < 3
+    def test(carry):
+        log.append("test")
+        return carry[1] < 3
 
-        def body(*args):
-            log.append("body")
-            return args[-1][0], args[-1][1] + 1
+    def body(*args):
+        log.append("body")
+        args[-1][0](1.0)
+        return args[-1][0], args[-1][1] + 1
 
-        for _ in range(3):
-            lax.while_loop(test, body, (state, np.int32(0)))
-            lax.fori_loop(0, 3, body, (state, np.int32(0)))
-        return len(log)
-
-    assert traces(compat, Gain()) <= traces(jax.lax, X)
+    compat.while_loop(test, body, (Meter(), np.int32(0)))
+    compat.fori_loop(0, 3, body, (Meter(), np.int32(0)))
+    assert log == ["test", "body", "body"]
 
 
 def test_unrolled_loop_is_differentiable(mode):

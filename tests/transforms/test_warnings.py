@@ -18,24 +18,24 @@ def said(category, action):
 
 WRAPPERS = {
     "jit": compat.jit,
-    "grad": compat.grad,
-    "nested": lambda f: compat.jit(compat.grad(compat.remat(f))),
+    "grad": lambda f: compat.grad(f, wrt=nnx.Param),
+    "nested": lambda f: compat.jit(compat.grad(compat.remat(f), wrt=nnx.Param)),
     "cond": lambda f: lambda batch: compat.cond(True, f, f, batch),
 }
 
 
 @pytest.mark.parametrize("name", WRAPPERS)
-def test_a_write_to_a_plain_container_is_told_once(name):
+def test_a_write_to_a_container_of_modules_is_told_once(name):
     def step(batch):
         batch["x"] = batch["x"] / 255
         return batch["x"].sum()
 
     step.__code__ = step.__code__.replace(co_name=name)  # another function for each case
     wrapped = WRAPPERS[name](step)
-    (warning,) = said(compat.ContainerWarning, lambda x: wrapped({"x": x}))
+    (warning,) = said(compat.ContainerWarning, lambda x: wrapped({"x": x, "model": Gain()}))
     assert "`batch`" in str(warning.message) and warning.filename == __file__
     quiet = WRAPPERS[name](compat.with_jax_containers(lambda batch: step(batch)))
-    assert not said(compat.ContainerWarning, lambda x: quiet({"x": x}))
+    assert not said(compat.ContainerWarning, lambda x: quiet({"x": x, "model": Gain()}))
 
 
 def test_other_writes_are_not():
@@ -46,13 +46,14 @@ def test_other_writes_are_not():
     def run(x):
         compat.fori_loop(0, 2, body, {"x": x, "model": Meter()})
         compat.jit(lambda batch: {**batch, "x": batch["model"](1)})({"x": x, "model": Meter()})
+        compat.jit(lambda model, batch: batch.clear())(Meter(), {"x": x})
 
     assert not said(compat.ContainerWarning, run)
 
 
 @pytest.mark.filterwarnings("error::compat.ContainerWarning")
 def test_as_an_error_it_comes_before_the_write():
-    batch = {"x": jnp.ones(1)}
+    batch = {"x": jnp.ones(1), "model": Gain()}
     with refused(batch, error=compat.ContainerWarning):
         compat.jit(lambda batch: batch.update(x=batch["x"] * 3))(batch)
 

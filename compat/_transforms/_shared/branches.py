@@ -1,17 +1,19 @@
 """What `cond` and `switch` share: every branch gives what any of them writes."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
-from compat._core.boundary import Outcome, Output
+from compat._core.boundary import Outcome, Output, finish
 from compat._core.function import Function
-from compat._transforms._shared.control import Traced
+from compat._transforms._shared.control import ControlFlow, Traced
+from compat._transforms._shared.replacements import after_one_of, if_known
 from compat._transforms._shared.write_set import WriteSet
 from compat_engine.changes.changes import Changes
 from compat_engine.errors import ControlFlowError
 from compat_engine.objects.differences import first_difference
-from compat_engine.objects.layout import Layout, listing
+from compat_engine.objects.layout import listing
 
 Select = Callable[[Any, list[Function]], Any]
 """JAX's function that picks a branch, by the traced value."""
@@ -31,29 +33,40 @@ def _disagreement(first: Changes, second: Changes) -> ControlFlowError:
     )
 
 
-def branch(
-    layout: Layout, functions: list[Traced], select: Select, dynamic: Any, leaves: list[Any]
-) -> Output:
-    state = WriteSet(layout, leaves)
+def run_one(
+    flow: ControlFlow, name: str, select: Select, chooser: Any, choice: Callable[[Any], int]
+) -> Any:
+    """`choice` gives the number of the branch, from a `chooser` that is not traced."""
+    outcomes: dict[int, Outcome] = {}
 
-    def as_branch(function: Traced) -> Callable[[], Any]:
-        def run() -> tuple[list[Any], list[Any]]:
-            written, outputs = state.step(function, leaves)
-            first, changes = state.outcomes[0].changes, state.outcomes[-1].changes
-            if changes is not first and changes.shape() != first.shape():
-                raise _disagreement(first, changes)
-            return written, [outputs[index] for index in changes.new_leaves]
+    def combine(functions: list[Traced], leaves: list[Any], chooser: Any) -> Output:
+        state = WriteSet(flow.layout, leaves)
 
-        return run
+        def as_branch(number: int, function: Traced) -> Function:
+            def run() -> tuple[list[Any], list[Any]]:
+                written, outputs = state.step(function, leaves)
+                outcomes[number] = state.outcomes[-1]
+                first, changes = state.outcomes[0].changes, state.outcomes[-1].changes
+                if changes is not first and changes.shape() != first.shape():
+                    raise _disagreement(first, changes)
+                return written, [outputs[index] for index in changes.new_leaves]
 
-    def attempt() -> Any:
-        return select(dynamic[0], list(map(as_branch, functions)))
+            return run
 
-    written, new = state.settle(attempt, "branches")
-    every = [outcome.changes for outcome in state.outcomes]
-    renewed = frozenset().union(*(changes.renewed for changes in every))
-    writes = tuple(sorted({index for changes in every for index in changes.writes}))
-    union = dataclasses.replace(every[0], writes=writes, renewed=renewed, write_plan=None)
-    by_index = dict(zip(state.indices, written, strict=True))
-    notes = [note for outcome in state.outcomes for note in outcome.notes]
-    return Outcome(union, notes=notes), [*(by_index[index] for index in writes), *new]
+        def attempt() -> Any:
+            return select(chooser, list(itertools.starmap(as_branch, enumerate(functions))))
+
+        written, new = state.settle(attempt, "branches")
+        union, by_index = _union(state.outcomes), dict(zip(state.indices, written, strict=True))
+        return union, [*(by_index[index] for index in union.changes.writes), *new]
+
+    union, values = flow.run(name, combine, chooser)
+    ways = [outcomes[number].changes.renewed for number in sorted(outcomes)]
+    outcome = after_one_of(union, ways, lambda: if_known(choice, chooser), "which branch runs")
+    return finish(flow.flat, outcome, values)[0]
+
+
+def _union(outcomes: list[Outcome]) -> Outcome:
+    writes = tuple(sorted({index for outcome in outcomes for index in outcome.changes.writes}))
+    changes = dataclasses.replace(outcomes[0].changes, writes=writes, write_plan=None)
+    return Outcome(changes, notes=[note for outcome in outcomes for note in outcome.notes])

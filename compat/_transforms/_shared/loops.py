@@ -18,8 +18,9 @@ def advance(state: WriteSet, body: Traced, carry: list[Any], leaves: list[Any]) 
 
 
 def loop_output(layout: Layout, state: WriteSet, attempt: Callable[[], Any]) -> Output:
+    """`attempt` gives the last state. Whatever it gives after that follows the outputs."""
     final = state.settle(attempt, "the steps of a loop")
     # With `jax.disable_jit`, a loop of no steps never calls its body.
     outcome = state.outcomes[-1] if state.outcomes else Outcome(no_changes(layout))
-    carried = dict(zip(state.indices, final, strict=True))
-    return outcome, [carried[index] for index in outcome.changes.writes]
+    carried = dict(zip(state.indices, final, strict=False))
+    return outcome, [*map(carried.get, outcome.changes.writes), *final[len(carried) :]]

@@ -1,0 +1,64 @@
+"""A Variable that is replaced by code which may not run: a branch, or the step of a loop."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from compat._core.boundary import Outcome
+from compat_engine.adapters import jax_adapter
+from compat_engine.adapters.flax_adapter import nnx
+from compat_engine.errors import ControlFlowError
+from compat_engine.objects import kinds
+from compat_engine.objects.layout import PLAIN, Layout, listing
+
+Renewed = frozenset[int]
+
+
+def if_known(decide: Callable[..., int], *values: Any) -> int | None:
+    is_traced = any(isinstance(value, jax_adapter.Tracer) for value in values)
+    return None if is_traced else decide(*values)
+
+
+def _is_value(layout: Layout, index: int) -> bool:
+    """Whether a new object is right in any case."""
+    entry = layout.entries[index]
+    return layout.is_in_state(index) if entry.kind.is_node else bool(entry.context & PLAIN)
+
+
+def _is_bridged(layout: Layout, index: int) -> bool:
+    """The Linen bridge replaces its Variables only as its way to write them."""
+    return any(issubclass(layout.entries[i].cls, nnx.bridge.ToNNX) for i in layout.ancestors(index))
+
+
+def after_one_of(
+    outcome: Outcome, ways: Sequence[Renewed], taken: Callable[[], int | None], doubt: str
+) -> Outcome:
+    """The outcome with the replacements of the way that was `taken`. Asking that may wait."""
+    layout, renewed = outcome.changes.before, frozenset().union(*ways)
+    doubtful = {i for i in renewed - frozenset.intersection(*ways) if not _is_value(layout, i)}
+    if doubtful and (way := taken()) is not None:
+        renewed -= doubtful - ways[way]
+    elif doubtful:
+        renewed -= {index for index in doubtful if _is_bridged(layout, index)}
+        entries = layout.entries
+        if lost := sorted(i for i in doubtful & renewed if entries[i].kind in kinds.VARIABLES):
+            raise ControlFlowError(
+                f"A Variable is replaced by a new one:{listing(map(layout.name, lost))}While "
+                f"tracing it is not known {doubt}, and so which Variable should be there "
+                "afterwards. Write its value instead: `variable[...] = value`."
+            )
+    if renewed == outcome.changes.renewed:
+        return outcome
+    changes = dataclasses.replace(outcome.changes, renewed=renewed, write_plan=None)
+    return dataclasses.replace(outcome, changes=changes)
+
+
+def after_loop(outcome: Outcome, has_run: Callable[[], int | None]) -> Outcome:
+    """What no module holds is handed on in the carry, and leaves the caller's objects alone."""
+    layout, renewed = outcome.changes.before, outcome.changes.renewed
+    loose = frozenset(
+        index
+        for index in renewed
+        if not any(layout.entries[above].kind.is_node for above in layout.ancestors(index))
+    )
+    return after_one_of(outcome, (loose, renewed), has_run, "whether the loop takes a step")

@@ -1,0 +1,162 @@
+"""Telling whether two jaxprs are the same program, and keeping one without what it was made of."""
+
+import copy
+import dataclasses
+import enum
+import sys
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.extend.core
+import numpy as np
+
+from compat_engine.objects import statics
+
+_core: Any = jax.extend.core
+_JAXPRS = (_core.Jaxpr, _core.ClosedJaxpr)
+_TEXT = (type(None), str, bytes, enum.Enum, np.dtype)
+_NUMBERS = (int, float, complex, np.generic, np.ndarray)
+_PLACEMENTS = (jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.AbstractMesh)
+_CALLS_WITH_RULES = {
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vjp_call_jaxpr": "fun_jaxpr",
+}
+
+
+class Incomparable(Exception):
+    """The jaxpr holds what may differ from an equal thing, or may keep a model alive."""
+
+
+def _operation(equation: Any, with_rules: bool) -> tuple[Any, dict[str, Any]]:
+    """Derivative rules are functions, which cannot be compared. Plain evaluation needs none."""
+    primitive, params = equation.primitive, equation.params
+    if not with_rules and (body := _CALLS_WITH_RULES.get(primitive.name)):
+        return _core.primitives.closed_call_p, {"call_jaxpr": params[body]}
+    if not with_rules and primitive.name in ("checkpoint", "remat2"):
+        return primitive, params | {"policy": None}
+    return primitive, params
+
+
+def structure(closed: Any, with_rules: bool) -> Hashable:
+    """Equal for jaxprs that compute the same from equal arguments and constants."""
+    keys = _Keys(with_rules)
+    keys.add(closed.jaxpr)
+    return tuple(keys.parts)
+
+
+class _Keys:
+    def __init__(self, with_rules: bool) -> None:
+        self.parts: list[Hashable] = []
+        self._with_rules = with_rules
+        self._positions: dict[int, int] = {}
+
+    def add(self, jaxpr: Any) -> int:
+        """Returns its position among the parts. One that is called many times is there once."""
+        if id(jaxpr) not in self._positions:
+            self.parts.append(self._of_jaxpr(jaxpr))
+            self._positions[id(jaxpr)] = len(self.parts) - 1
+        return self._positions[id(jaxpr)]
+
+    def _of_jaxpr(self, jaxpr: Any) -> Hashable:
+        numbers: dict[int, int] = {}
+
+        def define(variable: Any) -> Hashable:
+            return numbers.setdefault(id(variable), len(numbers)), variable.aval
+
+        def read(atom: Any) -> Hashable:
+            is_literal = isinstance(atom, _core.Literal)
+            return (self._of(atom.val), atom.aval) if is_literal else numbers[id(atom)]
+
+        inputs, steps = tuple(map(define, (*jaxpr.constvars, *jaxpr.invars))), []
+        contexts: dict[int, Hashable] = {}
+        for equation in jaxpr.eqns:
+            primitive, params = _operation(equation, self._with_rules)
+            if id(equation.ctx) not in contexts:
+                contexts[id(equation.ctx)] = self._of(_settings(equation.ctx))
+            operands, results = map(read, equation.invars), map(define, equation.outvars)
+            where = contexts[id(equation.ctx)], equation.source_info.name_stack
+            steps.append((primitive, self._of(params), where, tuple(operands), tuple(results)))
+        return inputs, tuple(steps), tuple(map(read, jaxpr.outvars))
+
+    def _of(self, value: Any) -> Hashable:
+        cls: Any = type(value)
+        if cls is int or cls is bool or isinstance(value, _TEXT):
+            return cls, value
+        if isinstance(value, _NUMBERS) and not np.ndim(value):
+            return cls, (number := np.asarray(value)).dtype, number.tobytes()  # as 0.0 == -0.0
+        if isinstance(value, (tuple, list)):
+            return cls, *map(self._of, value)
+        if isinstance(value, (set, frozenset)):
+            return cls, frozenset(map(self._of, value))
+        if isinstance(value, dict):
+            return cls, *value, *map(self._of, value.values())
+        if isinstance(value, _JAXPRS) and not getattr(value, "consts", ()):
+            return cls, self.add(getattr(value, "jaxpr", value))
+        if isinstance(value, jax.tree_util.PyTreeDef):
+            return cls, self._of(value.node_data()), self._of(value.children())
+        if isinstance(value, (*_PLACEMENTS, jax.core.AbstractValue)) or _is_fixed_code(value):
+            return cls, value
+        if _is_jax_setting(value):
+            # JAX's own caches trust its `==`. The attributes show what that may pass over.
+            return cls, value, self._of(statics.attributes(value))
+        raise Incomparable
+
+
+def _settings(context: object) -> dict[str, Any]:
+    """Those in force at an equation. JAX 0.4 also lists the functions that put them in force."""
+    settings = statics.attributes(context)
+    settings.pop("_managers", None)
+    return settings
+
+
+def _is_from_jax(module: object) -> bool:
+    return str(module).partition(".")[0] in ("jax", "jaxlib")
+
+
+def _is_fixed_code(value: Any) -> bool:
+    """A class, or a function that JAX has defined once and for all."""
+    if isinstance(value, type) or not callable(value):
+        return isinstance(value, type)
+    module, name = getattr(value, "__module__", None), getattr(value, "__name__", "")
+    return _is_from_jax(module) and getattr(sys.modules.get(str(module)), name, None) is value
+
+
+def _is_jax_setting(value: object) -> bool:
+    if isinstance(value, (*_JAXPRS, jax.Array)) or not isinstance(value, Hashable):
+        return False
+    is_data = dataclasses.is_dataclass(value) or not callable(value)
+    return is_data and _is_from_jax(type(value).__module__)
+
+
+def detached(closed: Any, with_rules: bool) -> Any:
+    """A jaxpr that has a `structure`, with nothing in it but that. It is given its constants."""
+    copies: dict[int, Any] = {}
+
+    def of_atom(atom: Any) -> Any:
+        is_writable = isinstance(atom, _core.Literal) and isinstance(atom.val, np.ndarray)
+        return _core.Literal(copy.copy(atom.val), atom.aval) if is_writable else atom
+
+    def of_equation(equation: Any) -> Any:
+        primitive, params = _operation(equation, with_rules)
+        params = {name: of_param(value) for name, value in params.items()}
+        invars = list(map(of_atom, equation.invars))
+        return equation.replace(primitive=primitive, params=params, invars=invars)
+
+    def of_jaxpr(jaxpr: Any) -> Any:
+        equations, outputs = map(of_equation, jaxpr.eqns), map(of_atom, jaxpr.outvars)
+        # Where a jaxpr holds its constants, naming `constvars` drops them.
+        return jaxpr.replace(constvars=jaxpr.constvars, eqns=[*equations], outvars=[*outputs])
+
+    def of_param(value: Any) -> Any:
+        if isinstance(value, tuple):
+            items = list(map(of_param, value))
+            is_same = all(new is old for new, old in zip(items, value, strict=True))
+            return value if is_same else getattr(value, "_make", tuple)(items)
+        if isinstance(value, _JAXPRS) and id(value) not in copies:
+            is_open = isinstance(value, _core.Jaxpr)
+            copies[id(value)] = of_jaxpr(value) if is_open else value.map_jaxpr(of_jaxpr)
+        return copies.get(id(value), value)
+
+    return of_jaxpr(closed.jaxpr)
