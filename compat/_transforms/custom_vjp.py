@@ -14,9 +14,10 @@ from compat._core.modes import Flags
 from compat._core.parameters import Names
 from compat._core.transformed import Call, Transformed
 from compat._transforms._shared import tangents
-from compat._transforms._shared.custom_rules import RuledCall, primal_of, require_positions
+from compat._transforms._shared.custom_rules import RuledCall, require_positions
 from compat._transforms._shared.decorators import TakesRule, transform
 from compat._transforms._shared.differentiable import argument_numbers
+from compat._transforms._shared.lost_changes import primal_of
 from compat_engine.adapters import jax_adapter
 from compat_engine.adapters.jax_adapter import to_abstract
 from compat_engine.errors import BackwardRuleError

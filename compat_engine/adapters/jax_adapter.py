@@ -31,6 +31,9 @@ Tracer = jax.core.Tracer
 typeof: Callable[[Any], Any] = _first("jax.typeof", "jax.core.get_aval")
 new_ref: Any = _first("jax.new_ref", "jax.experimental.mutable_array")
 _Ref = _first("jax.Ref", "jax.experimental.MutableArray")
+_WRITE_EFFECTS = tuple(
+    filter(None, (_first(f"jax._src.state.types.{how}Effect") for how in ("Write", "Accum")))
+)
 _set_mesh = _first("jax.set_mesh", "jax.sharding.use_mesh")
 _get_mesh = _first("jax.sharding.get_mesh")
 _get_concrete_mesh = _first("jax._src.mesh.get_concrete_mesh")
@@ -57,6 +60,14 @@ def is_ref(value: object) -> bool:
     if isinstance(value, Tracer):
         return hasattr(value.aval, "inner_aval")
     return _Ref is not None and issubclass(type(value), _Ref)  # its `isinstance` is slow
+
+
+def written_refs(jaxpr: Any) -> list[int]:
+    """The positions of the inputs that are refs and that the jaxpr writes to."""
+    writes = (vars(effect) for effect in jaxpr.effects if isinstance(effect, _WRITE_EFFECTS))
+    targets = {fields.get("input", fields.get("input_index")) for fields in writes}
+    inputs = enumerate(jaxpr.invars)
+    return [at for at, var in inputs if var in targets or at + len(jaxpr.constvars) in targets]
 
 
 def is_array_like(value: object) -> bool:

@@ -4,15 +4,16 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-
 from compat._core.boundary import Body, Outcome, Output
 from compat._core.callee import Callee
 from compat._core.function import Function
 from compat._core.lifting import lift
 from compat._core.transformed import Call
+from compat._transforms._shared.lost_changes import Made, lost_by_rule, made_in, missing, primal_of
+from compat_engine.adapters import jax_adapter
 from compat_engine.errors import ArgumentError, BackwardRuleError
 from compat_engine.objects import kinds
+from compat_engine.objects.layout import listing
 from compat_engine.objects.rebuild import roots_of
 
 
@@ -24,10 +25,6 @@ def require_positions(call: Call) -> None:
             f"The keyword arguments {unresolved} could not be resolved to positions, so the "
             "rule cannot have derivatives for them. Make them positional."
         )
-
-
-def primal_of(leaf: Any) -> Any:
-    return leaf.value if isinstance(leaf, jax.custom_derivatives.CustomVJPPrimal) else leaf
 
 
 class RuledCall:
@@ -47,13 +44,25 @@ class RuledCall:
         self.static_slots = [self.layout.roots[root] for root in sorted(pattern.static)]
         self.slots = [self.layout.roots[r] for r in pattern.positional if r not in pattern.static]
         self.outcome: Outcome | None = None
+        self._own: Made | None = None
+        """The function's changes, if JAX has run it."""
 
     def primal(self, *leaves: Any) -> list[Any]:
-        return self._conform(leaves, self.body(*leaves))
+        output = self.body(*leaves)
+        self._own = made_in(output[0].changes)
+        return self._conform(leaves, output)
 
     def run_rule(self, invoke: Callable[..., Any], leaves: Sequence[Any]) -> list[Any]:
         body = dataclasses.replace(self.body, callee=self._rule, invoke=invoke)
-        return self._conform(leaves, body(*leaves))
+        output = body(*leaves)
+        made = made_in(output[0].changes)
+        lost = missing(self._own or {}, made)
+        is_known = self._own is not None and not any(map(jax_adapter.is_ref, leaves))
+        if self.layout.nodes and not (lost or is_known):
+            lost = lost_by_rule(self.body, body, leaves, made)
+        if lost:
+            raise self._misfit(f"In the function, but not in the rule:{listing(lost)}")
+        return self._conform(leaves, output)
 
     def _conform(self, leaves: Sequence[Any], output: Output) -> list[Any]:
         """Whichever of the function and its rule runs first fixes the outputs."""
@@ -63,9 +72,13 @@ class RuledCall:
         if changes is not expected and (
             not set(changes.writes) <= set(expected.writes) or changes.shape() != expected.shape()
         ):
-            raise BackwardRuleError(
-                f"The {self.rule_name} of `{self.body.callee.name}` must make the function's own "
-                "changes and return its result first. Have it call the function."
-            )
+            extra = missing(made_in(changes), made_in(expected))
+            raise self._misfit(f"In only one of the two:{listing(extra)}" if extra else "")
         found = dict(zip((*self.layout.leaves, *changes.outputs), (*leaves, *values), strict=True))
         return [primal_of(found[index]) for index in expected.outputs]
+
+    def _misfit(self, details: str) -> BackwardRuleError:
+        return BackwardRuleError(
+            f"The {self.rule_name} of `{self.body.callee.name}` must make the function's own "
+            f"changes and return its result first. {details}Have it call the function."
+        )
