@@ -26,6 +26,18 @@ def _type(value: Any) -> tuple[Any, Any]:
     return np.shape(value), jax_adapter.dtype_of(value)
 
 
+def _kept(tangent: Any, old: Any, new: Any) -> Any:
+    """The tangent of a written value, or None if the old one's cannot serve."""
+    if _type(old) != _type(new) or jax_adapter.varying_axes(old) - jax_adapter.varying_axes(new):
+        return None
+    if jax_adapter.varying_axes(old) == jax_adapter.varying_axes(new):
+        return tangent
+    is_zero = isinstance(tangent, jax.custom_derivatives.SymbolicZero)
+    if is_zero or not jax_adapter.is_differentiable(old):
+        return None
+    return jax_adapter.varying_like(tangent, new)
+
+
 class _Rule(RuledCall):
     rule_name = "rule"
 
@@ -54,8 +66,8 @@ class _Rule(RuledCall):
         found = dict.fromkeys(changes.writes) | of_state
         for index, value in zip(changes.writes, values, strict=False):
             old = primals[layout.leaf_numbers[index]]
-            if found[index] is given[index] and _type(old) != _type(value):
-                found[index] = None
+            if found[index] is given[index]:
+                found[index] = _kept(given[index], old, value)
         found |= read_tangents(changes.after, [changes.result], [tangent], add_shared=False)
         return values, complete(changes.after, changes.outputs, found, values)
 

@@ -97,7 +97,25 @@ def to_abstract(value: Any) -> Any:
     is_traced = isinstance(value, Tracer)
     sharding = explicit_sharding(value) if is_traced else getattr(value, "sharding", None)
     shape = value.shape if hasattr(value, "shape") else np.shape(value)
+    if varying_axes(value):
+        aval, known = typeof(value), _parameters(jax.ShapeDtypeStruct)
+        manual = {name: getattr(aval, name) for name in known & {"manual_axis_type", "vma"}}
+        return jax.ShapeDtypeStruct(shape, aval.dtype, sharding=aval.sharding, **manual)
     return jax.ShapeDtypeStruct(shape, dtype_of(value), sharding=sharding)
+
+
+def varying_axes(value: Any) -> frozenset[Any]:
+    """Within `shard_map`, the mesh axes along which the value's type says that it may differ."""
+    typed = value.aval if isinstance(value, Tracer) else value
+    manual = getattr(typed, "manual_axis_type", None)
+    return frozenset(manual.varying if manual else getattr(typed, "vma", None) or ())
+
+
+def varying_like(value: Any, like: object) -> Any:
+    if not (axes := tuple(varying_axes(like) - varying_axes(value))):
+        return value
+    lax: Any = jax.lax
+    return lax.pcast(value, axes, to="varying") if hasattr(lax, "pcast") else lax.pvary(value, axes)
 
 
 def to_traceable(value: Any) -> Any:

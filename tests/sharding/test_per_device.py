@@ -131,3 +131,48 @@ def test_the_two_names_cannot_disagree(mesh):
 def test_an_option_that_jax_lacks_is_refused(mesh):
     with refused(error=compat.UnsupportedError, match="`check_all`"):
         compat.shard_map(abs, mesh=mesh, in_specs=P(), out_specs=P(), check_all=True)(V)
+
+
+def per_shard(function, mesh):
+    with use_mesh(mesh):
+        x = jax.device_put(V, NamedSharding(mesh, P("data")))
+        return compat.jit(
+            compat.shard_map(function, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+        )(x)
+
+
+@pytest.mark.parametrize("kind", ["mesh", "explicit_mesh"])
+def test_a_legacy_backward_rule_can_return_its_zero_updates(kind, request):
+    scale = compat.custom_vjp(Gain.__call__, graph=True, graph_updates=True)
+    scale.defvjp(lambda m, x: (m(x), None), lambda _, g: (g[0][0], 7 * g[1]))
+
+    def slopes(x):
+        of_model, of_x = compat.grad(lambda m, x: scale(m, x).sum(), argnums=(0, 1))(Gain(x), x)
+        return get(of_model["w"]) + of_x
+
+    with using("legacy"):
+        close(per_shard(slopes, request.getfixturevalue(kind)), np.full(4, 7.0))
+
+
+def test_a_derivative_that_is_left_out_is_zero_on_each_shard(mode, mesh):
+    stop = compat.custom_jvp(jnp.sin)
+    stop.defjvp(lambda primals, _: (jnp.sin(*primals), None))
+
+    def slopes(x):
+        forward = compat.jvp(Gain.__call__, (Gain(x), x), (None, x))[1]
+        (backward,) = compat.vjp(lambda x: (x * x, 3 * x), x)[1]((x, None))
+        return forward + backward + compat.jvp(stop, (x,), (x,))[1]
+
+    close(per_shard(slopes, mesh), 3 * V * V)
+
+
+def test_state_that_comes_to_vary_keeps_its_tangent(mode, mesh):
+    shift = compat.custom_jvp(lambda m, x: put(m.w, get(m.w) + x))
+    shift.defjvp(lambda primals, _: (shift(*primals), None))
+
+    def shifted(w, x):
+        shift(model := Gain(w), x)
+        return get(model.w)
+
+    ones = np.ones(2, np.float32)
+    close(per_shard(lambda x: compat.jvp(shifted, (ones, x), (ones, x))[1], mesh), np.ones(4))

@@ -23,7 +23,8 @@ def zero_tangent(like: Any) -> Any:
         return np.zeros(np.shape(like), jax.dtypes.float0)
     zeros = jnp.zeros(np.shape(like), jax_adapter.dtype_of(like))
     sharding = jax_adapter.explicit_sharding(like)
-    return zeros if sharding is None else jax_adapter.with_sharding(zeros, sharding)
+    zeros = zeros if sharding is None else jax_adapter.with_sharding(zeros, sharding)
+    return jax_adapter.varying_like(zeros, like)
 
 
 def as_states(
