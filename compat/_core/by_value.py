@@ -1,7 +1,6 @@
 """Handing plain containers on as JAX does: as copies, and each dict with its keys sorted."""
 
 import functools
-import types
 from typing import Any, NamedTuple
 
 import jax
@@ -36,7 +35,7 @@ def call_by_value(function: Function, log: list[Copying], /, *args: Any, **kwarg
     return copied(result)
 
 
-class ByValue:
+class ByValue(flax_adapter.Method):
     """A transform takes the function out again, so that its caches and its messages go by that."""
 
     def __init__(self, function: Function) -> None:
@@ -45,6 +44,3 @@ class ByValue:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return call_by_value(self.function, [], *args, **kwargs)
-
-    def __get__(self, instance: object, owner: type | None = None) -> Function:
-        return self if instance is None else types.MethodType(self, instance)

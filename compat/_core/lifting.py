@@ -11,7 +11,7 @@ import jax
 from compat._core.by_value import ByValue
 from compat_engine.adapters import flax_adapter
 from compat_engine.errors import ArgumentError
-from compat_engine.objects import statics
+from compat_engine.objects import recipes, statics
 
 
 class Lifted(NamedTuple):
@@ -82,16 +82,17 @@ class TransformedModule(Bound):
     A transformed method is none, since the module that holds it is mostly its own `self`.
     """
 
-    def decorated(self, decorate: Callable[[Any], Any]) -> "TransformedModule":
+    def decorated(self, decorate: Callable[[Any], Any], *how: object) -> "TransformedModule":
         """Wrap the function, which takes the layer first. A closure would hide the layer."""
-        return TransformedModule(decorate(self.func), *self.args)
+        recipes.note_wrapper(wrapper := decorate(self.func), self.func, *how)
+        return TransformedModule(wrapper, *self.args)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
-        return [(jax.tree_util.GetAttrKey("args"), self.args)], self.func
+        return [(jax.tree_util.GetAttrKey("args"), self.args)], recipes.recipe_of(self.func)
 
     @classmethod
-    def tree_unflatten(cls, function: Any, children: Any) -> "TransformedModule":
-        (args,) = children
+    def tree_unflatten(cls, recipe: recipes.Recipe, children: Any) -> "TransformedModule":
+        function, (args,) = recipe.function, children
         return cls(function, *args) if type(args) is tuple else cls(function, args)
 
 

@@ -32,7 +32,8 @@ def setting(variable: ContextVar[Any], value: object, function: Function) -> Fun
     # A `TransformedModule`, which cannot be imported without JAX.
     if isinstance(function, functools.partial) and hasattr(type(function), "decorated"):
         layer: Any = function
-        return cast(Function, layer.decorated(functools.partial(setting, variable, value)))
+        decorate = functools.partial(setting, variable, value)
+        return cast(Function, layer.decorated(decorate, variable, value))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with _Scope(variable, value).entered():

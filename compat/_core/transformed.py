@@ -14,7 +14,7 @@ from compat._core.lifting import Bound, TransformedModule, lift
 from compat._core.modes import Flags, Mode
 from compat._core.parameters import CallPattern, Parameters, Selection
 from compat._core.tracebacks import drop_our_frames
-from compat_engine.adapters import jax_adapter
+from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.backend import Placement
 from compat_engine.errors import CompatError, PrefixError
 from compat_engine.objects import statics
@@ -48,7 +48,7 @@ class Call(NamedTuple):
         return boundary.finish(self.flat, outcome, values, placement)[0]
 
 
-class Transformed:
+class Transformed(flax_adapter.Method):
     """A wrapped function. Subclasses say which JAX function does the work, in `_run`."""
 
     _keeps_traces = False
@@ -91,9 +91,6 @@ class Transformed:
             flags.graph_updates if own.graph_updates is None else own.graph_updates,
         )
         return twin
-
-    def __get__(self, instance: object, owner: type | None = None) -> Function:
-        return self if instance is None else types.MethodType(self, instance)
 
     def __repr__(self) -> str:
         return f"<compat {type(self).__name__.lower()} of {self._callee.name}>"

@@ -38,4 +38,6 @@ def with_jax_containers(f: F, /) -> F:
     """
     if not callable(f):
         raise ArgumentError(f"`with_jax_containers` takes a function, not a {type(f).__name__}.")
-    return cast(F, f.decorated(ByValue) if isinstance(f, TransformedModule) else ByValue(f))
+    return cast(
+        F, f.decorated(ByValue, ByValue) if isinstance(f, TransformedModule) else ByValue(f)
+    )

@@ -21,7 +21,7 @@ from compat._transforms._shared.lost_changes import primal_of
 from compat_engine.adapters import jax_adapter
 from compat_engine.adapters.jax_adapter import to_abstract
 from compat_engine.errors import BackwardRuleError
-from compat_engine.objects import kinds
+from compat_engine.objects import kinds, recipes
 from compat_engine.objects.layout import PLAIN, Layout
 from compat_engine.objects.rebuild import rebuild, rebuild_below, roots_of
 from compat_engine.objects.walk import walk
@@ -85,6 +85,7 @@ class CustomVjp(Transformed):
         options["symbolic_zeros"] = symbolic_zeros
         self._options = jax_adapter.supported(jax.custom_vjp.defvjp, options)
         self.fwd, self.bwd = fwd, bwd
+        recipes.note_rule(self, fwd, bwd, options)
 
     def _run(self, call: Call) -> Any:
         self._admit(call)

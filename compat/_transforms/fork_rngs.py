@@ -81,4 +81,4 @@ def fork_rngs(
         shapes = [shape for test, shape in by_filter(split).items() if matches(test, path, stream)]
         return splitter(shapes[0]) if shapes else None
 
-    return apply(node, choose, Flags(graph, graph_updates))
+    return apply(node, choose, Flags(graph, graph_updates), split)

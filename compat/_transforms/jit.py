@@ -98,8 +98,8 @@ class Jit(Cached[_Executable]):
             if 0 <= position < self._positions_needed:
                 self._positions_needed += 1
 
-    def __get__(self, instance: object, owner: type | None = None) -> Function:
-        return self if instance is None else Bound(self, instance)
+    def _bound_to(self, instance: object) -> Function:
+        return Bound(self, instance)
 
     def _assign(self, call: Call) -> Assignment | None:
         if self._in_shardings.spec is None and self._out_shardings.spec is None:

@@ -90,4 +90,4 @@ def split_rngs(
     def choose(path: Path, stream: Any) -> Derive | None:
         return derive if matches(only, path, stream) else None
 
-    return apply(node, choose, Flags(graph, graph_updates))
+    return apply(node, choose, Flags(graph, graph_updates), (splits, only, squeeze))

@@ -117,4 +117,5 @@ def with_rngs(
             )
         return found[0][1] if found else None
 
-    return apply(node, choose, Flags(graph, graph_updates), may_be_in_place=False)
+    options = split, fork, broadcast, only
+    return apply(node, choose, Flags(graph, graph_updates), options, may_be_in_place=False)

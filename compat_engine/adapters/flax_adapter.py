@@ -7,8 +7,8 @@ import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, repeat
-from types import CodeType
-from typing import Any, TypeVar, get_args, get_origin
+from types import CodeType, FunctionType, MethodType
+from typing import Any, TypeVar, cast, get_args, get_origin
 
 from compat_engine.adapters import access, jax_adapter
 from compat_engine.adapters.versions import require_supported_versions
@@ -339,6 +339,46 @@ def as_data_type(cls: Class) -> Class:
     if hasattr(nnx, "register_data_type"):
         nnx.register_data_type(cls)
     return cls
+
+
+def _part_of_wrapper(name: str) -> Any:
+    def get(self: Any) -> Any:
+        function = self.__wrapped__
+        return getattr(lambda *args, **kwargs: function(*args, **kwargs), name)
+
+    return property(get)
+
+
+class Method:
+    """A wrapper that binds like a function, and passes for one once it is read from a class.
+
+    `nnx.tabulate` finds methods with `inspect.isfunction`. It puts back what it found, so handing
+    it a real function would cost the class the wrapper's own methods, such as `lower`.
+    """
+
+    _is_in_class = False
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        if instance is not None:
+            return self._bound_to(instance)
+        self._is_in_class = "__name__" in vars(self)
+        return cast(Callable[..., Any], self)
+
+    def _bound_to(self: Any, instance: object) -> Callable[..., Any]:
+        return MethodType(self, instance)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return FunctionType if self._is_in_class else type(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The default goes by `__class__`."""
+        return object.__new__, (type(self),), vars(self) | {"_is_in_class": False}
+
+    __code__, __globals__, __closure__, __defaults__, __kwdefaults__ = map(
+        _part_of_wrapper,
+        ("__code__", "__globals__", "__closure__", "__defaults__", "__kwdefaults__"),
+    )
 
 
 def path_key(cls: type, key: object) -> Any:

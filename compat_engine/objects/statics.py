@@ -96,7 +96,7 @@ def is_users_instance(value: object) -> bool:
     if cls in ATOMS or isinstance(value, type) or not has_attributes(cls):
         return False
     package = str(cls.__module__).partition(".")[0]
-    return package not in ("builtins", "flax", "jax", "jaxlib", "numpy")
+    return package not in ("builtins", "compat_engine", "flax", "jax", "jaxlib", "numpy")
 
 
 def _has_own_comparison(value: object) -> bool:

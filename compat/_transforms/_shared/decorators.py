@@ -5,9 +5,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
+from compat._core.lifting import TransformedModule, lift
 from compat._core.public import public
 from compat._transforms._shared import stages
 from compat_engine.errors import UnsupportedError
+from compat_engine.objects import recipes
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
@@ -149,7 +151,8 @@ def transform(
     """Makes `make(function, **options)` public, and callable without the function too."""
 
     def decorate(make: Callable[..., object]) -> Transform[Options, Gives]:
-        first = next(iter(inspect.signature(make).parameters))
+        signature = inspect.signature(make)
+        first = next(iter(signature.parameters))
         make = refusing_other_keywords(make)
 
         @public
@@ -157,7 +160,15 @@ def transform(
         def either(*args: Any, **options: Any) -> object:
             if not args and first in options:
                 args = (options.pop(first),)
-            return make(*args, **options) if args else functools.partial(either, **options)
+            if not args:
+                return functools.partial(either, **options)
+            made = make(*args, **options)
+            if isinstance(made, TransformedModule):
+                given, lifted = signature.bind(None, *args[1:], **options), lift(args[0])
+                given.apply_defaults()
+                how = make.__name__, lifted.by_value, given.args, sorted(given.kwargs.items())
+                recipes.note_wrapper(made.func, lifted.function, *how)
+            return made
 
         return cast("Transform[Options, Gives]", either)
 

@@ -167,13 +167,18 @@ def _with_own_streams(flat: Flat, streams: Iterable[Any]) -> Any:
     return flat.layout.value(flat.layout.roots[0], rebuild_around(flat, shared))
 
 
-def apply(node: object, choose: Choose, flags: Flags, may_be_in_place: bool = True) -> Any:
+def apply(
+    node: object, choose: Choose, flags: Flags, options: object, may_be_in_place: bool = True
+) -> Any:
+    """`options` has all that `choose` depends on."""
+
     def is_in_place() -> bool:
         return may_be_in_place and flags.mode().backend.splits_rngs_in_place()
 
     def decorate(function: Function, hidden: int = 0) -> Callable[..., Any]:
         if isinstance(function, TransformedModule):
-            return function.decorated(functools.partial(decorate, hidden=len(function.args)))
+            how = choose.__qualname__, options, flags.graph, flags.graph_updates
+            return function.decorated(functools.partial(decorate, hidden=len(function.args)), *how)
 
         # In place in every mode: a copy of the arguments would swallow the function's writes.
         @user_facing
