@@ -1,10 +1,12 @@
 """The `Optimizer` of Flax 0.10, which holds its model, on every Flax."""
 
+import warnings
 from typing import Any, Generic
 
 import jax
 from typing_extensions import TypeVar
 
+from compat._core.history import levels_to_user
 from compat._core.modes import Flags
 from compat._core.tracebacks import user_facing
 from compat._graph import attributes, nodes
@@ -12,10 +14,12 @@ from compat._graph.splitting import state
 from compat._shims.stepping import (
     flax_optimizers,
     map_leaves,
+    nothing_to_train,
     refs_read,
     set_first_state,
     take_step,
 )
+from compat._shims.surgery import check_state_fits
 from compat_engine.adapters import flax_adapter
 
 Model = TypeVar("Model", default=Any)
@@ -84,6 +88,8 @@ class OldOptimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[m
     @user_facing
     def __init__(self, model: Model, tx: Any, wrt: Any = flax_adapter.nnx.Param) -> None:
         params = state(model, wrt, graph=True, copy=True)
+        if not params:  # no error, since such a program runs on Flax 0.10
+            warnings.warn(nothing_to_train(model, wrt), stacklevel=levels_to_user())
         with Flags(True).mode().backend.flax_switches():
             initial = tx.init(refs_read(params))
         self.model, self.tx, self.wrt = model, tx, wrt
@@ -119,7 +125,11 @@ class OldOptimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[m
             grads = state(grads, self.wrt, graph=True, copy=True)
         params = jax.tree.map(nodes.plain_value, params)
         with Flags(True).mode().backend.flax_switches():
-            updates, opt_state = self.tx.update(
-                grads, map_leaves(_shown, self.opt_state), params, **kwargs
-            )
+            try:
+                updates, opt_state = self.tx.update(
+                    grads, map_leaves(_shown, self.opt_state), params, **kwargs
+                )
+            except Exception:
+                check_state_fits(self, params)
+                raise
         take_step(self, self.model, params, updates, opt_state)

@@ -13,11 +13,13 @@ from compat._graph import flax_graphs, nodes
 from compat._shims.placing import as_annotated
 from compat._shims.stepping import (
     flax_optimizers,
+    nothing_to_train,
     pure,
     refs_read,
     set_first_state,
     take_step,
 )
+from compat._shims.surgery import check_state_fits, shapes
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.errors import ArgumentError, StructureError
 from compat_engine.objects.paths import Path, path_name, state_paths
@@ -101,7 +103,8 @@ class Optimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[misc
         model: A module, or a container of modules and Variables.
         tx: The Optax transformation. Its `update` sees a `State` of bare arrays, so write a mask or
             labels as a `State` with plain leaves, or as a function.
-        wrt: A filter for the Variables to train, usually `nnx.Param`. It is required.
+        wrt: A filter for the Variables to train, usually `nnx.Param`. It is required, and must
+            match some.
         graph: False for tree mode, here and in `update`. None follows `set_graph_mode`.
 
     Attributes:
@@ -155,6 +158,8 @@ class Optimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[misc
             for index, path in state_paths(layout, layout.roots[0]).items()
             if isinstance(objects[index], _STATE_CLASSES) and position(path, objects[index]) == 0
         }
+        if not paths:
+            raise ArgumentError(nothing_to_train(model, self.wrt))
         stored_layers.check_trained_is_saved(layout, layout.roots, paths)
         return {path: objects[index] for index, path in paths.items()}, own_paths
 
@@ -189,9 +194,15 @@ class Optimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[misc
         selected, own_paths = self._select(model)
         params = pure(_nest(list(selected.items()), own_paths))
         gradients = _gradients(grads, list(selected), own_paths)
+        before = pure(self.opt_state)
         with Flags(self.graph).mode().backend.flax_switches():
-            updates, opt_state = self.tx.update(
-                gradients, pure(self.opt_state), params, **pure(kwargs)
-            )
+            try:
+                updates, opt_state = self.tx.update(gradients, before, params, **pure(kwargs))
+            except Exception:
+                check_state_fits(self, params)
+                raise
+            # State of another shape may have been broadcast without an error.
+            if shapes((updates, opt_state)) != shapes((params, before)):
+                check_state_fits(self, params)
         take_step(self, model, params, updates, opt_state)
         return updates

@@ -1,6 +1,7 @@
 """What the two optimizers share: Flax's classes, and writing the outcome of a step."""
 
 import importlib
+from collections import Counter
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from compat._graph import attributes, nodes
 from compat._graph.writing import Writes
 from compat._shims.placing import placed_like
 from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.objects.walk import walk
 
 # From the submodule, because `compat run` replaces names on `flax.nnx`.
 flax_optimizers: Any = importlib.import_module("flax.nnx.training.optimizer")
@@ -50,3 +52,18 @@ def take_step(optimizer: Any, model: object, params: Any, updates: Any, opt_stat
     ]
     for write in writes:
         write.apply()
+
+
+def nothing_to_train(model: object, wrt: object) -> str:
+    held = Counter(
+        type(obj).__name__
+        for obj in walk([model], ["model"]).objects
+        if isinstance(obj, flax_adapter.Variable)
+    )
+    counts = ", ".join(f"{count} {name}" for name, count in sorted(held.items()))
+    remedy = "Pass a `wrt` that matches some" if held else "Keep its weights in `nnx.Param`s"
+    return (
+        f"`wrt={getattr(wrt, '__name__', wrt)}` matches nothing, so the optimizer would train "
+        f"nothing. The model holds {f'these Variables: {counts}' if held else 'no Variable'}. "
+        f"{remedy}, and make the optimizer once the model is complete."
+    )

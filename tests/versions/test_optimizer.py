@@ -1,6 +1,8 @@
 import contextlib
 import inspect
+import pickle
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -202,3 +204,75 @@ def test_training_resumes_from_an_orbax_checkpoint(tmp_path, plain_losses):
     got, want = (compat.flatten(x, with_paths=False)[1] for x in (restored, saved))
     assert contents(got) == contents(want)
     close([step(**restored) for _ in range(2)], plain_losses[1:])
+
+
+def test_a_filter_that_matches_nothing_is_refused(mode):
+    with pytest.raises(compat.ArgumentError, match="`wrt=BatchStat`.* 1 Param, 1 Tally"):
+        compat.Optimizer(Meter(), TX, wrt=nnx.BatchStat)
+    with pytest.raises(compat.ArgumentError, match="no Variable"):
+        compat.Optimizer(Box(w=jnp.ones(2)), TX, wrt=nnx.Param)
+
+
+def test_an_optimizer_that_has_come_to_match_nothing_loads_but_takes_no_step():
+    optimizer = compat.Optimizer(model := Gain(), TX, wrt=nnx.Param)
+    optimizer.wrt = nnx.BatchStat
+    loaded = pickle.loads(cloudpickle.dumps(optimizer))
+    with refused(model, loaded, match="matches nothing"):
+        loaded.update(model, Gain())
+
+
+def test_an_old_optimizer_of_nothing_warns_and_runs_as_it_did():
+    with pytest.warns(UserWarning, match="matches nothing"):
+        optimizer = compat.OldOptimizer(Gain(), TX, nnx.BatchStat)
+    optimizer.update(nnx.State({}))
+    assert get(optimizer.step) == 1
+
+
+def take_step(model, optimizer):
+    optimizer.update(model, compat.state(model, nnx.Param, copy=True))
+
+
+SURGERY = {
+    "`model.c.w` is new": lambda model: setattr(model, "c", Gain()),
+    "`model.b.w` is gone": lambda model: delattr(model, "b"),
+    "`model.b.w` has another shape": lambda model: setattr(model, "b", Gain(np.ones(3, "f4"))),
+    "`model.d.w` has another shape": lambda model: setattr(model, "d", Gain(np.ones(1, "f4"))),
+}
+
+
+@pytest.mark.parametrize("step", [take_step, compat.jit(take_step)], ids=["eager", "jit"])
+@pytest.mark.parametrize("problem", SURGERY)
+def test_surgery_is_named_and_the_remedy_keeps_the_old_state(problem, step):
+    model = Box(a=Gain(2.0), b=Gain(np.ones(2, "f4")), d=Gain(np.ones(2, "f4")))
+    old = compat.Optimizer(model, TX, wrt=nnx.Param)
+    step(model, old)
+    SURGERY[problem](model)
+    with refused(model, old, error=compat.StructureError, match=rf"made:\n  {problem}\nMake"):
+        step(model, old)
+    new = compat.Optimizer(model, TX, wrt=nnx.Param)
+    compat.restore(compat.state(old), new, strict=False)
+    step(model, new)
+    close(get(model.a.w) ** 2 / 2, plain_training(lambda w: w**2 / 2, jnp.array(2.0))[-1])
+
+
+def test_surgery_is_named_despite_labels_for_the_old_model():
+    model = Box(a=Gain(), b=Gain())
+    tx = optax.multi_transform({0: TX, 1: optax.set_to_zero()}, nnx.State({"a": 0, "b": 1}))
+    optimizer = compat.Optimizer(model, tx, wrt=nnx.Param)
+    model.c = Gain()
+    with refused(model, optimizer, match=r"made:\n  `model.c.w` is new\nMake"):
+        take_step(model, optimizer)
+
+
+def test_an_old_optimizer_names_surgery_too():
+    optimizer = compat.OldOptimizer(model := Box(a=Gain()), TX)
+    model.c = Gain()
+    with refused(optimizer, match=r"made:\n  `model.c.w` is new\nMake"):
+        optimizer.update(compat.state(model, copy=True))
+
+
+def test_another_failure_of_a_step_keeps_its_error():
+    model = Gain(np.ones((4, 4), "f4"))
+    tx = optax.chain(optax.scale_by_factored_rms(min_dim_size_to_factor=2), optax.polyak_sgd())
+    with refused(model, error=TypeError, match="value"):
+        take_step(model, compat.Optimizer(model, tx, wrt=nnx.Param))

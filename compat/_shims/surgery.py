@@ -1,0 +1,60 @@
+"""Explaining a step that fails because the model has changed since its optimizer was made."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from compat._shims.stepping import pure
+from compat_engine.adapters import flax_adapter
+from compat_engine.errors import StructureError
+from compat_engine.objects.layout import listing
+from compat_engine.objects.paths import Path, path_name
+
+
+def shapes(tree: object) -> list[tuple[int, ...]]:
+    return list(map(np.shape, jax.tree.leaves(tree)))
+
+
+def _is_state(value: object) -> bool:
+    return isinstance(value, flax_adapter.nnx.State)
+
+
+def _by_path(tree: object, path: Path = ()) -> Iterator[tuple[Path, object]]:
+    if isinstance(tree, Mapping):
+        for key, child in tree.items():
+            yield from _by_path(child, (*path, key))
+    else:
+        yield path, tree
+
+
+def _shapes_by_parameter(tree: object) -> dict[Path, list[tuple[int, ...]]]:
+    """Optax keeps what it has for each parameter in `State`s like that of the parameters."""
+    found = defaultdict(list)
+    for state in filter(_is_state, jax.tree.leaves(tree, is_leaf=_is_state)):
+        for path, part in _by_path(pure(state)):
+            found[path] += shapes(part)
+    return found
+
+
+def check_state_fits(optimizer: Any, params: object) -> None:
+    """It traces `tx.init`, so it is only for a step that has already gone wrong."""
+    had, has = _shapes_by_parameter(optimizer.opt_state), _shapes_by_parameter(params)
+    try:
+        needs = _shapes_by_parameter(jax.eval_shape(optimizer.tx.init, params))
+    except Exception:  # as with labels that were written for the old model
+        needs = {}
+    changed = {
+        "is new": [path for path in has if had and path not in had],
+        "is gone": [path for path in had if path not in has and path not in needs],
+        "has another shape": [path for path in needs if had.get(path, needs[path]) != needs[path]],
+    }
+    lines = [f"`{path_name('model', p)}` {how}" for how, paths in changed.items() for p in paths]
+    if lines:
+        raise StructureError(
+            f"The model has changed since the optimizer was made:{listing(lines)}"
+            "Make a new optimizer after the change. To keep the state of the other weights, then "
+            "call `compat.restore(compat.state(old), new, strict=False)`."
+        )
