@@ -1,5 +1,6 @@
 """Explaining a step that fails because the model has changed since its optimizer was made."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -32,7 +33,7 @@ def _by_path(tree: object, path: Path = ()) -> Iterator[tuple[Path, object]]:
 
 def _shapes_by_parameter(tree: object) -> dict[Path, list[tuple[int, ...]]]:
     """Optax keeps what it has for each parameter in `State`s like that of the parameters."""
-    found = defaultdict(list)
+    found: dict[Path, list[tuple[int, ...]]] = defaultdict(list)
     for state in filter(_is_state, jax.tree.leaves(tree, is_leaf=_is_state)):
         for path, part in _by_path(pure(state)):
             found[path] += shapes(part)
@@ -46,9 +47,15 @@ def check_state_fits(optimizer: Any, params: object) -> None:
         needs = _shapes_by_parameter(jax.eval_shape(optimizer.tx.init, params))
     except Exception:  # as with labels that were written for the old model
         needs = {}
+    # A mask leaves one mark without arrays for all the parameters below it.
+    covers = {
+        path: [path[:n] for n in range(len(path) + 1) if had.get(path[:n]) == [] or n == len(path)]
+        for path in has
+    }
+    kept = {*needs, *itertools.chain.from_iterable(covers.values())}
     changed = {
-        "is new": [path for path in has if had and path not in had],
-        "is gone": [path for path in had if path not in has and path not in needs],
+        "is new": [path for path in has if had and had.keys().isdisjoint(covers[path])],
+        "is gone": [path for path in had if path not in kept],
         "has another shape": [path for path in needs if had.get(path, needs[path]) != needs[path]],
     }
     lines = [f"`{path_name('model', p)}` {how}" for how, paths in changed.items() for p in paths]

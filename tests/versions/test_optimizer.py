@@ -207,7 +207,7 @@ def test_training_resumes_from_an_orbax_checkpoint(tmp_path, plain_losses):
 
 
 def test_a_filter_that_matches_nothing_is_refused(mode):
-    with pytest.raises(compat.ArgumentError, match="`wrt=BatchStat`.* 1 Param, 1 Tally"):
+    with pytest.raises(compat.ArgumentError, match=r"`wrt=BatchStat`.* 1 Param, 1 Tally"):
         compat.Optimizer(Meter(), TX, wrt=nnx.BatchStat)
     with pytest.raises(compat.ArgumentError, match="no Variable"):
         compat.Optimizer(Box(w=jnp.ones(2)), TX, wrt=nnx.Param)
