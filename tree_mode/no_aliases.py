@@ -12,6 +12,12 @@ from compat_engine.objects.layout import Layout, Place, listing
 from compat_engine.prefixes.assignment import Conflict
 from tree_mode.remedies import GRAPH_KEYWORD, LEGACY_KEYWORDS
 
+# Never a copy: the two would train apart, and nothing would say so.
+_KEEP_THE_TIE = (
+    "To keep the tie, pass a shared argument once, or hold a shared Variable or layer in one place "
+    "and hand it to its other users at the call"
+)
+
 
 class Alias(NamedTuple):
     index: int  # type: ignore[assignment]
@@ -75,7 +81,7 @@ def _refuse(found: list[Alias], mode: str, remedy: str, keywords: str = GRAPH_KE
 
 def check_inputs(layout: Layout) -> None:
     if layout.repeats:
-        _refuse(shared(layout), "tree", "Give each place its own object (`compat.clone`)")
+        _refuse(shared(layout), "tree", _KEEP_THE_TIE)
 
 
 def _returns_inputs_in_state(changes: Changes) -> bool:
@@ -95,7 +101,7 @@ def check_returned_inputs(changes: Changes, mode: str) -> None:
 
 
 def check_outputs(changes: Changes) -> None:
-    _refuse(shared_outputs(changes), "tree", "Give each place its own object")
+    _refuse(shared_outputs(changes), "tree", "Return each object in one place only")
 
 
 def refuse_conflict(conflict: Conflict) -> NoReturn:
