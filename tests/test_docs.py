@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+from flax import nnx
 
 import compat
 
@@ -17,6 +18,8 @@ PAGES = [
 ]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 EXPECTATION = re.compile(r"# (raises|warns) (\w+): (.*)")
+NEEDS = re.compile(r"# needs nnx\.(\w+)")
+"""As the first line of a block that older releases of Flax cannot run."""
 
 
 # `.value` is what every Flax has.
@@ -27,6 +30,8 @@ EXPECTATION = re.compile(r"# (raises|warns) (\w+): (.*)")
 def test_examples_run(page):
     text, namespace = page.read_text(), {"__name__": "example"}
     for block in BLOCK.finditer(text):
+        if (needed := NEEDS.match(block[1])) and not hasattr(nnx, needed[1]):
+            continue
         padding = "\n" * text.count("\n", 0, block.start(1))  # so that tracebacks show the page
         code = compile(padding + block[1], str(page), "exec")
         if expected := EXPECTATION.match(block[1]):

@@ -18,14 +18,21 @@ from compat_engine.objects.layout import Flat, Layout
 
 
 def _captured_write(recording: Recording, target: object) -> CapturedWriteError:
-    if route := recording.reach.routes.get(id(target)):
-        variable = str(route).partition(".")[0].partition("[")[0]
-        error = CapturedWriteError.about(f"`{route}`", f"`{variable}`")
-    else:
+    """What to pass is the outermost module from which a walk would reach the target."""
+    routes, objects = recording.reach.routes, recording.reach.objects
+    linked = (link.route for link in recording.reach.links.values() if link.value is target)
+    if not (route := next(linked, routes.get(id(target))) if target is not None else None):
         subject = f"a {type(target).__name__}" if target is not None else "an object"
-        error = CapturedWriteError.about(subject, "the object that holds it")
-    error.target = target
-    return error
+        return CapturedWriteError.about(subject, "the object that holds it", target)
+    at = {id(each): objects[key] for key, each in routes.items()}
+    passed, step, holder = route, route, None
+    while step.before and "{owner}" in step.label:
+        step, owner = step.before, at[id(step.before)]
+        if not kinds.kind_of(owner):
+            holder = owner if statics.is_users_instance(owner) else None
+            break
+        passed = step if statics.is_node(owner) else passed
+    return CapturedWriteError.about(f"`{route}`", f"`{passed}`", target, holder)
 
 
 def _target_of(error: Exception) -> Any:

@@ -216,6 +216,7 @@ def shards_eagerly(items: Mapping[str, Any]) -> bool:
 
 
 _REF_FLAGS = frozenset({"ref", "has_ref"})
+HAS_REF_OPTION = "ref" in inspect.signature(Variable.__init__).parameters
 
 
 def wants_ref(items: Mapping[str, Any]) -> bool:

@@ -32,12 +32,26 @@ class CapturedWriteError(CompatError, flax_adapter.TraceContextError):
         return type(self), self.args
 
     @classmethod
-    def about(cls, subject: str, remedy: str) -> "CapturedWriteError":
-        return cls(
+    def about(
+        cls, subject: str, remedy: str, target: object = None, holder: object = None
+    ) -> "CapturedWriteError":
+        """`remedy` names what to pass, and `holder` is the plain object that it lies in."""
+        message = (
             f"Cannot mutate {subject} from a different trace level: it was captured from outside "
             f"the transformed function, so the write would be lost. Pass {remedy} as an argument "
             "of the function, and of each transformed function around it."
         )
+        if holder is not None:
+            message += (
+                f" The {type(holder).__name__} that holds it is a plain object, which cannot be "
+                "passed. If it is an `nnx.Module` instead, it can, and a transform of its method "
+                "passes it for you."
+            )
+        if flax_adapter.HAS_REF_OPTION and isinstance(target, flax_adapter.Variable):
+            message += " Or make the Variable with `ref=True`, which `jit` can write in place."
+        error = cls(message)
+        error.target = target
+        return error
 
 
 class Targets(NamedTuple):
