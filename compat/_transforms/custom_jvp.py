@@ -17,6 +17,7 @@ from compat._transforms._shared.decorators import TakesForwardRule, transform
 from compat._transforms._shared.tangents import complete, read_tangents
 from compat_engine.adapters import jax_adapter
 from compat_engine.errors import BackwardRuleError
+from compat_engine.objects import recipes
 from compat_engine.objects.rebuild import rebuild_below, roots_of
 
 F = TypeVar("F", bound=Function)
@@ -24,6 +25,18 @@ F = TypeVar("F", bound=Function)
 
 def _type(value: Any) -> tuple[Any, Any]:
     return np.shape(value), jax_adapter.dtype_of(value)
+
+
+def _kept(tangent: Any, old: Any, new: Any) -> Any:
+    """The tangent of a written value, or None if the old one's cannot serve."""
+    if _type(old) != _type(new) or jax_adapter.varying_axes(old) - jax_adapter.varying_axes(new):
+        return None
+    if jax_adapter.varying_axes(old) == jax_adapter.varying_axes(new):
+        return tangent
+    is_zero = isinstance(tangent, jax.custom_derivatives.SymbolicZero)
+    if is_zero or not jax_adapter.is_differentiable(old):
+        return None
+    return jax_adapter.varying_like(tangent, new)
 
 
 class _Rule(RuledCall):
@@ -54,8 +67,8 @@ class _Rule(RuledCall):
         found = dict.fromkeys(changes.writes) | of_state
         for index, value in zip(changes.writes, values, strict=False):
             old = primals[layout.leaf_numbers[index]]
-            if found[index] is given[index] and _type(old) != _type(value):
-                found[index] = None
+            if found[index] is given[index]:
+                found[index] = _kept(given[index], old, value)
         found |= read_tangents(changes.after, [changes.result], [tangent], add_shared=False)
         return values, complete(changes.after, changes.outputs, found, values)
 
@@ -104,6 +117,7 @@ class CustomJvp(Transformed):
             1.0
         """
         self.jvp, self._terms, self._symbolic_zeros = jvp, None, symbolic_zeros
+        recipes.note_rule(self, jvp, symbolic_zeros)
         return jvp
 
     def defjvps(self, *jvps: Function | None) -> None:
@@ -124,6 +138,7 @@ class CustomJvp(Transformed):
                 "`defjvps` cannot be used with `nondiff_argnums`. Use `defjvp`."
             )
         self.jvp, self._terms, self._symbolic_zeros = None, jvps, False
+        recipes.note_rule(self, jvps)
 
     def _rule(self, call: Call) -> Function:
         name, pattern = self._callee.name, call.pattern

@@ -31,6 +31,9 @@ Tracer = jax.core.Tracer
 typeof: Callable[[Any], Any] = _first("jax.typeof", "jax.core.get_aval")
 new_ref: Any = _first("jax.new_ref", "jax.experimental.mutable_array")
 _Ref = _first("jax.Ref", "jax.experimental.MutableArray")
+_WRITE_EFFECTS = tuple(
+    filter(None, (_first(f"jax._src.state.types.{how}Effect") for how in ("Write", "Accum")))
+)
 _set_mesh = _first("jax.set_mesh", "jax.sharding.use_mesh")
 _get_mesh = _first("jax.sharding.get_mesh")
 _get_concrete_mesh = _first("jax._src.mesh.get_concrete_mesh")
@@ -62,6 +65,14 @@ def is_ref(value: object) -> bool:
     return _Ref is not None and issubclass(type(value), _Ref)  # its `isinstance` is slow
 
 
+def written_refs(jaxpr: Any) -> list[int]:
+    """The positions of the inputs that are refs and that the jaxpr writes to."""
+    writes = (vars(effect) for effect in jaxpr.effects if isinstance(effect, _WRITE_EFFECTS))
+    targets = {fields.get("input", fields.get("input_index")) for fields in writes}
+    inputs = enumerate(jaxpr.invars)
+    return [at for at, var in inputs if var in targets or at + len(jaxpr.constvars) in targets]
+
+
 def is_array_like(value: object) -> bool:
     """Whether JAX can trace the value."""
     try:
@@ -89,7 +100,25 @@ def to_abstract(value: Any) -> Any:
     is_traced = isinstance(value, Tracer)
     sharding = explicit_sharding(value) if is_traced else getattr(value, "sharding", None)
     shape = value.shape if hasattr(value, "shape") else np.shape(value)
+    if varying_axes(value):
+        aval, known = typeof(value), _parameters(jax.ShapeDtypeStruct)
+        manual = {name: getattr(aval, name) for name in known & {"manual_axis_type", "vma"}}
+        return jax.ShapeDtypeStruct(shape, aval.dtype, sharding=aval.sharding, **manual)
     return jax.ShapeDtypeStruct(shape, dtype_of(value), sharding=sharding)
+
+
+def varying_axes(value: Any) -> frozenset[Any]:
+    """Within `shard_map`, the mesh axes along which the value's type says that it may differ."""
+    typed = value.aval if isinstance(value, Tracer) else value
+    manual = getattr(typed, "manual_axis_type", None)
+    return frozenset(manual.varying if manual else getattr(typed, "vma", None) or ())
+
+
+def varying_like(value: Any, like: object) -> Any:
+    if not (axes := tuple(varying_axes(like) - varying_axes(value))):
+        return value
+    lax: Any = jax.lax
+    return lax.pcast(value, axes, to="varying") if hasattr(lax, "pcast") else lax.pvary(value, axes)
 
 
 def to_traceable(value: Any) -> Any:
