@@ -124,7 +124,7 @@ class Body:
         snapshot = Snapshot(inner)
         annotations = self.annotations
         stripped = annotations.strip(inner, self.prefixes) if annotations and self.prefixes else []
-        recording = Recording(function, inner, bool(traces), False)
+        recording = Recording(function, inner, is_kept=bool(traces))
         copyings: list[Copying] = []
         container_writes = surprises.container_writes()
         if self.callee.by_value:
@@ -165,7 +165,9 @@ class Body:
         if self.writes_back:
             surprises.tell_of_container_writes(self.callee, changes, container_writes)
         if traces:
-            traces.add(Basis(recording, overlaps))
+            traces.add(Basis(recording, overlaps, traces.release))
+            if not recording.reach.used.names.isdisjoint(("vars", "__dict__")):
+                traces.orders = (given or inner).attribute_orders()
         return Outcome(changes, prefixes, notes), list(after.leaves)
 
     def named(self, function: Callable[..., Any] | None = None) -> Callable[..., Any]:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from compat._core import observer
 from compat._core.basis import recording
@@ -37,8 +37,11 @@ class Traces:
     """What the traces of one program rest on. JAX keeps the traces, one for each set of types."""
 
     def __init__(self, replaces: Staleness | None) -> None:
+        self.program: Any = None
         self.replaces = replaces
         """Why the last program for this key was dropped, until that has been told."""
+        self.orders: Hashable = None
+        """Those of the modules' attributes, if a trace may have gone through them."""
         self.bases: list[Basis] = []
         self.captured_arrays: set[int] = set()
         self.to_check: list[Basis] = []
@@ -51,6 +54,10 @@ class Traces:
         self.overlaps += basis.overlaps
         if basis.can_go_stale:
             self.to_check.append(basis)
+
+    def release(self, _: object) -> None:
+        """A module that a trace read is gone. The program has its arrays, and cannot run again."""
+        self.program = None
 
     def staleness(self, function: object) -> Staleness | None:
         for basis in self.to_check:
@@ -65,11 +72,6 @@ class Traces:
         if outer := recording.current():
             for basis in self.bases:
                 basis.replay(outer)
-
-
-class Kept(NamedTuple):
-    program: Any
-    traces: Traces
 
 
 class Callee:
@@ -88,20 +90,27 @@ class Callee:
         self._kept.clear()
         self.history = History(self.name, self.history.limit)
 
-    def keep(self, key: Hashable, flat: Flat, build: Callable[..., object], *args: object) -> Kept:
+    def keep(
+        self, key: Hashable, flat: Flat, build: Callable[..., object], *args: object
+    ) -> tuple[Any, Traces]:
         """The program for this key. It is built anew if what its traces rest on has changed."""
-        kept: Kept | None = self._kept.get(key)
+        traces: Traces | None = self._kept.get(key)
         staleness = None
-        if kept:
-            traces = kept.traces
+        if traces:
+            if traces.orders and traces.orders != (orders := flat.attribute_orders()):
+                return self.keep((key, orders), flat, build, *args)
+            program = traces.program
             staleness = traces.staleness(self.function) if traces.to_check else None
-            if not staleness:
+            if program is not None and not staleness:
                 if traces.overlaps or access.thread.listener:
                     traces.reuse(flat)
-                return kept
+                return program, traces
+            staleness = staleness or Staleness("a module that it captured was freed")
             self.history.check_limit(staleness.reason)  # while the old trace is still there
             self._kept.pop(key, None)
             if observer.active and staleness.captured:
                 observer.active.recaptured(flat, staleness.captured)
         traces = Traces(staleness)
-        return self._kept.put(key, Kept(build(traces, *args), traces))
+        traces.program = program = build(traces, *args)
+        self._kept.put(key, traces)
+        return program, traces

@@ -212,7 +212,7 @@ class Cached(Transformed, Generic[Program]):
     def _program(self, call: Call) -> tuple[Program, Traces]:
         key = call.pattern, call.flat.layout, call.mode
         kept = self._callee.keep(key, call.flat, self._first_build, call)
-        if kept.program is _UNSTABLE and (prefixes := self._assign(call)):
+        if kept[0] is _UNSTABLE and (prefixes := self._assign(call)):
             kept = self._callee.keep(
                 (key, statics.fingerprint(prefixes.of_leaves())),
                 call.flat,

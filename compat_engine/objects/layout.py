@@ -64,11 +64,13 @@ class Entry:
         is_mapping = self.kind in (kinds.DICT, kinds.MODULE) and issubclass(self.cls, Mapping)
         return self.order if is_mapping else None
 
+    def slots_for(self, keys: Iterable[object]) -> list[Slot]:
+        return list(map(dict(zip(self.keys, self.slots, strict=True)).__getitem__, keys))
+
     def slots_in(self, obj: Any) -> Sequence[Slot]:
         """In the order in which the object gives its children."""
-        if self.is_copy and self.kind is kinds.DICT:
-            return list(map(dict(zip(self.keys, self.slots, strict=True)).__getitem__, obj))
-        return self.ordered_slots
+        is_sorted = self.is_copy and self.kind is kinds.DICT
+        return self.slots_for(obj) if is_sorted else self.ordered_slots
 
     def child_contexts(self) -> list[Context]:
         """The context of each child, in the order of `keys`."""
@@ -212,6 +214,10 @@ class Layout:
         return [index for index, entry in enumerate(self.entries) if entry.kind.is_node]
 
     @functools.cached_property
+    def modules(self) -> list[int]:
+        return [index for index in self.nodes if self.entries[index].kind is kinds.MODULE]
+
+    @functools.cached_property
     def copies(self) -> list[int]:
         return [index for index, entry in enumerate(self.entries) if entry.is_copy]
 
@@ -315,15 +321,25 @@ class Flat(NamedTuple):
     statics: Sequence[Any] = ()
     """Starts with these objects' own static values. The layout may have equal ones of others."""
 
+    def attribute_orders(self) -> tuple[tuple[Any, ...], ...]:
+        """Those of the modules. Equal layouts may differ in them."""
+        modules = (self.objects[index] for index in self.layout.modules)
+        return tuple(tuple(flax_adapter.split_module(module)[1]) for module in modules)
+
     def with_own_configs(self) -> "Flat":
-        """With a layout whose configs are those of these very objects."""
+        """With a layout whose configs and order of attributes are those of these very objects."""
         layout = self.layout
-        if not (layout.configs or layout.configured_entries):
+        orders = zip(layout.modules, self.attribute_orders(), strict=True)
+        reordered = {i: order for i, order in orders if order != layout.entries[i].order}
+        if not (layout.configs or layout.configured_entries or reordered):
             return self
         entries = list(layout.entries)
         for index in layout.configured_entries:
             aux = entries[index].kind.split(self.objects[index])[0]
             entries[index] = dataclasses.replace(entries[index], aux=aux)
+        for index, order in reordered.items():
+            slots = entries[index].slots_for(order)
+            entries[index] = dataclasses.replace(entries[index], order=order, ordered_slots=slots)
         values = list(self.statics[: len(layout.statics)])
         return self._replace(layout=dataclasses.replace(layout, entries=entries, statics=values))
 

@@ -263,8 +263,6 @@ def cell_contents(function: types.FunctionType) -> dict[str, Any]:
     return found
 
 
-_SEARCH_LIMIT = 2_000
-"""Searches stop here, since a closure may name a whole data set."""
 BARREN = (ATOMS - {types.FunctionType}) | {float}
 
 
@@ -274,7 +272,7 @@ def nearby(value: object, any_object: bool = False) -> Iterator[Any]:
     while queue:
         yield (item := queue.popleft())
         if not is_node(item):
-            for child in _contents(item, any_object)[: _SEARCH_LIMIT - len(seen)]:
+            for child in _contents(item, any_object):
                 if type(child) not in BARREN and id(child) not in seen:
                     seen[id(child)] = child
                     queue.append(child)

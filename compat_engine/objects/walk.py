@@ -109,7 +109,7 @@ def _as_copy(entry: Entry) -> None:
     if entry.kind is kinds.DICT and entry.cls is not OrderedDict:
         with contextlib.suppress(TypeError):  # JAX refuses keys that cannot be sorted
             entry.order = tuple(sorted(entry.keys))
-            entry.ordered_slots = entry.slots_in(entry.order)
+            entry.ordered_slots = entry.slots_for(entry.order)
 
 
 _Frame = tuple[int, list[Slot], Iterator[tuple[object, Context]]]

@@ -454,15 +454,16 @@ static PyObject *fetch(int how, PyObject *through, PyObject *owner, PyObject *ke
 }
 
 static PyObject *follow(PyObject *module, PyObject *args) {
-    PyObject *pool, *through, *positions, *keys, *ids, *missing;
-    int how, status = SAME;
-    if (!PyArg_ParseTuple(args, "O!iOO!O!O!O", &PyList_Type, &pool, &how, &through, &PyTuple_Type,
-                          &positions, &PyTuple_Type, &keys, &PyTuple_Type, &ids, &missing))
+    PyObject *pool, *through, *positions, *keys, *expected, *missing;
+    int how, by_id, status = SAME;
+    if (!PyArg_ParseTuple(args, "O!iOO!O!O!pO", &PyList_Type, &pool, &how, &through, &PyTuple_Type,
+                          &positions, &PyTuple_Type, &keys, &PyTuple_Type, &expected, &by_id,
+                          &missing))
         return NULL;
     Py_ssize_t start = Py_SIZE(pool), at;
     for (Py_ssize_t i = 0; i < Py_SIZE(positions) && status == SAME; i++) {
-        PyObject *key = PyTuple_GetItem(keys, i);
-        if (!key || !read_index(PyTuple_GetItem(positions, i), 0, Py_SIZE(pool), &at)) return NULL;
+        PyObject *key = PyTuple_GetItem(keys, i), *was = key ? PyTuple_GetItem(expected, i) : NULL;
+        if (!was || !read_index(PyTuple_GetItem(positions, i), 0, Py_SIZE(pool), &at)) return NULL;
         PyObject *owner = Py_NewRef(PyList_GetItem(pool, at));
         PyObject *found = fetch(how, through, owner, key);
         Py_DECREF(owner);
@@ -473,7 +474,7 @@ static PyObject *follow(PyObject *module, PyObject *args) {
             break;
         }
         if (!found) found = Py_NewRef(missing);
-        if (i < Py_SIZE(ids) && PyLong_AsVoidPtr(PyTuple_GetItem(ids, i)) != found)
+        if (by_id ? PyLong_AsVoidPtr(was) != found : was != (PyObject *)Py_TYPE(found))
             status = PyErr_Occurred() ? FAILED : DIFFERENT;
         else if (PyList_Append(pool, found) < 0)
             status = FAILED;

@@ -37,7 +37,8 @@ def follow(
     through: str | None,
     positions: tuple[int, ...],
     keys: tuple[Any, ...],
-    ids: tuple[int, ...],
+    expected: tuple[Any, ...],
+    by_id: bool,
     missing: object,
     /,
 ) -> bool:

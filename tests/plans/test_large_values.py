@@ -1,6 +1,9 @@
 """Large tables are checked cheaply, and a change to them is still seen."""
 
 import collections
+import gc
+import tracemalloc
+import types
 
 import jax.numpy as jnp
 import numpy as np
@@ -46,20 +49,65 @@ def test_one_changed_entry_of_an_argument_is_seen(make):
     assert f(m) == total(m.table)
 
 
-def test_large_captured_array_is_sampled_under_jit_and_exact_under_cond():
-    m = Box(w=nnx.Param(X), table=nnx.Variable(np.zeros(300_000, np.float32)))
+def read_only(array):
+    array.flags.writeable = False
+    return array
 
-    def read():
-        return jnp.sum(get(m.table))
 
-    jitted = compat.jit(read)
-    for _ in range(3):
-        close(jitted(), 0)
-        close(compat.cond(True, read, read), 0)
-    get(m.table)[1] = 1
-    close(compat.cond(True, read, read), 1)
-    get(m.table)[:] = 1
-    close(jitted(), 300_000)
+def view_of(array):
+    return read_only(array[:]), array
+
+
+def itself(table):
+    return table, table
+
+
+LARGE = 300_000
+# Each gives the module's table, and the object through which it is edited.
+CAPTURED = {
+    "array": lambda: itself(np.zeros(LARGE, np.float32)),
+    "strided": lambda: itself(np.zeros(2 * LARGE, np.float32)[::2]),
+    "read-only view": lambda: view_of(np.zeros(LARGE, np.float32)),
+    "read-only buffer": lambda: (read_only(np.frombuffer(b := bytearray(LARGE), "u1")), b),
+    "bytearray": lambda: itself(bytearray(LARGE)),
+    "list": lambda: itself([0] * LARGE),
+    "dict": lambda: itself(dict.fromkeys(range(LARGE), 0)),
+    "proxy": lambda: (types.MappingProxyType(d := dict.fromkeys(range(LARGE), 0)), d),
+}
+
+
+@pytest.mark.parametrize("make", CAPTURED.values(), ids=CAPTURED)
+def test_one_edit_in_a_large_captured_table_is_seen(make):
+    (table, writable), m = make(), Box()
+    vars(m)["table"] = table
+    f = compat.jit(lambda: jnp.float32(m.table[123_457]), max_traces=2)
+    assert f() == f() == 0
+    writable[123_457] = 1
+    assert f() == f() == 1
+
+
+def test_the_sign_of_a_zero_in_a_captured_list_counts():
+    m = Box(table=[0.0])
+    f = compat.jit(lambda: jnp.signbit(m.table[0]))
+    assert not f()
+    m.table[0] = -0.0
+    assert f()
+
+
+def test_a_table_that_cannot_change_is_neither_copied_nor_read():
+    m = Box(words=tuple((str(n), n) for n in range(LARGE)))
+    m.table = read_only(np.ones(10 * LARGE, np.float32))
+    f = compat.jit(lambda: jnp.float32(m.table[7] + m.words[7][1]))
+    tracemalloc.start()
+    try:
+        assert f() == f() == 8
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 4 * LARGE
+    finally:
+        tracemalloc.stop()
+    m.table.flags.writeable = True
+    m.table[7] = 2
+    assert f() == 9
 
 
 def test_large_captured_vocabulary_that_grows_is_seen():

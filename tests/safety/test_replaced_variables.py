@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 from safety.crossings import LOOPS, NARROW, ONE, across, agrees_with_eager
-from support import Box, Meter, Tally, close, get, refused
+from support import Box, Meter, Tally, close, get, put, refused
 
 import compat
 
@@ -79,7 +79,7 @@ def test_a_replacement_is_refused_where_a_traced_value_decides_it(name):
 
 def test_under_jit_a_certain_replacement_or_a_write_works():
     def write(m):
-        m.calls[...] += 1
+        put(m.calls, get(m.calls) + 1)
 
     def f(flag, m):
         compat.cond(flag, renew, renew, m)

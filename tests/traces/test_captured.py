@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import inspect
 import operator
 import threading
 import types
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from safety.crossings import ONE, across
+from safety.crossings import KEPT, ONE, across
 from support import Box, Gain, Meter, X, close, data, get, put, refused
 
 import compat
@@ -66,6 +67,95 @@ def test_a_module_is_seen_where_there_was_none():
     close(jitted(ONE), f(ONE))
     layers.append(Gain(5.0))
     close(jitted(ONE), f(ONE))
+
+
+class Slots:
+    teacher = None
+
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+def apply_all(found, x):
+    return functools.reduce(lambda x, f: f(x) if isinstance(f, Gain) else x, found, x)
+
+
+# What is captured, how the function finds the candidates in it, and how a module is put there.
+VACANCIES = {
+    "long list": (lambda: [None] * 30_000, list, lambda h, m: h.__setitem__(12_345, m)),
+    "long dict": (lambda: dict.fromkeys(range(99), 0.5), dict.values, lambda h, m: h.update(a=m)),
+    "nested": (lambda: [([0],), ([0],)], lambda h: h[-1][0], lambda h, m: h[1][0].append(m)),
+    "beside functions": (lambda: [apply_all] * 40, list, lambda h, m: h.append(m)),
+    "number": (lambda: Slots(a=1.0), lambda h: [h.a], lambda h, m: setattr(h, "a", m)),
+    "default": (Slots, lambda h: [h.teacher], lambda h, m: setattr(h, "teacher", m)),
+    "objects": (
+        lambda: [Slots(a=None) for _ in range(20)],
+        lambda h: [each.a for each in h],
+        lambda h, m: setattr(h[19], "a", m),
+    ),
+    "new list": (lambda: Slots(a=None), lambda h: h.a or [], lambda h, m: setattr(h, "a", [m])),
+    "new tuple": (lambda: Slots(a=(0, 1)), lambda h: h.a, lambda h, m: setattr(h, "a", (0, m))),
+}
+
+
+@changes_a_capture
+@pytest.mark.parametrize(("make", "find", "place"), VACANCIES.values(), ids=VACANCIES)
+def test_a_module_is_seen_in_any_place_that_was_read(make, find, place):
+    holder = make()
+    f = compat.jit(lambda x: apply_all(find(holder), x), max_traces=2)
+    assert f(ONE) == f(ONE) == ONE
+    place(holder, Gain(3.0))
+    assert f(ONE) == f(ONE) == 3 * ONE
+
+
+def test_other_changes_around_a_module_cost_no_trace():
+    trainer = Slots(model=Gain(), rate=None, losses=[], hooks=[apply_all])
+    f = compat.jit(
+        lambda x: (lambda t: t.model(x) if t.rate or t.losses or t.hooks else x)(trainer),
+        max_traces=1,
+    )
+    for step in range(3):
+        close(f(ONE), 2 * ONE)
+        trainer.rate, trainer.best = step / 2, Gain()
+        trainer.losses.append({"loss": jnp.ones(())})
+        trainer.hooks.append(print)
+
+
+@changes_a_capture
+def test_a_module_that_is_found_by_library_code_is_followed_from_then_on():
+    holder = Slots(hidden=Gain(1.0))
+    f = compat.jit(lambda x: inspect.getattr_static(holder, "hid" + str("den"))(x))  # noqa: UP018
+    f(ONE)
+    old, holder.hidden = holder.hidden, Gain(3.0)
+    assert f(ONE) == 3 * ONE != old(ONE)
+
+
+@across(*KEPT)
+def test_a_captured_model_that_is_dropped_is_freed(wrap):
+    model = Gain(jnp.full(3, 3.0))
+    f = wrap(lambda _, x: model(x * jnp.ones(3)).sum())
+    f(Box(), ONE)
+    weight, model = weakref.ref(get(model.w)), None
+    gc.collect()
+    assert weight() is None
+
+
+@across("jit", "grad", "scan")
+def test_a_function_sees_the_attributes_of_each_module_in_their_own_order(wrap):
+    def f(m, x):
+        layers = [layer for layer in vars(m).values() if isinstance(layer, Gain)]
+        return layers[0](x) - layers[1](x)
+
+    wrapped = wrap(f)
+    for model in (Box(b=Gain(1.0), a=Gain(3.0)), Box(a=Gain(3.0), b=Gain(1.0))) * 3:
+        close(wrapped(model, ONE), f(model, ONE))
+
+
+def test_another_order_costs_at_most_one_trace():
+    blind = compat.jit(lambda m: m.a(1.0), max_traces=1)
+    looking = compat.jit(lambda m: len(vars(m)), max_traces=2)
+    for model in (Box(b=Gain(), a=Gain()), Box(a=Gain(), b=Gain())) * 3:
+        assert (blind(model), looking(model)) == (2, len(vars(model)))
 
 
 @changes_a_capture

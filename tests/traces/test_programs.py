@@ -131,29 +131,23 @@ USES = {
 @each_flow
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
 def test_a_dropped_model_is_freed(wrap, use):
-    if use is USES["in a callback"] and not _jax_frees_callbacks():
-        pytest.skip("JAX itself keeps a callback")
+    if not _is_freed(_only_traced_by_jax, use):
+        pytest.skip("this JAX keeps the body of a loop")
+    assert _is_freed(wrap, use)
+
+
+def _only_traced_by_jax(f):
+    return lambda m, x: jax.eval_shape(lambda: jax.lax.map(lambda x: f(m, x), x[None]))
+
+
+def _is_freed(wrap, use):
     model = Gain(jnp.ones(3) * 3)
     weight = weakref.ref(get(model.w))
-
-    def f(_, x):
-        return use(model, x * jnp.ones(3)).sum()
-
-    wrapped = wrap(f)
-    wrapped(Box(), ONE)
+    wrapped = wrap(lambda _, x: use(model, x * jnp.ones(3)).sum())
+    jax.block_until_ready(wrapped(Box(), ONE))
     model = None
     gc.collect()
-    assert weight() is None
-
-
-def _jax_frees_callbacks():
-    model = Gain()
-    reference = weakref.ref(model)
-    jax.jit(lambda x, m=model: jax.debug.callback(lambda x: m and None, x))(ONE)
-    jax.effects_barrier()
-    del model
-    gc.collect()
-    return reference() is None
+    return weight() is None
 
 
 def test_the_cache_is_bounded(monkeypatch):

@@ -4,7 +4,7 @@ import dataclasses
 import dis
 import functools
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from types import CodeType
 from typing import NamedTuple
 
@@ -21,8 +21,6 @@ class Chain(NamedTuple):
 
     name: str
     hops: tuple[Hop, ...]
-    is_read: bool
-    """False if the end is only written to, as `stats` is in `stats.calls += 1`."""
 
 
 @dataclasses.dataclass
@@ -35,8 +33,6 @@ class Uses:
     """The attributes that it reads, of any object."""
     others_names: set[str] = dataclasses.field(default_factory=set)
     """Those that it reads of another object than `self`."""
-    collectors: set[str] = dataclasses.field(default_factory=set)
-    """Those on which it calls a method such as `append`. For a plain container that is no read."""
     reflects_on: set[Chain | None] = dataclasses.field(default_factory=set)
     """The globals whose attributes it reads by a computed name. None stands for any object."""
     imports: set[tuple[str, int]] = dataclasses.field(default_factory=set)
@@ -46,7 +42,6 @@ class Uses:
     """The offsets of the instructions whose result is asked only for its shape or type."""
 
 
-COLLECTING = frozenset({"add", "append", "appendleft", "extend", "insert", "update"})
 SHAPE_NAMES = frozenset({"dtype", "ndim", "shape", "size"})
 _REFLECTION = frozenset({"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"})
 _FORMAT_FIELD = re.compile(r"\{\w*((?:\.\w+)+)")
@@ -71,71 +66,33 @@ def _instructions(code: CodeType) -> list[_Instruction]:
         operation, value = item.opname, item.argval
         if operation == "BINARY_OP" and item.argrepr == "[]":
             operation = "BINARY_SUBSCR"
-        elif operation.startswith("INPLACE_") or (
-            operation == "BINARY_OP" and item.argrepr.endswith("=")
-        ):
-            operation = "INPLACE"
-        elif operation in ("DUP_TOP", "DUP_TOP_TWO"):
-            operation, value = "COPY", 1 if operation == "DUP_TOP" else 2
         if operation != "EXTENDED_ARG":
             found.append(_Instruction(operation, value, item.offset))
     return found + [_END] * 4
-
-
-def _is_only_written(following: Sequence[_Instruction]) -> bool:
-    """Whether these instructions store to, or add to, an attribute or item of what was loaded."""
-    first, second = following[:2]
-    if first.operation in ("STORE_ATTR", "DELETE_ATTR"):
-        return True
-    if first[:2] == ("COPY", 1):
-        return second.operation == "LOAD_ATTR"
-    is_key = first.operation.startswith("LOAD_") and first.operation not in _ATTRIBUTE
-    is_key = is_key and not isinstance(first.value, tuple)  # two loads in one instruction
-    stores = second.operation in ("STORE_SUBSCR", "DELETE_SUBSCR") or second[:2] == ("COPY", 2)
-    return is_key and stores
-
-
-def _is_counted_up(name: Hashable, following: Sequence[_Instruction]) -> bool:
-    """As in `calls += 1`, where the value is read only to be stored again."""
-    step, operator, store = following[:3]
-    is_stored = store.operation in ("STORE_GLOBAL", "STORE_DEREF") and store.value == name
-    return step.operation in _CONSTANT and operator.operation == "INPLACE" and is_stored
 
 
 def _chain(instructions: list[_Instruction], at: int) -> Chain:
     name, hops = str(instructions[at].value), []
     while True:
         first, second = instructions[at + 1 : at + 3]
+        is_item = first.operation in _CONSTANT and second.operation == "BINARY_SUBSCR"
         if first.operation in ("LOAD_ATTR", "LOAD_METHOD"):
             hops.append(Hop(first.value, is_attribute=True))
-            at += 1
-        elif first.operation in _CONSTANT and second.operation == "BINARY_SUBSCR":
-            if not isinstance(first.value, (str, int)):
-                return Chain(name, tuple(hops), is_read=True)
+        elif is_item and isinstance(first.value, (str, int)):
             hops.append(Hop(first.value, is_attribute=False))
-            at += 2
         else:
-            return Chain(name, tuple(hops), not _is_only_written(instructions[at + 1 : at + 3]))
+            return Chain(name, tuple(hops))
+        at += 2 if is_item else 1
 
 
-def _note_attribute(found: Uses, instructions: list[_Instruction], at: int) -> None:
-    before, name, following = (
-        instructions[at - 1],
-        str(instructions[at].value),
-        instructions[at + 1 : at + 3],
-    )
-    method = following[0].value if following[0].operation in _ATTRIBUTE else None
+def _note_attribute(found: Uses, before: _Instruction, read: _Instruction) -> None:
+    found.names.add(name := str(read.value))
     if name in _REFLECTION:
         found.reflects_on.add(None)
     if name in SHAPE_NAMES:
-        found.shape_reads.update(range(before.offset, instructions[at].offset))
-    if method in COLLECTING or _is_only_written(following):
-        found.collectors.add(name)
-    elif before[:2] != ("COPY", 1):  # the left side of `+=`
-        found.names.add(name)
-        loaded = before.value[-1:] if isinstance(before.value, tuple) else (before.value,)
-        if loaded != ("self",):
-            found.others_names.add(name)
+        found.shape_reads.update(range(before.offset, read.offset))
+    if (before.value[-1:] if isinstance(before.value, tuple) else (before.value,)) != ("self",):
+        found.others_names.add(name)
 
 
 def _note_getattr(found: Uses, instructions: list[_Instruction], at: int) -> None:
@@ -164,14 +121,14 @@ def _uses(code: CodeType, _: int) -> Uses:
     found, instructions = Uses(), _instructions(code)
     for at, (operation, value, _) in enumerate(instructions):
         if operation in _ATTRIBUTE:
-            _note_attribute(found, instructions, at)
+            _note_attribute(found, instructions[at - 1], instructions[at])
         elif operation in _GLOBAL or (operation.startswith("LOAD") and operation.endswith("DEREF")):
-            if not _is_counted_up(value, instructions[at + 1 : at + 4]):
-                chains = found.globals if operation in _GLOBAL else found.cells
-                chains[_chain(instructions, at)] = None
+            chains = found.globals if operation in _GLOBAL else found.cells
+            chains[_chain(instructions, at)] = None
             if value == "getattr":
                 _note_getattr(found, instructions, at)
             elif value in _REFLECTION:
+                found.names.add(str(value))
                 found.reflects_on.add(None)
         elif operation == "LOAD_CONST" and isinstance(value, str):
             found.names.update("".join(_FORMAT_FIELD.findall(value)).split(".")[1:])
@@ -183,15 +140,7 @@ def _uses(code: CodeType, _: int) -> Uses:
     for nested in code.co_consts:
         if isinstance(nested, CodeType):
             inner = uses(nested)
-            for field in (
-                "globals",
-                "cells",
-                "names",
-                "others_names",
-                "collectors",
-                "reflects_on",
-                "imports",
-            ):
+            for field in ("globals", "cells", "names", "others_names", "reflects_on", "imports"):
                 getattr(found, field).update(getattr(inner, field))
             found.nested += [nested, *inner.nested]
     found.cells = {chain: None for chain in found.cells if chain.name in code.co_freevars}

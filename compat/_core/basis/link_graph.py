@@ -20,6 +20,8 @@ class LinkGraph:
         self.routes: dict[int, Route] = {}
         self.roots: list[int] = []
         self.nodes: list[int] = []
+        self.within_nodes: set[int] = set()
+        """The modules and Variables, and the values that are part of one."""
         self.links: dict[tuple[int, Fetch, object], Link] = {}
         """In the order in which they were found, so an owner's first link comes before its own."""
 
@@ -31,6 +33,7 @@ class LinkGraph:
                 return
             if statics.is_node(value):
                 self.nodes.append(id(value))
+                self.within_nodes.add(id(value))
             if issubclass(cls, (flax_adapter.Node, list, dict, set, deque)) or statics.is_record(
                 cls
             ):
@@ -52,6 +55,8 @@ class LinkGraph:
             elif not fetch.is_summary and id(value) not in self.objects:
                 self._register(value, route)
             link = self.links[identity] = Link(id(owner), fetch, key, value, route)
+        if fetch.is_content and not fetch.is_summary and id(owner) in self.within_nodes:
+            self.within_nodes.add(id(link.value))
         return link.value
 
     def below(self, starts: Iterable[int], through: Callable[[Link], bool] = bool) -> set[int]:
@@ -66,10 +71,6 @@ class LinkGraph:
             found |= new
             stack += new
         return found
-
-    def within_nodes(self) -> set[int]:
-        """The modules and Variables, and the values that are part of one."""
-        return self.below(self.nodes, lambda link: link.fetch.is_content)
 
     def leading_to(self, targets: Iterable[int]) -> list[Link]:
         """Every link on a way from a root to one of these objects."""

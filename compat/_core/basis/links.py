@@ -1,7 +1,7 @@
 """The ways in which one object leads to another, or to a summary of itself."""
 
 import dataclasses
-import functools
+import gc
 import operator
 import types
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +14,6 @@ from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.objects import statics
 
 MISSING = object()
-_NODES = (flax_adapter.Node, flax_adapter.Variable)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,6 +35,12 @@ class Fetch:
 
     def one(self, owner: object, key: object = None) -> Any:
         return next(iter(self.many((owner,), (key,))))
+
+    def if_any(self, owner: object, key: object) -> Any:
+        try:
+            return self.one(owner, key)
+        except Exception:  # the owner may be of any kind
+            return MISSING
 
 
 class Route(NamedTuple):
@@ -109,30 +114,8 @@ def _outline(container: object) -> object:
     return type(container), members(container)
 
 
-@functools.lru_cache(maxsize=256)
-def _is_dead_end(cls: type) -> bool:
-    """A function is not searched, nor one that JAX has wrapped: this runs at each call."""
-    is_jax = str(cls.__module__).startswith("jax") and "__call__" in dir(cls)
-    return (
-        cls in statics.BARREN
-        or cls is types.FunctionType
-        or (is_jax and not issubclass(cls, functools.partial))
-    )
-
-
-def _may_lead_to_node(value: Any) -> bool:
-    if value is None:
-        return False
-    items = (
-        value.values() if type(value) is dict else value if type(value) in SEQUENCES else [value]
-    )
-    if all(map(_is_dead_end, map(type, items))):
-        return False
-    return any(map(statics.is_node, statics.nearby(value, any_object=True)))
-
-
-def _node_count(obj: object) -> int:
-    return sum(map(issubclass, map(type, vars(obj).values()), repeat(_NODES)))
+def _behind_proxy(proxy: object) -> object:
+    return gc.get_referents(proxy)[0]
 
 
 _globals = operator.attrgetter("__globals__")
@@ -150,6 +133,7 @@ ITEM = Fetch(_items, _BRACKETS, is_content=True, in_c=(_ITEM, None))
 INDEX = Fetch(_each(_index), _BRACKETS, is_content=True)
 MEMBER = Fetch(lambda _, keys: keys, "<a member of {owner}>", is_content=True)
 """Goes with an `OUTLINE`, which shows that the member is still there."""
+PROXIED = Fetch(_keyless(_behind_proxy), is_content=True)
 VALUE = Fetch(
     lambda variables, _: flax_adapter.raw_values(variables),
     is_content=True,
@@ -176,13 +160,9 @@ DEFAULT = Fetch(_each(lambda function, name: defaults(function).get(name, MISSIN
 
 OUTLINE = Fetch(_keyless(_outline), is_summary=True, is_content=True)
 ATOMS = Fetch(lambda owners, _: owners, is_summary=True, is_content=True, snapshot=summaries.Atoms)
-SOME_ITEMS = Fetch(_keyless(summaries.sample_of_container), is_summary=True, is_content=True)
-ATTRIBUTE_COUNT = Fetch(
-    lambda owners, _: map(len, map(vars, owners)), is_summary=True, is_content=True
-)
-NODE_COUNT = Fetch(_keyless(_node_count), is_summary=True)
+NO_MODULE = Fetch(lambda owners, _: owners, is_summary=True, snapshot=summaries.NoModule)
+NAMES = Fetch(lambda owners, _: map(tuple, map(vars, owners)), is_summary=True, is_content=True)
 BYTES = Fetch(lambda owners, _: owners, is_summary=True, is_content=True, snapshot=summaries.Bytes)
-SOME_BYTES = Fetch(_keyless(summaries.sample_of_array), is_summary=True, is_content=True)
 METADATA = Fetch(
     lambda variables, _: flax_adapter.metadata_views(variables),
     is_summary=True,
@@ -194,13 +174,3 @@ SHAPE = Fetch(
     is_summary=True,
     is_content=True,
 )
-
-
-@functools.cache
-def leading_to_node(fetch: Fetch) -> Fetch:
-    """Whether what `fetch` gives is or holds a module or a Variable."""
-
-    def many(owners: Sequence[object], keys: Sequence[object]) -> Iterable[bool]:
-        return map(_may_lead_to_node, fetch.many(owners, keys))
-
-    return Fetch(many, fetch.label, is_summary=True)

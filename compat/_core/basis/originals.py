@@ -36,12 +36,11 @@ class Originals:
         changed = [saved for saved in self._saved.values() if _has_changed(*saved)]
         if not changed:
             return []
-        in_modules = reach.within_nodes()
         starts_threads = not _THREAD_STARTS.isdisjoint(reach.used.names)
         is_alone = not (self._had_company or starts_threads or _has_company())
         restored = []
         for obj, kind, parts in changed:
-            is_state = kind.is_node or id(obj) in in_modules
+            is_state = kind.is_node or id(obj) in reach.within_nodes
             # `append` and `del` call no Python code, so among threads they cannot be told apart.
             # Such a write stays, as in eager Python.
             is_ours = is_alone or id(obj) in self._written or _gained_tracer(obj, kind, parts)

@@ -25,8 +25,6 @@ _LIBRARIES = frozenset({*own_code.PACKAGES, *_JAX_STACK.split(), *_TOOLS.split()
 _OPAQUE = _LIBRARIES | set(_STATELESS_STDLIB.split())
 _NNX = ("flax.nnx.", "compat._shims.")
 
-_IMPURE_STDLIB = "datetime os pathlib posix random secrets time uuid"
-_IMPURE = frozenset({*_IMPURE_STDLIB.split(), "absl.flags", "numpy.random"})
 _STDLIB_FOLDER = sysconfig.get_path("stdlib")
 
 
@@ -70,10 +68,3 @@ def is_users_class(cls: type) -> bool:
 def hides_its_state(cls: type) -> bool:
     """Whether instances keep only settings and caches, like a mesh, a logger or a `jax.jit`."""
     return str(cls.__module__).partition(".")[0] in _OPAQUE
-
-
-def is_impure(module: object) -> bool:
-    """Whether its functions read the clock, files, flags or a hidden random state."""
-    parts = str(module).split(".")
-    is_listed = parts[0] in _IMPURE or ".".join(parts[:2]) in _IMPURE
-    return is_listed and ORIGINS[module] is not Origin.USER

@@ -50,11 +50,10 @@ class WrittenReads:
 
     def __init__(self, recording: Recording, changes: Changes, prefixes: Assignment | None) -> None:
         reach, self._changes = recording.reach, changes
-        within = reach.within_nodes()
         self._reads: dict[int, dict[object, Route]] = defaultdict(dict)
         for link in reach.links.values():
-            is_detail = link.fetch in (links.METADATA, links.SHAPE, links.ATTRIBUTE_COUNT)
-            if link.owner in within and link.fetch.is_content and not is_detail:
+            is_detail = link.fetch in (links.METADATA, links.SHAPE, links.NAMES)
+            if link.owner in reach.within_nodes and link.fetch.is_content and not is_detail:
                 self._reads[link.owner][link.key] = link.route
         targets = plan_of(changes).targets.all if self._reads else ()
         # A mapped argument is a slice, which the whole outside is not expected to follow.

@@ -5,6 +5,7 @@ anywhere, so all of that is followed: a container's items, and an object's attri
 any code that ran has named them.
 """
 
+import array
 import contextvars
 import dataclasses
 import functools
@@ -20,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from compat._core.basis import anatomy, links, origins, summaries
-from compat._core.basis.bytecode import COLLECTING, Chain, Uses, uses
+from compat._core.basis.bytecode import Chain, Uses, uses
 from compat._core.basis.link_graph import LinkGraph
 from compat._core.basis.links import MISSING, Fetch
 from compat._core.basis.origins import ORIGINS, Origin
@@ -34,43 +35,39 @@ _PARTS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-_IMPURE_BUILTINS = frozenset({"eval", "exec", "globals", "input", "open", "__import__"})
-_IMPURE_FUNCTIONS = frozenset(map(id, (np.load, np.loadtxt, np.fromfile, importlib.import_module)))
-_FILE_READS = frozenset({"read_bytes", "read_text"})
-_COLLECTORS = (list, dict, set, deque)
+_FIND_ANYTHING = frozenset({"eval", "exec", "globals", "__import__", "import_module"})
+_BUFFERS = (np.ndarray, bytearray, array.array, memoryview)
 _Memoised = type(functools.cache(len))
 
 _SUPPOSED_FUNCTIONS = 100
-_BUDGET = 5_000
-"""How many items of containers are followed, other than modules: a closure may hold a data set."""
+"""With more than these in reach, it is cheaper to watch the function run."""
 
 
 class Reach(LinkGraph):
     def __init__(
-        self, is_inside: Callable[[Any], bool], on_mutable: Callable[[object], None], is_exact: bool
+        self, is_inside: Callable[[Any], bool], on_mutable: Callable[[object], None]
     ) -> None:
-        """Without `is_exact`, what is costly to follow and cannot be a module is left out."""
         super().__init__(on_mutable)
-        self.is_inside, self.is_exact = is_inside, is_exact
+        self.is_inside = is_inside
         self.ran: dict[int, tuple[types.CodeType, type | None]] = {}
         """Each of the user's functions that ran, with the class of its first argument."""
         self.used = Uses()
         """The names in all the code that ran."""
-        self.whole: set[int] = set()
-        """The objects that may have been passed on."""
         self.on_chains: set[int] = set()
-        self.doubt: str | None = None
-        """What the code may have read that no link covers."""
+        self.buffers: set[int] = set()
+        self.fixed: set[int] = set()
+        """The containers in which nothing can change."""
+        self.is_reflective = False
+        """Whether the code may read attributes that it does not name."""
+        self._is_blind = False
+        """Whether the code may find a module to which no link leads."""
+        self._followed: set[tuple[int, bool]] = set()
         self._functions: dict[int, list[types.FunctionType]] = defaultdict(list)
         self._covered: set[int] = set()
-        self._opened: set[int] = set()
         self._unnamed: list[tuple[Any, set[str]]] = []
         """Objects with the attributes that no code has named yet."""
         self._imports: set[tuple[str, str]] = set()
-        self.is_reflective = False
-        """Whether the code may read attributes that it does not name."""
         self._pending: deque[Any] = deque()
-        self._budget = _BUDGET
 
     # Events
 
@@ -96,9 +93,10 @@ class Reach(LinkGraph):
 
     def use_node(self, node: object, wholly: bool) -> None:
         """A module or a Variable is seen to be used, however the code has come by it."""
-        if id(node) not in self.objects:
-            self.root(node, f"<a {type(node).__name__}>")
-            self._doubt(node)
+        if id(node) not in self.objects:  # so the code reads more than it names
+            self._reflect()
+            self._drain()
+        self.root(node, f"<a {type(node).__name__}>")
         self._follow(node)
         if isinstance(node, flax_adapter.Variable):
             self.link(node, links.METADATA)
@@ -113,11 +111,11 @@ class Reach(LinkGraph):
 
     def rules_out_nodes(self) -> bool:
         """Whether no outside module is in reach, even if every function in reach were to run."""
-        while not (self.nodes or self.doubt) and len(self.ran) < _SUPPOSED_FUNCTIONS:
+        while not (self.nodes or self._is_blind) and len(self.ran) < _SUPPOSED_FUNCTIONS:
             self.finish()
             waiting = [group[0] for key, group in self._functions.items() if key not in self.ran]
             if not waiting:
-                return not (self.nodes or self.doubt)
+                return not (self.nodes or self._is_blind)
             for function in waiting:
                 self.enter(function.__code__, function.__globals__, None)
         return False
@@ -129,9 +127,6 @@ class Reach(LinkGraph):
                 name = importlib.util.resolve_name(name, package)
             except ImportError:
                 continue
-            for attribute in self.used.names:  # as in `import numpy`, then `numpy.random`
-                if origins.is_impure(f"{name}.{attribute}"):
-                    self.doubt = self.doubt or name
             for module in (name, name.partition(".")[0]):
                 if module in sys.modules:
                     self.add_root(sys.modules[module], module)
@@ -140,49 +135,47 @@ class Reach(LinkGraph):
 
     def _follow(self, value: object) -> None:
         """All of the value may be read."""
-        if id(value) not in self.whole and not anatomy.is_inert(value):
-            self.whole.add(id(value))
+        key = id(value), id(value) in self.within_nodes  # where more of it counts
+        if key not in self._followed and not anatomy.is_inert(value):
+            self._followed.add(key)
             self._pending.append(value)
 
     def _drain(self) -> None:
         while self._pending:
-            value = self._pending.popleft()
-            try:
-                self._expand(value)
-            except Exception:  # a proxy or a metaclass can raise at any look, used or not
-                self._doubt(value)
+            self._try(self._expand, self._pending.popleft())
 
-    def _doubt(self, value: object) -> None:
-        self.doubt = self.doubt or str(self.routes[id(value)])
+    def _try(self, look: Callable[..., None], *args: object) -> None:
+        try:
+            look(*args)
+        except Exception:  # a proxy or a metaclass can raise at any look, used or not
+            self._is_blind = True
 
     # Code
 
     def _learn(self, new: Uses, name: str, namespace: dict[str, Any] | None) -> None:
-        used = self.used
-        names = (new.names | new.collectors | {name}) - used.names
-        used.names |= new.names | {name}
-        used.collectors |= new.collectors
-        used.others_names |= new.others_names
+        names = (new.names | {name}) - self.used.names
+        self.used.names |= names
+        self.used.others_names |= new.others_names
         package = str((namespace or {}).get("__package__"))
         self._imports.update(("." * level + module, package) for module, level in new.imports)
+        if not _FIND_ANYTHING.isdisjoint([*names, *(chain.name for chain in new.globals)]):
+            self._is_blind = True
         if any(not _is_library_module(chain, namespace) for chain in new.reflects_on):
-            self.is_reflective = True
-        if not _FILE_READS.isdisjoint(new.names):
-            self.doubt = self.doubt or name
-        self._follow_newly_named(names)
-
-    def _follow_newly_named(self, names: set[str]) -> None:
+            self._reflect()
         for obj, unnamed in self._unnamed:
-            try:
-                self._follow_named(obj, unnamed, unnamed if self.is_reflective else names)
-            except Exception:  # see `_drain`
-                self._doubt(obj)
+            self._try(self._follow_named, obj, unnamed, names)
+
+    def _reflect(self) -> None:
+        if not self.is_reflective:
+            self.is_reflective = True
+            for obj, unnamed in self._unnamed:
+                self._try(self._follow_named, obj, unnamed, unnamed)
 
     def _enter_function(self, function: types.FunctionType) -> None:
         used = uses(self.link(function, links.PART, "__code__"))
         for fetch, chains in ((links.GLOBAL, used.globals), (links.CELL, used.cells)):
             for chain in chains:
-                self._follow_chain(self.link(function, fetch, chain.name), chain)
+                self._try(self._follow_chain, self.link(function, fetch, chain.name), chain)
         for name in links.defaults(function):
             self._follow(self.link(function, links.DEFAULT, name))
 
@@ -194,28 +187,17 @@ class Reach(LinkGraph):
             self.add_root(owner, owner.__name__)
         if id(code) in self._functions:
             return
-        if namespace is None or set(code.co_freevars) - {"__class__"}:
-            self.doubt = self.doubt or code.co_name
         if namespace is not None and uses(code).globals:
             self.root(namespace, "globals()")
             for chain in uses(code).globals:
-                self._follow_chain(self.link(namespace, links.NAMED_ITEM, chain.name), chain)
+                value = self.link(namespace, links.NAMED_ITEM, chain.name)
+                self._try(self._follow_chain, value, chain)
             self._drain()
 
     def _follow_chain(self, value: object, chain: Chain) -> None:
-        try:
-            self._follow_hops(value, chain)
-        except Exception:  # see `_drain`
-            self.doubt = self.doubt or chain.name
-
-    def _follow_hops(self, value: object, chain: Chain) -> None:
-        if value is MISSING and chain.name in _IMPURE_BUILTINS:
-            self.doubt = self.doubt or chain.name
         for key, is_attribute in chain.hops:
             self.on_chains.add(id(value))
             cls, child = type(value), MISSING
-            if is_attribute and cls in _COLLECTORS and key in COLLECTING:
-                return
             if is_attribute:
                 child = self._stored_attribute(value, str(key))
             elif cls is dict:
@@ -223,12 +205,10 @@ class Reach(LinkGraph):
             elif cls in (list, tuple) and isinstance(key, int):
                 child = self.link(value, links.INDEX, key)
             if child is MISSING:
-                self._follow(value)
-                return
+                break
             value = child
         self.on_chains.add(id(value))
-        if chain.is_read:
-            self._follow(value)
+        self._follow(value)
 
     def _stored_attribute(self, owner: object, name: str) -> Any:
         """MISSING unless it is plain data. A method or a property is given the whole owner."""
@@ -236,7 +216,6 @@ class Reach(LinkGraph):
         if anatomy.is_inert(owner) or issubclass(cls, (type, flax_adapter.Variable)):
             return MISSING
         if issubclass(cls, types.ModuleType):
-            self._check_purity(owner, vars(owner).get("__name__"))
             is_lazy = name not in vars(owner) and "__getattr__" in vars(owner)
             return MISSING if is_lazy else self.link(owner, links.ATTRIBUTE, name)
         if statics.is_node(owner) and self.is_inside(owner):
@@ -257,42 +236,34 @@ class Reach(LinkGraph):
             self._expand_function(value)
         elif issubclass(cls, type):
             self._expand_class(value)
-        elif issubclass(cls, np.ndarray):
-            if value.dtype.hasobject:
-                self._doubt(value)
-            elif self.is_exact:
-                self.link(value, links.BYTES)
+        elif issubclass(cls, _BUFFERS):
+            self.buffers.add(id(value))
+            self._is_blind |= issubclass(cls, np.ndarray) and value.dtype.hasobject
         elif issubclass(cls, types.ModuleType):
-            self._check_purity(value, name := vars(value).get("__name__"))
-            if ORIGINS[name] is Origin.USER:
+            if origins.is_users_code(vars(value)):
                 self._follow_attributes(value)
+        elif cls is types.MappingProxyType:
+            self._follow(self.link(value, links.PROXIED))
         elif cls is types.MethodType:
             self._follow(self.link(value, links.PART, "__func__"))
             self._follow(self.link(value, links.BOUND))
         elif cls in (types.BuiltinFunctionType, types.MethodWrapperType):
-            self._check_purity(value, getattr(value, "__module__", None))
             if not isinstance(value.__self__, types.ModuleType):
                 self._follow(self.link(value, links.BOUND))
         elif issubclass(cls, weakref.ref):
             self._follow(self.link(value, links.REFERENT))
         elif cls in (operator.attrgetter, operator.methodcaller):
-            self.is_reflective = True
-            self._follow_newly_named(set())
+            self._reflect()
         elif cls is contextvars.ContextVar:
             self._follow(self.link(value, links.CONTEXT_VALUE))
         elif statics.is_node(value):
             self._expand_node(value)
-        elif self.is_exact or not issubclass(cls, flax_adapter.GRAPH_DEFS):
+        elif not issubclass(cls, flax_adapter.GRAPH_DEFS):
             self._expand_instance(value)
 
-    def _check_purity(self, value: object, module: object) -> None:
-        if origins.is_impure(module) or id(value) in _IMPURE_FUNCTIONS:
-            self._doubt(value)
-
     def _expand_function(self, function: types.FunctionType) -> None:
-        module, code = function.__globals__.get("__name__"), function.__code__
-        self._check_purity(function, module)
-        if ORIGINS[module] is Origin.USER:
+        code = function.__code__
+        if origins.is_users_code(function.__globals__):
             self._functions[id(code)].append(function)
             if vars(function):
                 self._follow_attributes(function)
@@ -306,17 +277,14 @@ class Reach(LinkGraph):
         """A library's wrapper matters for the functions and modules that it has been given."""
         for key in keys:
             value = fetch.one(wrapper, key)
-            items = value if type(value) in (tuple, list) and len(value) < 100 else (value,)
+            items = value if type(value) in (tuple, list) else (value,)
             if any(statics.is_node(item) or anatomy.is_function_like(item) for item in items):
                 self._follow(self.link(wrapper, fetch, key))
 
     def _expand_class(self, cls: type) -> None:
-        self._check_purity(cls, cls.__module__)
         is_users = origins.is_users_class(cls)
         if not is_users and not issubclass(cls, flax_adapter.Node):
             return
-        if is_users:
-            self.link(cls, links.ATTRIBUTE_COUNT)
         # Python calls these without naming them.
         special = (
             [name for name in vars(cls) if name.startswith("__")] if is_users else ["__call__"]
@@ -334,7 +302,7 @@ class Reach(LinkGraph):
             return
         self._follow(self.link(node, links.TYPE))
         if isinstance(node, flax_adapter.Node):  # a Variable is followed when it is seen to be read
-            self.link(node, links.ATTRIBUTE_COUNT)
+            self.link(node, links.NAMES)
             self._follow_attributes(node)
 
     def _expand_instance(self, obj: object) -> None:
@@ -349,44 +317,44 @@ class Reach(LinkGraph):
         is_pytree = jax_adapter.is_pytree_node(obj)
         is_data = is_pytree or dataclasses.is_dataclass(cls)
         if cls is _Memoised and ORIGINS[vars(obj).get("__module__")] is Origin.USER:
-            self._doubt(obj)  # what it returns can change without any code running
+            self._is_blind = True  # what it returns can change without any code running
         if origins.hides_its_state(cls) and not (is_data and not callable(obj)):
-            self._check_purity(obj, cls.__module__)
             self._follow_wrapped(
                 obj, links.ATTRIBUTE, list(vars(obj)) if anatomy.has_dict(cls) else ()
             )
             return
         if not parts and anatomy.has_native_state(cls):
-            self._doubt(obj)
+            self._is_blind = True
         self._follow(self.link(obj, links.TYPE))
         if anatomy.has_dict(cls):
-            self.link(obj, links.ATTRIBUTE_COUNT)
+            self.link(obj, links.NAMES)
         if is_pytree or not all(map(origins.is_users_class, anatomy.behaviour(cls))):
             self._open(obj)
         else:
             self._follow_attributes(obj)
 
     def _expand_container(self, container: Any) -> None:
-        members = summaries.members(container)
-        is_dict = issubclass(type(container), dict)
-        items = [*members, *dict.values(container)] if is_dict else members
-        classes = set(map(type, items))
-        is_sampled = len(members) > summaries.MANY_ITEMS and not self.is_exact
-        if classes <= anatomy.INERT_TYPES:
-            self.link(container, links.SOME_ITEMS if is_sampled else links.ATOMS)
+        cls, is_state = type(container), id(container) in self.within_nodes
+        data = summaries.as_data(container) if cls in (tuple, frozenset) or not is_state else None
+        if data and not is_state:
+            self.link(container, links.NO_MODULE)
+            for users in filter(origins.is_users_class, data.classes):
+                self.root(users, users.__name__)
+                self._follow(users)
             return
-        if not any(issubclass(cls, (flax_adapter.Node, flax_adapter.Variable)) for cls in classes):
-            if len(members) > self._budget:
-                self._doubt(container)
-                return
-            self._budget -= len(members)
-        self.link(container, links.SOME_ITEMS if is_sampled else links.OUTLINE)
-        skipped = anatomy.INERT_TYPES if is_sampled else ()
-        is_sequence = issubclass(type(container), summaries.SEQUENCES)
+        if data and data.is_fixed:
+            self.fixed.add(id(container))
+            return
+        if set(map(type, summaries.items(container))) <= anatomy.INERT_TYPES:
+            self.link(container, links.ATOMS)
+            return
+        self.link(container, links.OUTLINE)
+        members, is_dict = summaries.members(container), issubclass(cls, dict)
+        is_sequence = issubclass(cls, summaries.SEQUENCES)
         for at, member in enumerate(members):
-            if is_sequence and type(member) not in skipped:
+            if is_sequence:
                 self._follow(self.link(container, links.INDEX, at))
-            if is_dict and type(dict.get(container, member)) not in skipped:
+            if is_dict:
                 self._follow(self.link(container, links.ITEM, member))
             if not (is_sequence or anatomy.is_inert(member)):
                 self._follow(self.link(container, links.MEMBER, member))
@@ -396,28 +364,20 @@ class Reach(LinkGraph):
     def _follow_attributes(self, obj: object) -> None:
         unnamed = set(anatomy.attribute_names(obj))
         self._unnamed.append((obj, unnamed))
-        names = unnamed if self.is_reflective else self.used.names | self.used.collectors
-        self._follow_named(obj, unnamed, names)
+        self._follow_named(obj, unnamed, unnamed if self.is_reflective else self.used.names)
 
     def _follow_named(self, obj: object, unnamed: set[str], names: set[str]) -> None:
         is_users = not isinstance(obj, type) or origins.is_users_class(obj)
         for name in sorted(unnamed & names, key=str):
-            is_named = name in self.used.names
-            is_dunder = str(name).startswith("__")
-            if not is_named and name not in self.used.collectors and (is_dunder or not is_users):
-                continue  # reflection is after data, not after Python's or a library's own names
-            value = self.link(obj, anatomy.attribute_fetch(obj, name), name)
-            is_collector = name in self.used.collectors and type(value) in _COLLECTORS
-            if is_named or not is_collector:
+            # Reflection is after data, not after Python's or a library's own names.
+            if name in self.used.names or (is_users and not str(name).startswith("__")):
                 unnamed.discard(name)
-                self._follow(value)
+                self._follow(self.link(obj, anatomy.attribute_fetch(obj, name), name))
 
     def _open(self, obj: object) -> None:
-        if id(obj) not in self._opened:
-            self._opened.add(id(obj))
-            self._follow(obj)
-            for name in anatomy.attribute_names(obj):
-                self._follow(self.link(obj, anatomy.attribute_fetch(obj, name), name))
+        self._follow(obj)
+        for name in anatomy.attribute_names(obj):
+            self._follow(self.link(obj, anatomy.attribute_fetch(obj, name), name))
 
 
 def _is_library_module(chain: Chain | None, namespace: dict[str, Any] | None) -> bool:

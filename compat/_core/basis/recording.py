@@ -44,8 +44,8 @@ def current() -> "Recording | None":
 class Recording:
     """Whatever it hears, the recordings of the enclosing transforms hear too."""
 
-    def __init__(self, function: Function, inner: Flat, is_kept: bool, is_exact: bool) -> None:
-        """`inner` is the rebuilt arguments. For `is_exact`, see `Reach`."""
+    def __init__(self, function: Function, inner: Flat, is_kept: bool) -> None:
+        """`inner` is the rebuilt arguments."""
         self.function, self._outer = function, current()
         self._number = next(_serial_numbers)
         self._births: dict[int, int] = self._outer._births if self._outer else {}
@@ -56,18 +56,18 @@ class Recording:
         layout = inner.layout
         states = (flax_adapter.trace_state_of(inner.objects[index]) for index in layout.nodes)
         self._births.update(dict.fromkeys(map(id, states), self._number))
-        # Watching slows JAX down. An eager `grad` or `vmap` cannot go stale, so it need be watched
+        # Watching slows JAX down. A trace that is not kept cannot go stale, so it need be watched
         # only for what it might do to a module.
         self._is_needed = bool(is_kept or self._outer)
         if not self._is_needed:
-            self._start((r for r in layout.static_objects if not _is_library_code(r[1])), is_exact)
+            self._start(root for root in layout.static_objects if not _is_library_code(root[1]))
             self._is_needed = not self.reach.rules_out_nodes()
         if self._is_needed:
-            self._start(layout.static_objects, is_exact)
+            self._start(layout.static_objects)
 
-    def _start(self, roots: Iterable[tuple[str, object]], is_exact: bool) -> None:
+    def _start(self, roots: Iterable[tuple[str, object]]) -> None:
         self.originals = Originals()
-        self.reach = Reach(self._is_inside_test(), self.originals.save, is_exact)
+        self.reach = Reach(self._is_inside_test(), self.originals.save)
         self.reach.add_root(self.function, getattr(self.function, "__name__", "self"))
         for name, value in roots:
             self.reach.add_root(value, name)

@@ -1,55 +1,49 @@
-"""Which links concern modules. To `jit`, as to JAX's, all other captured values are constants."""
+"""Which links a kept trace rests on.
 
-import contextlib
+What was read of a module must stay as it was, and so must the way to it. All other captured values
+are constants, as in JAX, but none of them may give way to a module.
+"""
+
 import types
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
-import numpy as np
-
-from compat._core.basis import anatomy, links, summaries
+from compat._core.basis import links
 from compat._core.basis.links import Link
-from compat._core.basis.origins import is_users_code
+from compat._core.basis.origins import hides_its_state, is_users_class, is_users_code
 from compat._core.basis.reach import Reach
 from compat._core.basis.recording import Recording
+from compat._core.basis.summaries import CONTAINERS, NODES
 from compat_engine.objects import statics
 
-_SHORT = 16
-_PLACES = (links.GLOBAL, links.CELL, links.ATTRIBUTE, links.SLOT, links.ITEM, links.CLASS_ATTRIBUTE)
+_PLACES = (
+    *(links.GLOBAL, links.NAMED_ITEM, links.CELL, links.DEFAULT, links.CONTEXT_VALUE),
+    *(links.ATTRIBUTE, links.SLOT, links.CLASS_ATTRIBUTE, links.ITEM, links.INDEX),
+    *(links.NAMES, links.OUTLINE, links.NO_MODULE),
+)
 
 
-class Selection(NamedTuple):
-    compared: list[Link]
-    passed: list[Link]
-    """They lead to the owners of the others, and may lead to other objects next time."""
-
-
-def of_modules(recording: Recording) -> Selection:
+def of_modules(recording: Recording) -> list[Link]:
     reach = recording.reach
     if not reach.nodes:
-        return Selection([], [])
+        return []
     in_use = set(reach.nodes) & {*recording.used, *reach.on_chains}
     read = _contents(reach, in_use)
     ways = reach.leading_to([*in_use, *(link.owner for link in read)])
-    glanced = _glances(reach, set(reach.nodes) - in_use)
-    passed = reach.leading_to(link.owner for link in glanced)
     # A container that was gone through for its modules must not gain or lose any.
     outlines = (
-        reach.links.get((link.owner, outline, None))
-        for link in (*ways, *passed)
-        for outline in (links.OUTLINE, links.SOME_ITEMS)
+        reach.links.get((link.owner, links.OUTLINE, None)) for link in reach.leading_to(reach.nodes)
     )
-    compared = {id(link): link for link in (*read, *ways, *glanced, *outlines) if link}
-    return Selection(list(compared.values()), passed)
+    glanced = _glances(reach, set(reach.nodes) - in_use)
+    return [*read, *ways, *glanced, *filter(None, outlines)]
 
 
 def _contents(reach: Reach, owners: set[int]) -> list[Link]:
     """What was read of these objects, up to the next module or Variable."""
     nodes = set(reach.nodes)
     parts = reach.below(owners, lambda link: link.fetch.is_content and id(link.value) not in nodes)
-    for part in map(reach.objects.__getitem__, parts):
-        if issubclass(type(part), np.ndarray):
-            is_sampled = part.nbytes > summaries.MANY_BYTES and not reach.is_exact
-            reach.link(part, links.SOME_BYTES if is_sampled else links.BYTES)
+    for buffer in parts & reach.buffers:
+        reach.link(reach.objects[buffer], links.BYTES)
     return [link for link in reach.links.values() if link.owner in parts and link.fetch.is_content]
 
 
@@ -71,38 +65,32 @@ def _glances(reach: Reach, unused: set[int]) -> list[Link]:
     return [link for link in own if link.fetch is links.TYPE] + ends
 
 
-def vacancies(recording: Recording, checked: set[int]) -> Selection:
-    """Where a module may yet be put: an object in use, a None, a function, a short list or dict."""
-    reach, found = recording.reach, []
-    with_methods = {id(owner) for _, owner in reach.ran.values()}
-    for key, obj in list(reach.objects.items()):
-        if key in reach.on_chains or (key in reach.whole and id(type(obj)) in with_methods):
-            with contextlib.suppress(Exception):  # it has no `vars`, or is a proxy
-                if statics.is_users_instance(obj) and not statics.is_node(obj):
-                    reach.link(obj, links.NODE_COUNT)
-                    found.append(reach.links[key, links.NODE_COUNT, None])
-    for link in list(reach.links.values()):
-        if link.fetch in _PLACES and id(link) not in checked and _is_vacant(recording, link):
-            probe = links.leading_to_node(link.fetch)
-            with contextlib.suppress(Exception):
-                if not reach.link(reach.objects[link.owner], probe, link.key):
-                    found.append(reach.links[link.owner, probe, link.key])
-    return Selection(found, reach.leading_to(link.owner for link in found))
+def vacancies(reach: Reach) -> Iterator[Link]:
+    """Each place that the code may have read, and in which the user can put something else."""
+    held: set[int] = set()
+    for link in reach.links.values():
+        is_open = link.owner in held or link.fetch is links.NAMED_ITEM
+        if link.fetch in _PLACES and (is_open or _is_users(reach.objects[link.owner])):
+            if not _is_code(link):
+                yield link
+            if issubclass(type(link.value), CONTAINERS) or statics.is_record(type(link.value)):
+                held.add(id(link.value))
 
 
-def _is_vacant(recording: Recording, link: Link) -> bool:
-    """Only what is cheap to look at on every call."""
-    value, cls = link.value, type(link.value)
-    if cls is types.FunctionType:
-        return _is_users(value) and link.owner == id(recording.function)
-    owner = recording.reach.objects[link.owner]
-    if link.fetch is links.CELL and cls not in (list, dict) and not _is_users(owner):
-        return False  # only the library could rebind it, as with the parts of `optax.chain`
-    if cls in (list, tuple, dict) and id(value) in recording.reach.whole and len(value) <= _SHORT:
-        items = value.values() if cls is dict else value
-        return all(anatomy.is_inert(item) or callable(item) for item in items)
-    return value is None
+def _is_users(owner: Any) -> bool:
+    """A container or a record counts only where such an owner holds it."""
+    cls = type(owner)
+    if cls is types.FunctionType or issubclass(cls, types.ModuleType):
+        return is_users_code(owner.__globals__ if cls is types.FunctionType else vars(owner))
+    if issubclass(cls, type):
+        return is_users_class(owner)
+    is_record = statics.is_record(cls) and not statics.is_unique(cls)
+    return not (is_record or issubclass(cls, (*CONTAINERS, *NODES)) or hides_its_state(cls))
 
 
-def _is_users(function: object) -> bool:
-    return is_users_code(getattr(function, "__globals__", {}))
+def _is_code(link: Link) -> bool:
+    """An import, a class, a method or a builtin."""
+    if link.fetch is links.CLASS_ATTRIBUTE:
+        return hasattr(type(link.value), "__get__") or str(link.key).startswith("__")
+    is_builtin = link.value is links.MISSING and link.fetch is links.GLOBAL
+    return is_builtin or issubclass(type(link.value), (type, types.ModuleType))
