@@ -15,6 +15,7 @@ import jax
 
 from compat._core import guards, observer, surprises
 from compat._core.annotations import AxisAnnotations
+from compat._core.basis import relevance
 from compat._core.basis.basis import Basis
 from compat._core.basis.overlap import StoredReads, WrittenReads
 from compat._core.basis.recording import Recording
@@ -155,8 +156,8 @@ class Body:
         notes = observer.active.collected(changes, after, copyings) if observer.active else ()
         recording.finish(after.objects[len(inner.objects) :])
         overlaps: list[StoredReads | WrittenReads] = []
-        if recording.reach.nodes:
-            overlaps = [StoredReads(recording, layout), WrittenReads(recording, changes, prefixes)]
+        if read := relevance.read_of_modules(recording):
+            overlaps = [StoredReads(recording, layout), WrittenReads(read, changes, prefixes)]
         if given:
             for overlap in overlaps:
                 overlap.check(given)
@@ -165,8 +166,9 @@ class Body:
         if self.writes_back:
             surprises.tell_of_container_writes(self.callee, changes, container_writes)
         if traces:
-            traces.add(Basis(recording, overlaps, traces.release))
-            if not recording.reach.used.names.isdisjoint(("vars", "__dict__")):
+            traces.add(Basis(recording, read, traces.release), overlaps)
+            names = recording.reach.names
+            if ("vars",) in names.globals or "__dict__" in names.attributes:
                 traces.orders = (given or inner).attribute_orders()
         return Outcome(changes, prefixes, notes), list(after.leaves)
 

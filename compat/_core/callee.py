@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from compat._core import observer
 from compat._core.basis import recording
 from compat._core.basis.basis import Basis, Staleness
+from compat._core.basis.links import Route
 from compat._core.basis.overlap import StoredReads, WrittenReads
 from compat._core.function import Function
 from compat._core.history import History
@@ -38,6 +39,7 @@ class Traces:
 
     def __init__(self, replaces: Staleness | None) -> None:
         self.program: Any = None
+        self._gone: Route | None = None
         self.replaces = replaces
         """Why the last program for this key was dropped, until that has been told."""
         self.orders: Hashable = None
@@ -47,23 +49,23 @@ class Traces:
         self.to_check: list[Basis] = []
         self.overlaps: list[StoredReads | WrittenReads] = []
 
-    def add(self, basis: Basis) -> None:
+    def add(self, basis: Basis, overlaps: list[StoredReads | WrittenReads]) -> None:
         self.replaces = None
         self.bases.append(basis)
         self.captured_arrays |= basis.arrays
-        self.overlaps += basis.overlaps
+        self.overlaps += overlaps
         if basis.can_go_stale:
             self.to_check.append(basis)
 
-    def release(self, _: object) -> None:
-        """A module that a trace read is gone. The program has its arrays, and cannot run again."""
-        self.program = None
+    def release(self, route: Route) -> None:
+        """What a trace rests on is gone. The program would keep its arrays, and cannot run."""
+        self._gone, self.program, self.bases, self.to_check = route, None, [], []
 
     def staleness(self, function: object) -> Staleness | None:
         for basis in self.to_check:
             if staleness := basis.staleness(function):
                 return staleness
-        return None
+        return Staleness.of(self._gone) if self._gone else None
 
     def reuse(self, flat: Flat) -> None:
         """Do for this call what would have been done in a new trace."""
@@ -100,12 +102,12 @@ class Callee:
             if traces.orders and traces.orders != (orders := flat.attribute_orders()):
                 return self.keep((key, orders), flat, build, *args)
             program = traces.program
-            staleness = traces.staleness(self.function) if traces.to_check else None
-            if program is not None and not staleness:
+            if traces.to_check or program is None:
+                staleness = traces.staleness(self.function)
+            if not staleness:
                 if traces.overlaps or access.thread.listener:
                     traces.reuse(flat)
                 return program, traces
-            staleness = staleness or Staleness("a module that it captured was freed")
             self.history.check_limit(staleness.reason)  # while the old trace is still there
             self._kept.pop(key, None)
             if observer.active and staleness.captured:

@@ -60,7 +60,6 @@ VARIABLE_NAMESPACE = vars(inspect.getmodule(Variable))
 """The globals of the code that reads and writes Variables."""
 VALUE_FIELD, TRACE_FIELD = _VALUE, "_trace_state"
 METADATA_FIELD = "_var_metadata" if _HAS_METADATA_DICT else None
-VALUE_FIELDS = frozenset({_VALUE})
 STATE_HOLDS_VARIABLES = VARIABLE_NAMESPACE.get("VariableState", Variable) is Variable
 """From Flax 0.11 a `State` holds Variables. Before, it holds `VariableState` copies."""
 FLAG_METADATA = frozenset(getattr(Variable, "required_metadata", ()))

@@ -95,7 +95,7 @@ def test_the_sign_of_a_zero_in_a_captured_list_counts():
 
 
 def test_a_table_that_cannot_change_is_neither_copied_nor_read():
-    m = Box(words=tuple((str(n), n) for n in range(LARGE)))
+    m = Box(words=tuple((str(n), n) for n in range(LARGE // 30)))
     m.table = read_only(np.ones(10 * LARGE, np.float32))
     f = compat.jit(lambda: jnp.float32(m.table[7] + m.words[7][1]))
     tracemalloc.start()

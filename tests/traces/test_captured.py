@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from safety.crossings import KEPT, ONE, across
+from safety.crossings import ONE, across
 from support import Box, Gain, Meter, X, close, data, get, put, refused
 
 import compat
@@ -130,7 +130,7 @@ def test_a_module_that_is_found_by_library_code_is_followed_from_then_on():
     assert f(ONE) == 3 * ONE != old(ONE)
 
 
-@across(*KEPT)
+@across("jit", "remat")  # `jax.pmap` itself keeps a dropped function
 def test_a_captured_model_that_is_dropped_is_freed(wrap):
     model = Gain(jnp.full(3, 3.0))
     f = wrap(lambda _, x: model(x * jnp.ones(3)).sum())

@@ -1,37 +1,25 @@
 """What kind of thing an object is, and where it keeps its attributes."""
 
-import abc
 import argparse
-import builtins
-import datetime
-import decimal
 import enum
-import fractions
 import pathlib
-import re
 import threading
 import types
-import uuid
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 
 from compat._core.basis import links
-from compat._core.basis.bytecode import Hop
 from compat._core.basis.links import Fetch
 from compat._core.basis.summaries import CONTAINERS
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.objects import statics
 
 INERT_TYPES = statics.BARREN - {type} | {complex, object, range, slice, types.CodeType}
-# What Python puts into an abstract class, and into a named tuple for each field.
-INERT_TYPES |= {type(vars(abc.ABC)["_abc_impl"]), type(vars(Hop)["key"])}
 _INERT_BASES = (
-    *(enum.Enum, int, float, str, bytes, np.generic, np.dtype, np.ufunc),
-    *(types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType),
-    *(types.WrapperDescriptorType, types.ClassMethodDescriptorType),
-    *(types.GenericAlias, types.UnionType, re.Pattern, pathlib.PurePath, uuid.UUID),
-    *(datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction),
+    *(enum.Enum, int, float, str, bytes, np.generic, np.dtype, np.ufunc, pathlib.PurePath),
+    *(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType),
     *(cls for cls in jax_adapter.ARRAY_CLASSES if cls is not np.ndarray),
 )
 _TRANSPARENT_BASES = (object, *CONTAINERS, defaultdict, types.SimpleNamespace, threading.local)
@@ -40,9 +28,7 @@ _TRANSPARENT_BASES = (object, *CONTAINERS, defaultdict, types.SimpleNamespace, t
 def is_inert(value: object) -> bool:
     """Whether nothing that a trace can see of it ever changes."""
     try:
-        return (
-            type(value) in INERT_TYPES or issubclass(type(value), _INERT_BASES) or value is builtins
-        )
+        return type(value) in INERT_TYPES or issubclass(type(value), _INERT_BASES)
     except TypeError:  # its metaclass has no hash
         return False
 
@@ -91,3 +77,21 @@ def attribute_fetch(obj: object, name: str) -> Fetch:
     if issubclass(type(obj), type):
         return links.CLASS_ATTRIBUTE
     return links.SLOT if name in flax_adapter.slot_names(type(obj)) else links.ATTRIBUTE
+
+
+def stored_in(owner: Any, key: Any, is_attribute: bool) -> Fetch | None:
+    """How to get an item or an attribute that is there, unless code could stand in between."""
+    cls = type(owner)
+    if not is_attribute:
+        if cls is list or cls is tuple:
+            return links.INDEX if isinstance(key, int) and -len(owner) <= key < len(owner) else None
+        return links.ITEM if cls is dict and key in owner else None
+    is_plain = type(_member(cls, "__getattribute__")) is types.WrapperDescriptorType
+    if not (is_plain and cls.__dictoffset__) or issubclass(cls, (type, flax_adapter.Variable)):
+        return None
+    is_stored = key in vars(owner) and not hasattr(type(_member(cls, key)), "__set__")
+    return links.ATTRIBUTE if is_stored else None
+
+
+def _member(cls: type, name: str) -> object:
+    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)

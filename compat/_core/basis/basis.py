@@ -7,7 +7,7 @@ import jax
 
 from compat._core.basis import relevance
 from compat._core.basis.checks import Checks, reference
-from compat._core.basis.overlap import StoredReads, WrittenReads
+from compat._core.basis.links import Link, Route
 from compat._core.basis.recording import Recording
 
 
@@ -16,34 +16,34 @@ class Staleness(NamedTuple):
     captured: str | None = None
     """The name of what has changed."""
 
+    @classmethod
+    def of(cls, route: Route) -> "Staleness":
+        return cls(f"captured {route} changed", str(route))
+
 
 _UNSEEN = Staleness("its last trace could not be watched, as under a debugger")
 
 
 class Basis:
     def __init__(
-        self,
-        recording: Recording,
-        overlaps: list[StoredReads | WrittenReads],
-        on_death: Callable[[object], None],
+        self, recording: Recording, read: list[Link], on_death: Callable[[Route], None]
     ) -> None:
-        """`on_death` is called when a module that the trace used is freed."""
-        reach, self.overlaps = recording.reach, overlaps
+        reach = recording.reach
         self._is_complete = recording.is_complete
-        exact, vacant = relevance.of_modules(recording), list(relevance.vacancies(reach))
-        self._checks = Checks(reach, recording.function, exact, vacant) if exact or vacant else None
+        exact, vacant = relevance.exact(recording, read), list(relevance.vacancies(reach))
+        checks = Checks(reach, recording.function, exact, vacant, on_death)
+        self._checks = checks if exact or vacant else None
         self.arrays = {id(link.value) for link in exact if _is_array(type(link.value))}
         """The `id`s of the arrays that must outlive a donation."""
         self.can_go_stale = bool(self._checks) or not self._is_complete
         self._ran = list(reach.ran.values())
-        used = recording.used.items()
-        self._used = [(reference(reach.objects[key], on_death), use) for key, use in used]
+        self._used = [(reference(reach.objects[key]), use) for key, use in recording.used.items()]
 
     def staleness(self, function: object) -> Staleness | None:
         if not self._is_complete:
             return _UNSEEN
         if self._checks and (route := self._checks.failure(function)):
-            return Staleness(f"captured {route} changed", str(route))
+            return Staleness.of(route)
         return None
 
     def replay(self, recording: Recording) -> None:

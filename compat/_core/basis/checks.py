@@ -6,12 +6,13 @@ The objects are fetched anew from the function at each check, a level at a time,
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from compat._core.basis import links, summaries
+from compat._core.basis import links
 from compat._core.basis.links import MISSING, Fetch, Link, Route
 from compat._core.basis.reach import Reach
+from compat._core.basis.summaries import CONTAINERS, NODES, holds_module
 from compat_engine.objects import statics
 from compat_engine.plan import native
 from compat_engine.plan.picking import Picker, picker
@@ -19,7 +20,7 @@ from compat_engine.plan.picking import Picker, picker
 _VALUE_TYPES = (bool, int, float, complex, str, bytes)
 
 
-def reference(value: object, on_death: Callable[[object], None]) -> Callable[[], object]:
+def reference(value: object, on_death: Callable[[Any], None] | None = None) -> Callable[[], object]:
     """A weak one, if the class allows it."""
     try:
         return weakref.ref(value, on_death)
@@ -44,8 +45,14 @@ class _Level(NamedTuple):
 
 class Checks:
     def __init__(
-        self, reach: Reach, function: object, exact: Iterable[Link], vacant: Iterable[Link]
+        self,
+        reach: Reach,
+        function: object,
+        exact: Iterable[Link],
+        vacant: Iterable[Link],
+        on_death: Callable[[Route], None],
     ) -> None:
+        """`on_death` hears of an object that must stay, and has been freed."""
         chosen = {id(link): (link, False) for link in vacant}
         chosen |= {id(link): (link, True) for link in exact}
         ways = reach.leading_to(link.owner for link, _ in chosen.values())
@@ -55,9 +62,9 @@ class Checks:
         roots = [root for root in reach.roots if root in owners and root != id(function)]
         nodes = [root for root in roots if statics.is_node(reach.objects[root])]
         roots = [root for root in roots if root not in nodes]
-        self._names = None if reach.is_reflective else reach.used.names
+        self._names = None if reach.is_reflective else reach.names.attributes
         self._held: list[object] = []
-        self._died: list[Route] = []
+        self._on_death = on_death
         self._roots = [reach.objects[root] for root in roots]
         self._nodes = [self._reference(reach.objects[node], reach.routes[node]) for node in nodes]
         """The roots that are modules. They go when the user drops them."""
@@ -88,14 +95,14 @@ class Checks:
             )
 
     def _reference(self, value: object, route: Route) -> Callable[[], object]:
-        died = self._died
-        return reference(value, lambda _: died.append(route))
+        on_death = self._on_death
+        return reference(value, lambda _: on_death(route))
 
     def _watch(self, link: Link, reach: Reach) -> object:
         """See to it that the value's `id` cannot pass to another. Returns its stand-in."""
         if type(value := link.value) in _VALUE_TYPES or id(value) in reach.fixed:
             return value
-        if type(value) not in summaries.CONTAINERS:  # the links out of one tell whether it fits
+        if type(value) not in CONTAINERS:  # the links out of one tell whether it fits
             self._held.append(self._reference(value, link.route))
         return None
 
@@ -114,39 +121,26 @@ class Checks:
                 is_same = expected == seen  # in this order, for a snapshot's `==`
             except Exception:  # an owner is now of another kind, which may be any
                 found, is_same = list(map(fetch.if_any, owners, keys)), False
-            if not is_same and (route := self._first_failure(level, owners, found)):
-                return route
+            for at in () if is_same else range(len(found)):
+                if not self._still_fits(level, at, owners[at], found[at]):
+                    return level.routes[at]
             if not fetch.is_summary:
                 pool += found
-        return self._died[0] if self._died else None
-
-    def _first_failure(
-        self, level: _Level, owners: Sequence[Any], found: Sequence[Any]
-    ) -> Route | None:
-        for at, (now, was) in enumerate(zip(found, level.expected, strict=True)):
-            if level.fetch.is_summary:
-                fits = _equal(was, now) or not (
-                    level.is_exact or self._has_gained_module(level.fetch, owners[at], was)
-                )
-            elif level.is_exact:
-                stand_in = level.stand_ins[at]
-                fits = id(now) == was or (stand_in is not None and statics.same(now, stand_in))
-            else:
-                fits = type(now) is was or not summaries.holds_module(now)
-            if not fits:
-                return level.routes[at]
         return None
 
-    def _has_gained_module(self, fetch: Fetch, owner: Any, outline: Any) -> bool:
-        if fetch is links.NAMES:  # an object may hold modules that the code never names
-            names = set(getattr(owner, "__dict__", ())).difference(outline)
-            names &= names if self._names is None else self._names
-            return summaries.holds_module([vars(owner)[name] for name in names])
-        return summaries.holds_module(owner)
-
-
-def _equal(snapshot: object, value: object) -> bool:
-    try:
-        return [snapshot] == [value]
-    except Exception:  # as for an array among the metadata
-        return False
+    def _still_fits(self, level: _Level, at: int, owner: Any, now: Any) -> bool:
+        was = level.expected[at]
+        try:
+            if level.fetch.is_summary:
+                if (is_same := [was] == [now]) or level.is_exact:
+                    return is_same
+                if level.fetch is links.NAMES:  # an object may hold modules that no code names
+                    names = set(getattr(owner, "__dict__", ())).difference(was)
+                    owner = [vars(owner)[name] for name in names & (self._names or names)]
+                return not holds_module(owner)
+            if level.is_exact:
+                stand_in = level.stand_ins[at]
+                return id(now) == was or (stand_in is not None and statics.same(now, stand_in))
+            return type(now) is was or not (issubclass(was, NODES) or holds_module(now))
+        except Exception:  # as from an `==` that gives no bool
+            return False

@@ -114,10 +114,6 @@ def _outline(container: object) -> object:
     return type(container), members(container)
 
 
-def _behind_proxy(proxy: object) -> object:
-    return gc.get_referents(proxy)[0]
-
-
 _globals = operator.attrgetter("__globals__")
 _FIELD, _ITEM, _TYPE = range(3)
 _DOT, _BRACKETS = "{owner}.{key}", "{owner}[{key!r}]"
@@ -133,7 +129,7 @@ ITEM = Fetch(_items, _BRACKETS, is_content=True, in_c=(_ITEM, None))
 INDEX = Fetch(_each(_index), _BRACKETS, is_content=True)
 MEMBER = Fetch(lambda _, keys: keys, "<a member of {owner}>", is_content=True)
 """Goes with an `OUTLINE`, which shows that the member is still there."""
-PROXIED = Fetch(_keyless(_behind_proxy), is_content=True)
+PROXIED = Fetch(_keyless(lambda proxy: gc.get_referents(proxy)[0]), is_content=True)
 VALUE = Fetch(
     lambda variables, _: flax_adapter.raw_values(variables),
     is_content=True,
@@ -142,10 +138,10 @@ VALUE = Fetch(
 
 TYPE = Fetch(_keyless(type), in_c=(_TYPE, None))
 CLASS_ATTRIBUTE = Fetch(_each(lambda cls, name: vars(cls).get(name, MISSING)), _DOT)
-BASE = Fetch(_each(lambda cls, at: cls.__mro__[at]))
+BASE = Fetch(_each(lambda cls, at: cls.__bases__[at]))
 PART = Fetch(_each(_field), in_c=(_FIELD, None))
 """A field of a function, a method, a partial or a descriptor."""
-BOUND = Fetch(_keyless(lambda method: method.__self__), "self")
+BOUND = Fetch(_each(_field), "self", in_c=(_FIELD, None))
 REFERENT = Fetch(_keyless(lambda reference: reference()), "{owner}()")
 CONTEXT_VALUE = Fetch(_keyless(lambda variable: variable.get(MISSING)), "{owner}.get()")
 GLOBAL = Fetch(

@@ -36,7 +36,7 @@ class Originals:
         changed = [saved for saved in self._saved.values() if _has_changed(*saved)]
         if not changed:
             return []
-        starts_threads = not _THREAD_STARTS.isdisjoint(reach.used.names)
+        starts_threads = not _THREAD_STARTS.isdisjoint(reach.names.attributes)
         is_alone = not (self._had_company or starts_threads or _has_company())
         restored = []
         for obj, kind, parts in changed:

@@ -54,15 +54,19 @@ ORIGINS = _Origins()
 _IS_HEAP_TYPE = 1 << 9
 
 
+def is_users_module(name: object) -> bool:
+    return ORIGINS[name] is Origin.USER
+
+
 def is_users_code(namespace: Mapping[str, object]) -> bool:
     """By the globals of a function or a frame."""
-    return ORIGINS[namespace.get("__name__")] is Origin.USER
+    return is_users_module(namespace.get("__name__"))
 
 
 def is_users_class(cls: type) -> bool:
     if cls.__module__ == "builtins":  # also a class that `exec` made in an empty namespace
         return bool(cls.__flags__ & _IS_HEAP_TYPE)
-    return ORIGINS[cls.__module__] is Origin.USER
+    return is_users_module(cls.__module__)
 
 
 def hides_its_state(cls: type) -> bool:

@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from compat._core.annotations import is_axis
 from compat._core.basis import links
-from compat._core.basis.links import Route
+from compat._core.basis.links import Link, Route
 from compat._core.basis.recording import Recording, Use
 from compat_engine.adapters import flax_adapter
 from compat_engine.changes.changes import Changes
@@ -48,12 +48,11 @@ class StoredReads:
 class WrittenReads:
     """The state that was read from outside, against the entries that the function writes."""
 
-    def __init__(self, recording: Recording, changes: Changes, prefixes: Assignment | None) -> None:
-        reach, self._changes = recording.reach, changes
+    def __init__(self, read: list[Link], changes: Changes, prefixes: Assignment | None) -> None:
+        self._changes = changes
         self._reads: dict[int, dict[object, Route]] = defaultdict(dict)
-        for link in reach.links.values():
-            is_detail = link.fetch in (links.METADATA, links.SHAPE, links.NAMES)
-            if link.owner in reach.within_nodes and link.fetch.is_content and not is_detail:
+        for link in read:
+            if link.fetch not in (links.METADATA, links.SHAPE, links.NAMES):
                 self._reads[link.owner][link.key] = link.route
         targets = plan_of(changes).targets.all if self._reads else ()
         # A mapped argument is a slice, which the whole outside is not expected to follow.

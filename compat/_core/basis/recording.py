@@ -1,16 +1,14 @@
 """Watching one run of the user's function: which code ran, and which outside objects it used."""
 
 import enum
-import gc
 import itertools
 import sys
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import TypeVar, cast
 
 from compat._core.basis import call_hooks
-from compat._core.basis.bytecode import SHAPE_NAMES, uses
+from compat._core.basis.names import SHAPE_NAMES, shape_reads
 from compat._core.basis.originals import Originals
 from compat._core.basis.origins import Origin, is_users_class, is_users_code
 from compat._core.basis.reach import Reach
@@ -23,7 +21,6 @@ T = TypeVar("T")
 
 _NEED_NO_VALUES = SHAPE_NAMES | {"__len__", "get_metadata", "has_metadata", "__hash__"}
 _NEED_NO_VALUES |= {"eval_shape", "graphdef", "prefix", "ones_like", "zeros_like"}
-_FINALIZER = weakref.finalize.__call__.__code__
 _IMPORT_SYSTEM = ("importlib._bootstrap", "_frozen_importlib")
 _serial_numbers = itertools.count(1)
 
@@ -100,7 +97,7 @@ class Recording:
             return
         self.reading(returned)
         self.reach.finish()
-        if not self.reach.used.names.isdisjoint(flax_adapter.VALUE_FIELDS):  # read without a call
+        if flax_adapter.VALUE_FIELD in self.reach.names.attributes:  # it is read without a call
             self.reading(filter(_is_variable, list(self.reach.objects.values())))
 
     def is_outside(self, node: object) -> bool:
@@ -149,7 +146,7 @@ class Recording:
     def _hear(self, frame: FrameType, origin: Origin) -> None:
         code = frame.f_code
         if origin is Origin.USER:
-            if id(code) not in self.reach.ran and not _is_interruption(frame):
+            if id(code) not in self.reach.ran and not _is_importing(frame):
                 self.ran(code, frame)
             if self.reach.nodes and code.co_argcount:
                 subject = frame.f_locals.get(code.co_varnames[0])
@@ -193,7 +190,7 @@ class Recording:
             if name in _NEED_NO_VALUES:
                 return Use.PART
             frame = frame.f_back
-        asks_shape = is_direct and frame and frame.f_lasti in uses(frame.f_code).shape_reads
+        asks_shape = is_direct and frame and frame.f_lasti in shape_reads(frame.f_code)
         return Use.PART if asks_shape else Use.WHOLE
 
 
@@ -204,14 +201,10 @@ def _is_library_code(value: object) -> bool:
     return issubclass(type(value), type) and not is_users_class(cast(type, value))
 
 
-def _is_interruption(frame: FrameType | None) -> bool:
-    """Whether the garbage collector or an import runs this code, and not the traced function."""
-    callbacks = [getattr(callback, "__code__", None) for callback in gc.callbacks]
+def _is_importing(frame: FrameType | None) -> bool:
+    """Whether an import runs this code, and not the traced function."""
     while frame and frame.f_code is not Recording.run.__code__:
-        code = frame.f_code
-        if code.co_name == "__del__" or any(code is callback for callback in callbacks):
-            return True
-        if code is _FINALIZER or frame.f_globals.get("__name__") in _IMPORT_SYSTEM:
+        if frame.f_globals.get("__name__") in _IMPORT_SYSTEM:
             return True
         frame = frame.f_back
     return False

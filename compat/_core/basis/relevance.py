@@ -5,6 +5,7 @@ are constants, as in JAX, but none of them may give way to a module.
 """
 
 import types
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from compat._core.basis.links import Link
 from compat._core.basis.origins import hides_its_state, is_users_class, is_users_code
 from compat._core.basis.reach import Reach
 from compat._core.basis.recording import Recording
-from compat._core.basis.summaries import CONTAINERS, NODES
+from compat._core.basis.summaries import CONTAINERS
 from compat_engine.objects import statics
 
 _PLACES = (
@@ -23,57 +24,46 @@ _PLACES = (
 )
 
 
-def of_modules(recording: Recording) -> list[Link]:
-    reach = recording.reach
-    if not reach.nodes:
-        return []
-    in_use = set(reach.nodes) & {*recording.used, *reach.on_chains}
-    read = _contents(reach, in_use)
-    ways = reach.leading_to([*in_use, *(link.owner for link in read)])
-    # A container that was gone through for its modules must not gain or lose any.
-    outlines = (
-        reach.links.get((link.owner, links.OUTLINE, None)) for link in reach.leading_to(reach.nodes)
-    )
-    glanced = _glances(reach, set(reach.nodes) - in_use)
-    return [*read, *ways, *glanced, *filter(None, outlines)]
+def read_of_modules(recording: Recording) -> list[Link]:
+    """Nothing is called for `layer.width`, so of a module that was not heard the name has to do."""
+    reach, nodes = recording.reach, set(recording.reach.nodes)
 
+    def is_read(link: Link) -> bool:
+        if link.owner in recording.used or link.owner not in nodes:
+            return link.fetch.is_content
+        is_named = reach.is_reflective or link.key in reach.names.of_others
+        return link.fetch is links.ATTRIBUTE and is_named and id(link.value) not in nodes
 
-def _contents(reach: Reach, owners: set[int]) -> list[Link]:
-    """What was read of these objects, up to the next module or Variable."""
-    nodes = set(reach.nodes)
-    parts = reach.below(owners, lambda link: link.fetch.is_content and id(link.value) not in nodes)
+    parts = reach.below(nodes, is_read)
     for buffer in parts & reach.buffers:
         reach.link(reach.objects[buffer], links.BYTES)
-    return [link for link in reach.links.values() if link.owner in parts and link.fetch.is_content]
+    return [link for link in reach.links.values() if link.owner in parts and is_read(link)]
 
 
-def _glances(reach: Reach, unused: set[int]) -> list[Link]:
-    """Nothing is called for `isinstance(layer, A)` or `layer.width`, so there the name has to do.
-
-    Such a module may give way to another that looks the same.
-    """
-    own = [link for link in reach.links.values() if link.owner in unused]
-    named = [
-        link
-        for link in own
-        if link.fetch is links.ATTRIBUTE and not statics.is_node(link.value)
-        if reach.is_reflective or link.key in reach.used.others_names
-    ]
-    below = _contents(reach, {id(link.value) for link in named})
-    on_the_way = {*reach.nodes, *(link.owner for link in below)}
-    ends = [k for k in (*named, *below) if k.fetch.is_summary or id(k.value) not in on_the_way]
-    return [link for link in own if link.fetch is links.TYPE] + ends
+def exact(recording: Recording, read: list[Link]) -> list[Link]:
+    """A module that was not heard may give way to one that looks the same, unless it is shared."""
+    reach, owners, ids = recording.reach, {link.owner for link in read}, set(map(id, read))
+    glanced = reach.below(set(reach.nodes).difference(recording.used), lambda k: id(k) in ids)
+    routes = Counter(id(link.value) for link in reach.leading_to(owners))
+    shared = (key for key, count in routes.items() if count > 1 and key in glanced)
+    ways = reach.leading_to([*recording.used, *(owners - glanced), *shared])
+    passed = owners | set(reach.nodes)
+    ends = (k for k in read if k.owner not in glanced or id(k.value) not in passed)
+    # A container that was gone through for its modules must not gain or lose any.
+    holders = (link.owner for link in reach.leading_to(reach.nodes))
+    outlines = (reach.links.get((holder, links.OUTLINE, None)) for holder in holders)
+    return [*ends, *ways, *filter(None, outlines)]
 
 
 def vacancies(reach: Reach) -> Iterator[Link]:
     """Each place that the code may have read, and in which the user can put something else."""
-    held: set[int] = set()
+    held, nodes = set[int](), set(reach.nodes)
     for link in reach.links.values():
-        is_open = link.owner in held or link.fetch is links.NAMED_ITEM
-        if link.fetch in _PLACES and (is_open or _is_users(reach.objects[link.owner])):
-            if not _is_code(link):
-                yield link
-            if issubclass(type(link.value), CONTAINERS) or statics.is_record(type(link.value)):
+        cls, is_open = type(link.value), link.owner in held or link.fetch is links.NAMED_ITEM
+        is_open = is_open or (link.owner not in nodes and _is_users(reach.objects[link.owner]))
+        if link.fetch in _PLACES and (is_open or id(link.value) in nodes) and not _is_code(link):
+            yield link
+            if issubclass(cls, CONTAINERS) or statics.is_record(cls):
                 held.add(id(link.value))
 
 
@@ -85,12 +75,12 @@ def _is_users(owner: Any) -> bool:
     if issubclass(cls, type):
         return is_users_class(owner)
     is_record = statics.is_record(cls) and not statics.is_unique(cls)
-    return not (is_record or issubclass(cls, (*CONTAINERS, *NODES)) or hides_its_state(cls))
+    return not (is_record or issubclass(cls, CONTAINERS) or hides_its_state(cls))
 
 
 def _is_code(link: Link) -> bool:
     """An import, a class, a method or a builtin."""
     if link.fetch is links.CLASS_ATTRIBUTE:
         return hasattr(type(link.value), "__get__") or str(link.key).startswith("__")
-    is_builtin = link.value is links.MISSING and link.fetch is links.GLOBAL
+    is_builtin = link.value is links.MISSING and link.fetch in (links.GLOBAL, links.NAMED_ITEM)
     return is_builtin or issubclass(type(link.value), (type, types.ModuleType))

@@ -11,7 +11,8 @@ import jax
 
 from compat._core.boundary import Outcome, Output
 from compat._core.callee import Cache
-from compat_engine.adapters import jax_adapter, jaxprs
+from compat._transforms._shared import jaxprs
+from compat_engine.adapters import jax_adapter
 
 _programs = Cache()
 
