@@ -4,8 +4,6 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from compat._tools.ast_imports import bound_paths
-
 
 class ClassOutline(NamedTuple):
     path: str
@@ -20,7 +18,7 @@ class FileOutline:
         self.star_imports: list[str] = []
         for node in ast.walk(tree):
             if isinstance(node, ast.Import | ast.ImportFrom):
-                self._imports |= bound_paths(node)
+                self._imports |= _bound_paths(node)
                 if star := self._imports.pop("*", ""):
                     self.star_imports.append(star.removesuffix("*"))
 
@@ -43,3 +41,12 @@ def _classes(parent: ast.AST, prefix: str) -> Iterator[tuple[str, ast.ClassDef]]
             yield from _classes(node, f"{prefix}{node.name}.<locals>.")
         elif not isinstance(node, ast.expr):
             yield from _classes(node, prefix)
+
+
+def _bound_paths(node: ast.Import | ast.ImportFrom) -> dict[str, str]:
+    """For each name its dotted path, with one leading dot if that is relative."""
+    if isinstance(node, ast.ImportFrom):
+        module = "." * bool(node.level) + (f"{node.module}." if node.module else "")
+        return {alias.asname or alias.name: module + alias.name for alias in node.names}
+    paths = [(a.asname, a.name if a.asname else a.name.partition(".")[0]) for a in node.names]
+    return {name or path: path for name, path in paths}

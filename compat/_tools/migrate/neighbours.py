@@ -7,7 +7,6 @@ from pathlib import Path
 
 from compat._tools.api_names import FUNCTIONS
 from compat._tools.inference import VARIABLE_CLASSES
-from compat._tools.migrate.call_search import Definitions
 
 _FROM_IMPORT = re.compile(
     rb"from(?<!\wfrom)[ \t]+[\w.]*?(\w+)[ \t]+import\b[ \t]*(\([^()]*\)|(?:\\\r?\n|[^\r\n#])*)"
@@ -32,7 +31,6 @@ class Neighbours:
 
     def __init__(self) -> None:
         self._taken: dict[bytes, set[bytes]] = defaultdict(set)
-        self.definitions = Definitions()
         self.has_annotations = False
         """Whether any file gives a Variable a sharding annotation."""
         self.walks_modules = False
@@ -44,7 +42,6 @@ class Neighbours:
         self._assuming_nnx: set[Path] = set()
 
     def add(self, path: Path, text: bytes) -> None:
-        self.definitions.add(path, text)
         if b"nnx" in text:
             self.has_annotations |= _ANNOTATES.search(text) is not None
             self._filled.update(_FILLED.findall(text))

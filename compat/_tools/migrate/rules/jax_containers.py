@@ -1,53 +1,30 @@
-"""A function that can tell how its lists and dicts are passed keeps getting them as in Flax."""
-
-import ast
-import functools
+"""A function gets its containers as in Flax, where the audit saw that it can tell."""
 
 import libcst as cst
 
 from compat._tools import inference
 from compat._tools.codes import Code
 from compat._tools.flax_options import FUNCTION_PARAMETERS, PLAIN_CONTAINER
-from compat._tools.migrate.call_search import File, can_tell
-from compat._tools.migrate.container_uses import Tells
 from compat._tools.migrate.edits import insertion
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.migrate.rules import changed_results
 from compat._tools.sites import Form, SourceSite
-from compat._tools.source import Position, Source, parse_ast
+from compat._tools.source import Position, Source
 
 _SHIM = "with_jax_containers"
 
 
 def apply(rewrite: Rewrite) -> None:
-    source, evidence = rewrite.source, rewrite.evidence
-    file = functools.cache(lambda: File("\n".join(source.lines)))
-
-    def tells(text: str, least: Tells) -> bool:
-        statement = parse_ast(f"({text})").body[0]
-        assert isinstance(statement, ast.Expr)
-        return can_tell(statement.value, file(), rewrite.neighbours.definitions, least)
-
+    evidence = rewrite.evidence
     for site in filter(rewrite.is_moved, rewrite.sites):
-        if site.name not in FUNCTION_PARAMETERS:
-            continue
         runs = evidence.transform_runs(site) if evidence else []
-        is_seen = any(PLAIN_CONTAINER in f.message for run in runs for f in run.findings)
-        least = Tells.YES if runs else Tells.MAYBE
+        is_needed = any(PLAIN_CONTAINER in f.message for run in runs for f in run.findings)
+        if not is_needed or site.name not in FUNCTION_PARAMETERS:
+            continue
         if site.decorated:
-            if is_seen or tells(site.decorated.name.value, least):
-                _decorate(rewrite, site)
-        elif functions := _functions(source, site):
-            texts = (source.text(f) for f in functions if _is_defined(source, f))
-            if is_seen or any(tells(text, least) for text in texts):
-                _wrap(rewrite, site, functions)
-        elif not runs and any(tells(name, Tells.YES) for name in list(file().functions)):
-            problem = (
-                f"Flax's {site.name} drops a write to {PLAIN_CONTAINER}, and compat keeps it. This "
-                "file has such a write, and the function is not named here"
-            )
-            fix = f"wrap each function that it transforms in compat.{_SHIM}"
-            rewrite.note(site.node, Code.DROPPED_WRITE, problem, fix)
+            _decorate(rewrite, site)
+        elif functions := _functions(rewrite.source, site):
+            _wrap(rewrite, site, functions)
     changed_results.apply(rewrite, Code.DROPPED_WRITE)
 
 
@@ -70,11 +47,6 @@ def _functions(source: Source, site: SourceSite) -> list[cst.BaseExpression]:
             return []
         found += given
     return found
-
-
-def _is_defined(source: Source, function: cst.BaseExpression) -> bool:
-    is_unbound = isinstance(function, cst.Name) and not source.bindings(function)
-    return not is_unbound or bool(source.nodes(cst.ImportStar))
 
 
 def _named(arguments: list[cst.Arg], keywords: tuple[str, ...]) -> list[cst.BaseExpression]:
