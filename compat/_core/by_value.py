@@ -14,25 +14,40 @@ from compat_engine.objects import statics
 class Copying(NamedTuple):
     """One call, when it is over."""
 
-    arguments: list[Any]
+    originals: list[Any]
+    """Each container and leaf of the arguments."""
     copies: list[Any]
+    """What the function got in their place."""
     result: Any
     """As the function gave it."""
 
 
-def is_shared(value: object) -> bool:
-    return statics.is_node(value) or flax_adapter.is_state_leaf(value)
+def _parts(tree: Any) -> list[Any]:
+    """Each container and leaf, down to the modules and Variables."""
+    found = []
+
+    def is_node(part: object) -> bool:
+        found.append(part)
+        return statics.is_node(part)
+
+    jax.tree.leaves(tree, is_node)
+    return found
 
 
-def copied(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf, tree, is_leaf=is_shared)
+def copied(result: Any) -> Any:
+    """The leaves of a Flax 0.10 `State` stay, so that an audit sees which were arguments."""
+
+    def is_kept(part: object) -> bool:
+        return statics.is_node(part) or flax_adapter.is_state_leaf(part)
+
+    return jax.tree.map(lambda leaf: leaf, result, is_leaf=is_kept)
 
 
 def call_by_value(function: Function, log: list[Copying], /, *args: Any, **kwargs: Any) -> Any:
-    own_args, own_kwargs = copied((args, kwargs))
-    result = function(*own_args, **own_kwargs)
-    copies = [*own_args, *map(own_kwargs.get, kwargs)]
-    log.append(Copying([*args, *kwargs.values()], copies, result))
+    copies = jax.tree.map(lambda leaf: leaf, (args, kwargs), is_leaf=statics.is_node)
+    parts = _parts(copies)
+    result = function(*copies[0], **copies[1])
+    log.append(Copying(_parts((args, kwargs)), parts, result))
     return copied(result)
 
 

@@ -186,14 +186,14 @@ def smoothing():
 
 
 @nnx.jit
-def brightness(batch):
-    batch["pixels"] = batch["pixels"] / 255
-    return batch["pixels"].mean()
+def brightness(scene):
+    scene["pixels"] = scene["pixels"] / 255
+    return scene["gain"].value * scene["pixels"].mean()
 
 
 def rescaling():
-    batch = {"pixels": jnp.full(4, 51.0)}
-    return [brightness(batch) for _ in range(2)]
+    scene = {"gain": nnx.Param(jnp.array(2.0)), "pixels": jnp.full(4, 51.0)}
+    return [brightness(scene) for _ in range(2)]
 
 
 def export():

@@ -1,6 +1,6 @@
 import pytest
 
-from compat._tools.report import VariableUse
+from compat._tools.report import Site, VariableUse
 
 HEAD = """\
 import compat
@@ -150,3 +150,11 @@ def test_what_may_be_a_variable_or_a_leaf_is_reported(project, line, expected):
 )
 def test_what_has_not_changed_for_it_is_not(project, line):
     assert project.rewrite(f"{HEAD}{line}\n", "--from-flax=0.10.7").notes == []
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_write_to_a_leaf_is_left_to_the_audit_only_if_that_saw_the_call(project, has_run):
+    project.write(f"{HEAD}@nnx.jit\ndef f(state): state['w'].value *= 2\n")
+    site = Site(**project.at("nnx.^jit"), transform="jit", needs="tree")
+    result = project.migrate(project.audit(copies=True, sites=[site] * has_run))
+    assert ("NC204" in result.out) is not has_run

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from flax import nnx
 
@@ -144,18 +146,26 @@ for _ in range(2):
     print(nnx.jit(step)(Gain(), batch), nnx.jit(donate_argnums=())(step)(Gain(), batch=batch))
     print(nnx.cond(True, step, step, Gain(), batch), nnx.switch(0, [step], Gain(), batch))
 """
+WITH_A_MODULE = CONTAINERS.replace('{"b": 1.0, "a": 2.0}}', '{"b": 1.0, "a": 2.0}, "m": Gain()}')
+WITH_A_MODULE = WITH_A_MODULE.replace("  rescale(batch)", '  rescale(batch); del batch["m"]')
 
 
 @pytest.mark.slow
-def test_plain_containers_are_passed_as_by_flax_and_stay_so_after_migrating(shell):
-    shell.write(CONTAINERS)
+@pytest.mark.parametrize(
+    ("program", "codes"),
+    [(CONTAINERS, ()), (WITH_A_MODULE, ("NC170", "NC305"))],
+    ids=["data", "with a module"],
+)
+def test_containers_are_passed_as_by_flax_and_stay_so_after_migrating(shell, program, codes):
+    shell.write(program)
     expected = shell.python("main.py")
     assert expected.status == 0
     assert shell.compat("run", "main.py").out == expected.out
-    audited = shell.audit(CONTAINERS)
+    audited = shell.audit(program)
     assert audited.out.startswith(expected.out)
-    assert {verdict[3:] for verdict in audited.verdicts} == {("NC170", "NC305")}
+    assert {verdict[3:] for verdict in audited.verdicts} == {codes}
     assert "NC" not in shell.compat("migrate", "--audit", "audit.json", "main.py").out
+    assert ("with_jax_containers" in Path("main.py").read_text()) == bool(codes)
     audited = shell.compat("audit", "--output", "audit.json", "main.py")
     assert audited.out.startswith(expected.out)
     assert {verdict[3:] for verdict in audited.verdicts} == {()}

@@ -74,8 +74,8 @@ def test_each_outermost_call_is_watched_in_flax_compat_and_jax(shell, flax_trans
 @pytest.mark.filterwarnings("ignore::compat.ContainerWarning")
 def test_record_leaves_flax_in_place_so_a_write_that_it_drops_shows(shell, flax_transforms):
     program = """
-        batch, step = {"x": X}, API.jit(lambda batch: batch.update(x=batch["x"] / 2))
-        step(batch); step(batch)
+        parts, step = {"m": Gain(), "x": X}, API.jit(lambda parts: parts.update(x=parts["x"] / 2))
+        step(parts); step(parts)
     """
     shell.record(program.replace("API", "nnx"))
     assert first(shell.verify(program.replace("API", "compat"))) == (1, "inputs", "<lambda>", 2, 3)

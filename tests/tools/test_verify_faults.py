@@ -63,6 +63,7 @@ def main():
 main()
 """
 FIRST, SECOND = (f"self.{name} = nnx.Linear(8, 8, rngs=rngs)" for name in ("first", "second"))
+STEP = "step(model, optimizer, batches[count % 3])"
 FAULTS = {
     "learning rate": ("(1e-3,", "(1.01e-3,", "outputs", "step", 1, "model.second.kernel"),
     "late learning rate": ("5: 0.5", "5: 0.505", "outputs", "step", 6, "model.second.kernel"),
@@ -87,7 +88,14 @@ FAULTS = {
         1,
         "model.first.kernel",
     ),
-    "rescaled twice": ("@compat.with_jax_containers\n", "", "inputs", "step", 4, "batch.x"),
+    "rescaled twice": (
+        STEP,
+        f'{STEP}; batches[count % 3]["x"] /= 255',
+        "inputs",
+        "step",
+        4,
+        "batch.x",
+    ),
     "shuffled batch": ("(16, 8))}", "(16, 8))[::-1]}", "inputs", "step", 1, "batch.y"),
     "momentum": ("Norm(8,", "Norm(8, momentum=0.98,", "outputs", "step", 1, "model.norm.var"),
     "activation": ("nnx.relu", "nnx.gelu", "outputs", "step", 1, "result"),
@@ -131,7 +139,6 @@ def test_the_faithful_program_passes(verify, mode):
     assert (verdict["compared"]["calls"], verdict["compared"]["modules"]) == (10, 2)
 
 
-@pytest.mark.filterwarnings("ignore::compat.ContainerWarning")  # from "rescaled twice"
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_caught_at_its_call(verify, name):
     old, new, kind, subject, number, path = FAULTS[name]

@@ -1,66 +1,59 @@
-"""Where it matters that Flax copies plain containers, and sorts their keys, and `compat` not."""
+"""Containers of state, which Flax passes as copies with sorted keys, and `compat` as they are."""
 
 import operator
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections import OrderedDict
+from collections.abc import Iterator, Set
+from typing import Any
 
 import jax
 
-from compat._core.boundary import Outcome
-from compat._core.by_value import Copying, is_shared
+from compat._core.by_value import Copying
 from compat._tools.audit.journal import Observation
 from compat._tools.codes import Code
 from compat._tools.flax_options import PLAIN_CONTAINER
 from compat_engine.changes.changes import Changes
-from compat_engine.objects.layout import Flat, Layout
+from compat_engine.objects import kinds
+from compat_engine.objects.layout import ARGUMENT, Flat, Layout
 from compat_engine.objects.walk import walk
 
-_FIX = "wrap the function in compat.with_jax_containers, as migrate does"
+FIX = "wrap the function in compat.with_jax_containers, as migrate does"
 
 
-class Seen(NamedTuple):
-    written: list[int]
-    """The arguments whose copies were written to."""
-    unsorted: tuple[str, ...]
+def copies_by_id(copying: Copying) -> dict[int, Any]:
+    return dict(zip(map(id, copying.originals), copying.copies, strict=False))
 
 
-def see(changes: Changes, after: Flat, copying: Copying) -> Seen:
-    pairs = zip(copying.arguments, copying.copies, strict=True)
-    written = {id(argument) for argument, copy in pairs if _differ(argument, copy)}
-    given = after.objects[: len(changes.before.entries)]
-    return Seen(
-        [index for index, obj in enumerate(given) if id(obj) in written],
-        (*_unsorted(changes.before), *_unsorted(walk([copying.result], ["result"]).layout)),
-    )
+def written(changes: Changes, after: Flat, copying: Copying) -> Iterator[int]:
+    """The containers of state among the arguments, if the function wrote to their copies."""
+    layout, copies = changes.before, copies_by_id(copying)
+    known = copies.keys() | map(id, copying.copies)
+    for index in layout.plain_containers(*layout.roots):
+        original = after.objects[index]
+        if layout.entries[index].is_copy or id(original) not in copies:
+            continue
+        old, was = _children(original, known)
+        new, now = _children(copies[id(original)], known)
+        expected = (copies.get(id(child)) for child in old)
+        if was != now or any(map(operator.is_not, expected, new)):
+            yield index
 
 
-def find(transform: str, outcome: Outcome) -> Iterator[Observation]:
-    layout = outcome.changes.before
-    dropped = f"Flax's {transform} drops a write to {PLAIN_CONTAINER}, and compat keeps it"
-    ordered = f"Flax rebuilds {PLAIN_CONTAINER} with sorted keys, and compat keeps the order"
-    for written, unsorted in outcome.notes:
-        for index in written:
-            if not _is_copied_anyway(transform, outcome, index):
-                yield Observation(Code.DROPPED_WRITE, "tree", (layout.name(index),), _FIX, dropped)
-        if unsorted:
-            yield Observation(Code.DICT_ORDER, "tree", unsorted, _FIX, ordered)
+def _children(container: object, known: Set[int]) -> tuple[list[Any], object]:
+    """This looks through the containers that a pytree makes only in order to be flattened."""
+    return jax.tree.flatten(container, lambda part: part is not container and id(part) in known)
 
 
-def _is_copied_anyway(transform: str, outcome: Outcome, index: int) -> bool:
-    """`compat` too gives the function copies of a loop's carry, and of what is sliced."""
-    if transform in ("scan", "vmap") and (prefixes := outcome.prefixes):
-        specs = [prefixes.specs[leaf] for leaf in outcome.changes.before.leaves_below(index)]
-        return bool(specs) and None not in specs
-    return transform in ("while_loop", "fori_loop")
-
-
-def _differ(original: object, copy: object) -> bool:
-    (old, was), (new, now) = (jax.tree.flatten(tree, is_shared) for tree in (original, copy))
-    return not (operator.eq(was, now) and all(map(operator.is_, old, new)))
+def of_order(changes: Changes, copying: Copying) -> Iterator[Observation]:
+    result = walk([copying.result], ["result"], [ARGUMENT]).layout
+    if paths := (*_unsorted(changes.before), *_unsorted(result)):
+        message = f"Flax rebuilds {PLAIN_CONTAINER} with sorted keys, and compat keeps the order"
+        yield Observation(Code.DICT_ORDER, "tree", paths, FIX, message)
 
 
 def _unsorted(layout: Layout) -> Iterator[str]:
     for index in layout.plain_containers(*layout.roots):
         entry = layout.entries[index]
-        if entry.cls is dict and entry.order != entry.keys and not layout.is_in_state(index):
+        if entry.kind is not kinds.DICT or entry.cls is OrderedDict or entry.is_copy:
+            continue
+        if entry.order != entry.keys and not layout.is_in_state(index):
             yield layout.name(index)

@@ -1,9 +1,10 @@
 """Aliases among the leaves of a `State`: plain values on Flax 0.10, and Variables afterwards."""
 
-import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from compat._core.by_value import Copying
+from compat._tools.audit import plain_containers
 from compat._tools.audit.journal import Observation
 from compat._tools.codes import Code
 from compat_engine.adapters import flax_adapter
@@ -11,15 +12,7 @@ from compat_engine.changes.changes import Changes
 from compat_engine.objects.layout import PLAIN, Flat, Layout
 
 _CAUSE = "from Flax 0.11 a State holds Variables, and"
-_COPY = "a copy, such as jax.tree.map(lambda x: x, state)"
-
-_found: weakref.WeakKeyDictionary[Changes, list[Observation]] = weakref.WeakKeyDictionary()
-
-
-def see_result(changes: Changes, after: Flat) -> None:
-    """Only the objects inside the trace tell whether a leaf of the result is an argument's."""
-    if not flax_adapter.STATE_HOLDS_VARIABLES:
-        _found[changes] = list(_in_result(after, len(changes.before.entries)))
+COPY = "a copy, such as jax.tree.map(lambda x: x, state)"
 
 
 def positions(layout: Layout) -> list[int]:
@@ -37,17 +30,17 @@ def of_arguments(flat: Flat, leaves: Sequence[int]) -> Iterator[Observation]:
     for group in _repeated(flat, leaves):
         message = f"{_CAUSE} one State is passed twice"
         yield Observation(
-            Code.REPEATED_ARGUMENT, "shared", _names(flat, group), f"pass {_COPY}", message
+            Code.REPEATED_ARGUMENT, "shared", _names(flat, group), f"pass {COPY}", message
         )
 
 
-def of_changes(changes: Changes) -> list[Observation]:
-    return _found.get(changes, [])
-
-
-def _in_result(after: Flat, given: int) -> Iterator[Observation]:
+def of_result(changes: Changes, after: Flat, copyings: Sequence[Copying]) -> Iterator[Observation]:
+    """Only the objects inside the trace tell whether a leaf of the result is an argument's."""
+    given = len(changes.before.entries)
+    for copies in map(plain_containers.copies_by_id, copyings):
+        after = after._replace(objects=[copies.get(id(obj), obj) for obj in after.objects])
     for group in _repeated(after, positions(after.layout)):
-        paths, fix = _names(after, group), f"return {_COPY}"
+        paths, fix = _names(after, group), f"return {COPY}"
         if group[0] >= given:
             message = f"{_CAUSE} one State is returned twice"
             yield Observation(Code.TIED_WEIGHTS, "shared", paths, fix, message)

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from compat._core.boundary import Outcome
 from compat._core.by_value import ByValue, Copying
@@ -55,6 +55,14 @@ class _Token:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return bool, ()  # a function that is pickled is watched no more
+
+
+class _Note(NamedTuple):
+    """What shows only inside a trace."""
+
+    written: list[int]
+    order: list[Observation]
+    aliases: list[Observation]
 
 
 class TransformWatcher(Observer):
@@ -152,8 +160,11 @@ class TransformWatcher(Observer):
     def collected(
         self, changes: Changes, after: Flat, copyings: Sequence[Copying]
     ) -> Sequence[object]:
-        state_leaves.see_result(changes, after)
-        return [plain_containers.see(changes, after, copying) for copying in copyings]
+        note = _Note([], [], list(state_leaves.of_result(changes, after, copyings)))
+        for copying in copyings:
+            note.written.extend(plain_containers.written(changes, after, copying))
+            note.order.extend(plain_containers.of_order(changes, copying))
+        return [note]
 
     def finished(self, flat: Flat, outcome: Outcome) -> None:
         token = self._running.pop(id(flat), None)
@@ -166,11 +177,14 @@ class TransformWatcher(Observer):
         if token.calls not in seen:
             seen.add(token.calls)
             token.calls.observe(diagnosis.of_changes(outcome.changes))
-            if token.name not in _CONTROL_FLOW:
-                token.calls.observe(state_leaves.of_changes(outcome.changes))
             token.calls.observe(dropped_writes.find(token.name, outcome))
-            if not token.is_by_value:
-                token.calls.observe(plain_containers.find(token.name, outcome))
+            for written, order, aliases in outcome.notes:
+                is_wrapped = token.is_by_value
+                token.calls.observe(
+                    dropped_writes.of_copies(token.name, outcome, written, is_wrapped=is_wrapped)
+                )
+                token.calls.observe(() if is_wrapped else order)
+                token.calls.observe(() if token.name in _CONTROL_FLOW else aliases)
             self._arguments.see_result(token.calls, outcome.changes)
 
     def _split(self, spot: Spot, name: str, split: Function, /, *args: Any, **kwargs: Any) -> Any:

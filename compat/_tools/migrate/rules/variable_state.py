@@ -35,8 +35,7 @@ def apply(rewrite: Rewrite) -> None:
             rewrite.edits += [Edit(suffix, ""), insertion(source.span(call).end, ".to_state()")]
     if rewrite.written_for.copies_state is not False:
         _note_leaf_tests(rewrite)
-        if not rewrite.evidence:  # which has these as NC170
-            _note_leaf_writes(rewrite)
+        _note_leaf_writes(rewrite)
 
 
 def _note_leaf_tests(rewrite: Rewrite) -> None:
@@ -53,11 +52,13 @@ def _note_leaf_tests(rewrite: Rewrite) -> None:
 
 
 def _note_leaf_writes(rewrite: Rewrite) -> None:
-    source = rewrite.source
+    """Where a transform ran, the audit has these as NC170."""
+    source, evidence = rewrite.source, rewrite.evidence
     transformed = {
         site.decorated or inference.definition(source, site.arguments[0].value)
         for site in rewrite.sites
         if site.name in FUNCTION_PARAMETERS and (site.decorated or site.arguments)
+        if not (evidence and evidence.transform_runs(site))
     }
     for node in source.nodes(cst.Attribute):
         if node.attr.value != "value" or not is_target(source, node):
