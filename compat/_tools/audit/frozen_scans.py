@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.extend.core
+import jax.numpy as jnp
 import numpy as np
 
 from compat._core.callee import Cache
@@ -66,6 +67,6 @@ def _bytes(value: Any) -> object:
     if isinstance(value, jax.Array):
         if value.is_deleted() or not value.is_fully_addressable:
             return id(value)
-        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             value = jax.random.key_data(value)
     return np.asarray(value).tobytes()
