@@ -5,8 +5,9 @@ import weakref
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from compat._core import boundary
 from compat._core.boundary import Outcome
 from compat._core.by_value import ByValue, Copying
 from compat._core.function import Function
@@ -23,6 +24,7 @@ from compat._tools.audit import (
     state_leaves,
 )
 from compat._tools.audit.arguments import ArgumentWatcher
+from compat._tools.audit.frozen_scans import ScanTraces
 from compat._tools.audit.journal import Calls, Journal, Observation
 from compat._tools.codes import Code
 from compat._tools.frames import Spot
@@ -49,12 +51,21 @@ class _Token:
     is_by_value: bool
     """Whether the program itself asks for JAX's containers."""
     bound: frozen_modules.BoundModules | None = None
+    scans: ScanTraces | None = None
     last: tuple[Layout, Mode] | None = None
     state_leaves: Sequence[int] = ()
     """Their positions in the last layout."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return bool, ()  # a function that is pickled is watched no more
+
+
+class _Note(NamedTuple):
+    """What shows only inside a trace."""
+
+    written: list[int]
+    order: list[Observation]
+    aliases: list[Observation]
 
 
 class TransformWatcher(Observer):
@@ -92,6 +103,8 @@ class TransformWatcher(Observer):
                 _count(token.calls, args[:1])
             elif args and callable(args[0]):
                 token.bound = frozen_modules.watch_bound(name, args[0])
+            if name == "scan":
+                token.scans = ScanTraces()
         reset = self._current.set(token)
         try:
             result = transform(*args, **kwargs)
@@ -149,11 +162,20 @@ class TransformWatcher(Observer):
         if token := self._running.get(id(flat)):
             token.calls.observe(frozen_modules.of_change(token.name, name))
 
+    def traced(self, closed: Any) -> None:
+        flat = boundary.arguments.get()
+        token = self._running.get(id(flat))
+        if flat and token and token.scans:
+            token.calls.observe(token.scans.see(flat.layout, closed))
+
     def collected(
         self, changes: Changes, after: Flat, copyings: Sequence[Copying]
     ) -> Sequence[object]:
-        state_leaves.see_result(changes, after)
-        return [plain_containers.see(changes, after, copying) for copying in copyings]
+        note = _Note([], [], list(state_leaves.of_result(changes, after, copyings)))
+        for copying in copyings:
+            note.written.extend(plain_containers.written(changes, after, copying))
+            note.order.extend(plain_containers.of_order(changes, copying))
+        return [note]
 
     def finished(self, flat: Flat, outcome: Outcome) -> None:
         token = self._running.pop(id(flat), None)
@@ -166,11 +188,14 @@ class TransformWatcher(Observer):
         if token.calls not in seen:
             seen.add(token.calls)
             token.calls.observe(diagnosis.of_changes(outcome.changes))
-            if token.name not in _CONTROL_FLOW:
-                token.calls.observe(state_leaves.of_changes(outcome.changes))
             token.calls.observe(dropped_writes.find(token.name, outcome))
-            if not token.is_by_value:
-                token.calls.observe(plain_containers.find(token.name, outcome))
+            for written, order, aliases in outcome.notes:
+                is_wrapped = token.is_by_value
+                token.calls.observe(
+                    dropped_writes.of_copies(token.name, outcome, written, is_wrapped=is_wrapped)
+                )
+                token.calls.observe(() if is_wrapped else order)
+                token.calls.observe(() if token.name in _CONTROL_FLOW else aliases)
             self._arguments.see_result(token.calls, outcome.changes)
 
     def _split(self, spot: Spot, name: str, split: Function, /, *args: Any, **kwargs: Any) -> Any:
