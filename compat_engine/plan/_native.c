@@ -439,47 +439,47 @@ static PyObject *has_parts(PyObject *module, PyObject *args) {
 
 /* What a trace rests on */
 
-enum { GET_FIELD, GET_ITEM, GET_TYPE };
-
-/* A new reference. NULL with no error set if there is no such thing. */
-static PyObject *fetch(int how, PyObject *through, PyObject *owner, PyObject *key) {
-    if (how == GET_TYPE) return Py_NewRef((PyObject *)Py_TYPE(owner));
-    if (how == GET_FIELD) return PyObject_GenericGetAttr(owner, through == Py_None ? key : through);
-    PyObject *dict = through == Py_None ? Py_NewRef(owner) : PyObject_GetAttr(owner, through);
-    if (!dict) return NULL;
-    PyObject *found = PyDict_Check(dict) ? Py_XNewRef(PyDict_GetItemWithError(dict, key)) : NULL;
-    if (!PyDict_Check(dict)) PyErr_SetString(PyExc_TypeError, "not a dict");
-    Py_DECREF(dict);
-    return found;
-}
-
 static PyObject *follow(PyObject *module, PyObject *args) {
-    PyObject *pool, *through, *positions, *keys, *expected, *missing;
-    int how, by_id, status = SAME;
-    if (!PyArg_ParseTuple(args, "O!iOO!O!O!pO", &PyList_Type, &pool, &how, &through, &PyTuple_Type,
-                          &positions, &PyTuple_Type, &keys, &PyTuple_Type, &expected, &by_id,
-                          &missing))
+    PyObject *pool, *through, *positions, *keys, *expected, *missing, *holder = NULL;
+    int is_item, by_id, status = SAME;
+    if (!PyArg_ParseTuple(args, "O!pOO!O!O!pO", &PyList_Type, &pool, &is_item, &through,
+                          &PyTuple_Type, &positions, &PyTuple_Type, &keys, &PyTuple_Type, &expected,
+                          &by_id, &missing))
         return NULL;
-    Py_ssize_t start = Py_SIZE(pool), at;
+    Py_ssize_t start = Py_SIZE(pool), at, last = -1;
     for (Py_ssize_t i = 0; i < Py_SIZE(positions) && status == SAME; i++) {
         PyObject *key = PyTuple_GetItem(keys, i), *was = key ? PyTuple_GetItem(expected, i) : NULL;
-        if (!was || !read_index(PyTuple_GetItem(positions, i), 0, Py_SIZE(pool), &at)) return NULL;
-        PyObject *owner = Py_NewRef(PyList_GetItem(pool, at));
-        PyObject *found = fetch(how, through, owner, key);
-        Py_DECREF(owner);
-        if (!found && PyErr_Occurred()) {
-            if (!PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
-            PyErr_Clear(); /* the twin meets it again, and knows what it means */
-            status = DIFFERENT;
+        PyObject *found = NULL;
+        if (!was || !read_index(PyTuple_GetItem(positions, i), 0, Py_SIZE(pool), &at)) {
+            status = FAILED;
             break;
         }
-        if (!found) found = Py_NewRef(missing);
-        if (by_id ? PyLong_AsVoidPtr(was) != found : was != (PyObject *)Py_TYPE(found))
+        if (at != last) { /* the links of one owner come in a row */
+            PyObject *owner = Py_NewRef(PyList_GetItem(pool, last = at));
+            Py_XDECREF(holder);
+            holder = owner;
+            if (through != Py_None) {
+                holder = PyObject_GenericGetAttr(owner, through);
+                Py_DECREF(owner);
+            }
+        }
+        if (holder && !is_item)
+            found = key == Py_None ? Py_NewRef(holder) : PyObject_GenericGetAttr(holder, key);
+        else if (holder && PyDict_Check(holder)) {
+            found = Py_XNewRef(PyDict_GetItemWithError(holder, key));
+            if (!found && !PyErr_Occurred()) found = Py_NewRef(missing);
+        }
+        if (!found) {
+            int is_fatal = PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception);
+            if (!is_fatal) PyErr_Clear(); /* the twin meets it again, and knows what it means */
+            status = is_fatal ? FAILED : DIFFERENT;
+        } else if (by_id ? PyLong_AsVoidPtr(was) != found : was != (PyObject *)Py_TYPE(found))
             status = PyErr_Occurred() ? FAILED : DIFFERENT;
         else if (PyList_Append(pool, found) < 0)
             status = FAILED;
-        Py_DECREF(found);
+        Py_XDECREF(found);
     }
+    Py_XDECREF(holder);
     if (status == DIFFERENT && PyList_SetSlice(pool, start, Py_SIZE(pool), NULL) < 0) return NULL;
     return result_of(status);
 }

@@ -33,7 +33,7 @@ def has_parts(obj: object, addresses: bytes, /) -> bool:
 
 def follow(
     pool: list[Any],
-    how: int,
+    is_item: bool,
     through: str | None,
     positions: tuple[int, ...],
     keys: tuple[Any, ...],

@@ -30,8 +30,8 @@ class Fetch:
     """The value is a part of its owner, and not of the code around it."""
     snapshot: Callable[[Any], object] | None = None
     """From a summary that can change, what is kept to compare with."""
-    in_c: tuple[int, str | None] | None = None
-    """How the extension does what `many` does, and through which attribute of the owner."""
+    in_c: tuple[bool, str | None] | None = None
+    """For the extension: whether the key is an item's, and in which attribute of the owner."""
 
     def one(self, owner: object, key: object = None) -> Any:
         return next(iter(self.many((owner,), (key,))))
@@ -115,7 +115,7 @@ def _outline(container: object) -> object:
 
 
 _globals = operator.attrgetter("__globals__")
-_FIELD, _ITEM, _TYPE = range(3)
+_FIELD, _ITEM = False, True
 _DOT, _BRACKETS = "{owner}.{key}", "{owner}[{key!r}]"
 
 ATTRIBUTE = Fetch(
@@ -136,7 +136,7 @@ VALUE = Fetch(
     in_c=(_FIELD, flax_adapter.VALUE_FIELD),
 )
 
-TYPE = Fetch(_keyless(type), in_c=(_TYPE, None))
+TYPE = Fetch(_keyless(type))
 CLASS_ATTRIBUTE = Fetch(_each(lambda cls, name: vars(cls).get(name, MISSING)), _DOT)
 BASE = Fetch(_each(lambda cls, at: cls.__bases__[at]))
 PART = Fetch(_each(_field), in_c=(_FIELD, None))

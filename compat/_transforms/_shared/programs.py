@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from compat._core import observer
 from compat._core.boundary import Outcome, Output
 from compat._core.callee import Cache
 from compat._transforms._shared import jaxprs
@@ -48,4 +49,6 @@ def run(name: str, function: Callable[..., Output], *arrays: Any) -> Output:
         return values
 
     closed = jax.make_jaxpr(flat)(*arrays)
+    if observer.active:
+        observer.active.traced(closed)
     return outcomes[-1], _program(closed, name)(closed.consts, jax.tree.leaves(arrays))
