@@ -19,7 +19,8 @@ ROWS = [
     ("train-donated", 140, [FLOOR]),
     *((name, 1400, [FLAX]) for name in ("split", "state", "merge", "update")),
     *((name, 50, [FLAX]) for name in ("set", "dict-subclass", "tuple-keys")),
-    ("captured-tables", 50, ["without {mode}"]),
+    *((name, 50, ["without {mode}"]) for name in ("captured-tables", "fixed-tables")),
+    *((name, 50, [FLAX]) for name in ("inline-cond", "inline-scan", "scan")),
 ]
 KINDS = "mlp", "transformer"
 

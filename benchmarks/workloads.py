@@ -106,13 +106,23 @@ def captured(kind, arrays, timer):
     return timer(calls)
 
 
-def _cond(kind, arrays, timer):
+def _inline_cond(library, flags, model, x):
+    return library.cond(
+        True, lambda m, x: _one_layer(m, x), lambda m, x: -_one_layer(m, x), model, x, **flags
+    )
+
+
+def _inline_scan(library, flags, model, x):
+    return library.scan(lambda m, x: _one_layer(m, x), **_MAPPED, **flags)(model, x)
+
+
+def _inline(run, kind, arrays, timer):
+    """Control flow outside `jit`, on functions that are made anew at each call."""
     model, x = models.make_model(kind, arrays), models.make_input()
     calls = {}
     for library, label, modes in ((compat, "compat", peers.MODES), (nnx, "nnx", peers.FLAX_MODES)):
         for mode, flags in modes.items():
-            operands = True, _one_layer, _one_layer, model, x
-            calls[f"{label} {mode}"] = functools.partial(library.cond, *operands, **flags)
+            calls[f"{label} {mode}"] = functools.partial(run, library, flags, model, x)
     return timer(calls)
 
 
@@ -159,13 +169,14 @@ def _holding(make_table, kind, arrays, timer):
     return timer({n: functools.partial(f, *objects, x) for n, f in steps.items()})
 
 
-def captured_tables(kind, arrays, timer):
+def captured_tables(are_fixed, kind, arrays, timer):
     """A captured model, with and without a 60 MB NumPy table and 500,000 words."""
     calls, x = {}, models.make_input()
-    for label, rows, words in (("without", 1, 1), ("compat", 15_000, 500_000)):
-        model = models.make_model(kind, arrays)
-        model.table = nnx.Variable(np.zeros((rows, 1000), np.float32))
-        model.words = {f"word {n}": n for n in range(words)}
+    for label, rows, count in (("without", 1, 1), ("compat", 15_000, 500_000)):
+        model, table = models.make_model(kind, arrays), np.ones((rows, 1000), np.float32)
+        table.flags.writeable = not are_fixed
+        model.table = nnx.Variable(table)
+        model.words = (tuple if are_fixed else list)(f"word {n}" for n in range(count))
         for mode, flags in peers.MODES.items():
             function = compat.jit(_reader_of(model), **flags)
             calls[f"{label} {mode}"] = functools.partial(function, x)
@@ -173,7 +184,7 @@ def captured_tables(kind, arrays, timer):
 
 
 def _reader_of(model):
-    return lambda x: _one_layer(model, x) + model.table[0, 0] + model.words["word 0"]
+    return lambda x: _one_layer(model, x) + model.table[0, 0] + len(model.words)
 
 
 def compiled_memory(kind, arrays, timer):
@@ -198,12 +209,14 @@ TIMES = {
     "first-call": first_call,
     "first-trace": first_trace,
     "captured": captured,
-    "captured-tables": captured_tables,
+    "captured-tables": functools.partial(captured_tables, False),
+    "fixed-tables": functools.partial(captured_tables, True),
     "set": functools.partial(_holding, set),
     "dict-subclass": functools.partial(_holding, lambda ns: Vocabulary({str(n): n for n in ns})),
     "tuple-keys": functools.partial(_holding, lambda ns: {(n, n): n for n in ns}),
     **{n: functools.partial(_graph_function, n) for n in ("split", "state", "merge", "update")},
-    "cond": _cond,
+    "inline-cond": functools.partial(_inline, _inline_cond),
+    "inline-scan": functools.partial(_inline, _inline_scan),
     "vmap": functools.partial(_unjitted, "vmap", _one_layer, _MAPPED),
     "grad": functools.partial(_unjitted, "grad", _one_layer, {}),
     "scan": functools.partial(_unjitted, "scan", _one_layer, _MAPPED),

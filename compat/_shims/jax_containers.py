@@ -13,7 +13,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 @user_facing
 def with_jax_containers(f: F, /) -> F:
-    """Pass a function's plain lists, dicts and other pytrees in and out as JAX's transforms do.
+    """Pass lists, dicts and other pytrees in and out as JAX does, even if they hold modules.
 
     The function gets copies, so a write to one does not reach the caller. Each dict among the
     arguments and in the result has its keys sorted. Modules and Variables are not copied.
@@ -30,11 +30,11 @@ def with_jax_containers(f: F, /) -> F:
     Example:
         >>> @compat.jit
         ... @compat.with_jax_containers
-        ... def step(batch):
-        ...     return batch.pop("x") / 255
-        >>> batch = {"x": jnp.array(510.0)}
-        >>> float(step(batch)), list(batch)
-        (2.0, ['x'])
+        ... def step(run):
+        ...     return run.pop("x") / run["scale"][...]
+        >>> run = {"x": 510.0, "scale": nnx.Variable(jnp.array(255.0))}
+        >>> float(step(run)), list(run)
+        (2.0, ['x', 'scale'])
     """
     if not callable(f):
         raise ArgumentError(f"`with_jax_containers` takes a function, not a {type(f).__name__}.")
