@@ -15,12 +15,11 @@ import jax
 
 from compat._core import guards, observer, surprises
 from compat._core.annotations import AxisAnnotations
-from compat._core.basis import relevance
-from compat._core.basis.basis import Basis
-from compat._core.basis.overlap import StoredReads, WrittenReads
+from compat._core.basis.overlap import Overlap, StoredReads, WrittenReads
 from compat._core.basis.recording import Recording
+from compat._core.basis.traces import Traces
 from compat._core.by_value import Copying, call_by_value
-from compat._core.callee import Callee, Traces
+from compat._core.callee import Callee
 from compat._core.function import Function
 from compat._core.history import Trace
 from compat._core.modes import Mode
@@ -111,7 +110,7 @@ class Body:
         if self.traces is None or jax_adapter.jit_is_disabled():
             return self._cross(leaves)
         trace = Trace(self.layout, list(map(jax_adapter.typeof, leaves)), self.mode)
-        self.callee.history.before(trace, self.traces.replaces, is_new_layout=not self.traces.bases)
+        self.callee.history.before(trace, self.traces.replaces, is_new_layout=not self.traces.count)
         output = self._cross(leaves, self.traces)
         self.callee.history.add(trace)
         return output
@@ -155,9 +154,9 @@ class Body:
             changes, after = collect(snapshot, result, carried, is_captured)
         notes = observer.active.collected(changes, after, copyings) if observer.active else ()
         recording.finish(after.objects[len(inner.objects) :])
-        overlaps: list[StoredReads | WrittenReads] = []
-        if read := relevance.read_of_modules(recording):
-            overlaps = [StoredReads(recording, layout), WrittenReads(read, changes, prefixes)]
+        overlaps: list[Overlap] = []
+        if recording.reach.nodes:
+            overlaps = [StoredReads(recording, layout), WrittenReads(recording, changes, prefixes)]
         if given:
             for overlap in overlaps:
                 overlap.check(given)
@@ -166,10 +165,7 @@ class Body:
         if self.writes_back:
             surprises.tell_of_container_writes(self.callee, changes, container_writes)
         if traces:
-            traces.add(Basis(recording, read, traces.release), overlaps)
-            names = recording.reach.names
-            if ("vars",) in names.globals or "__dict__" in names.attributes:
-                traces.orders = (given or inner).attribute_orders()
+            traces.add(recording, given or inner, overlaps)
         return Outcome(changes, prefixes, notes), list(after.leaves)
 
     def named(self, function: Callable[..., Any] | None = None) -> Callable[..., Any]:

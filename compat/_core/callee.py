@@ -5,10 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from compat._core import observer
-from compat._core.basis import recording
-from compat._core.basis.basis import Basis, Staleness
-from compat._core.basis.links import Route
-from compat._core.basis.overlap import StoredReads, WrittenReads
+from compat._core.basis.traces import Traces
 from compat._core.function import Function
 from compat._core.history import History
 from compat_engine.adapters import access
@@ -32,48 +29,6 @@ class Cache(dict[Hashable, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, ()
-
-
-class Traces:
-    """What the traces of one program rest on. JAX keeps the traces, one for each set of types."""
-
-    def __init__(self, replaces: Staleness | None) -> None:
-        self.program: Any = None
-        self._gone: Route | None = None
-        self.replaces = replaces
-        """Why the last program for this key was dropped, until that has been told."""
-        self.orders: Hashable = None
-        """Those of the modules' attributes, if a trace may have gone through them."""
-        self.bases: list[Basis] = []
-        self.captured_arrays: set[int] = set()
-        self.to_check: list[Basis] = []
-        self.overlaps: list[StoredReads | WrittenReads] = []
-
-    def add(self, basis: Basis, overlaps: list[StoredReads | WrittenReads]) -> None:
-        self.replaces = None
-        self.bases.append(basis)
-        self.captured_arrays |= basis.arrays
-        self.overlaps += overlaps
-        if basis.can_go_stale:
-            self.to_check.append(basis)
-
-    def release(self, route: Route) -> None:
-        """What a trace rests on is gone. The program would keep its arrays, and cannot run."""
-        self._gone, self.program, self.bases, self.to_check = route, None, [], []
-
-    def staleness(self, function: object) -> Staleness | None:
-        for basis in self.to_check:
-            if staleness := basis.staleness(function):
-                return staleness
-        return Staleness.of(self._gone) if self._gone else None
-
-    def reuse(self, flat: Flat) -> None:
-        """Do for this call what would have been done in a new trace."""
-        for overlap in self.overlaps:
-            overlap.check(flat)
-        if outer := recording.current():
-            for basis in self.bases:
-                basis.replay(outer)
 
 
 class Callee:
@@ -102,7 +57,7 @@ class Callee:
             if traces.orders and traces.orders != (orders := flat.attribute_orders()):
                 return self.keep((key, orders), flat, build, *args)
             program = traces.program
-            if traces.to_check or program is None:
+            if traces.can_go_stale:
                 staleness = traces.staleness(self.function)
             if not staleness:
                 if traces.overlaps or access.thread.listener:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from compat._core import boundary, observer, surprises
+from compat._core.basis.traces import Traces
 from compat._core.boundary import Body, Outcome
-from compat._core.callee import Cache, Callee, Traces
+from compat._core.callee import Cache, Callee
 from compat._core.function import Function
 from compat._core.lifting import Bound, TransformedModule, lift
 from compat._core.modes import Flags, Mode

@@ -7,7 +7,7 @@ import jax
 from typing_extensions import TypedDict, Unpack
 
 from compat._core import boundary, guards
-from compat._core.callee import Traces
+from compat._core.basis.traces import Traces
 from compat._core.function import Function
 from compat._core.lifting import Bound
 from compat._core.modes import Flags

@@ -130,9 +130,9 @@ def test_graph_functions_and_optimizers_need_graph_mode_for_aliases(shell):
         compat.merge(
             *compat.split(Tied(), copy=False), copy=False)
         model = Box(a=Gain(), b=Gain())
-        optimizer = compat.Optimizer(model, optax.sgd(1.0), wrt=Tally)
-        model.b = model.a
-        optimizer.update(model, {})
+        optimizer = compat.Optimizer(model, optax.sgd(1.0), wrt=nnx.PathContains("a"))
+        grads, model.b = {"a": {"w": 1.0}}, model.a
+        optimizer.update(model, grads)
     """).report
     calls = [(call["name"], call["needs_graph"]) for call in report["graph_calls"]]
     assert calls == [("state", False), ("merge", True), ("split", True), ("Optimizer", True)]

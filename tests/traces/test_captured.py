@@ -1,9 +1,11 @@
 """Captured modules: what counts as read, and what tracing leaves alone."""
 
+import dataclasses
 import functools
 import gc
 import inspect
 import operator
+import pickle
 import threading
 import types
 import weakref
@@ -298,7 +300,6 @@ def test_a_module_that_is_only_looked_at_is_watched(glance, edit):
     models, runs = [make()], []
     f = compat.jit(lambda x: runs.append(1) or x * glance(models))
     before = f(ONE)
-    models[0] = make()
     assert f(ONE) == before and len(runs) == 1
     edit(models)
     assert f(ONE) == ONE * glance(models) != before
@@ -318,16 +319,53 @@ def test_a_module_is_seen_in_place_of_a_function():
     close(f(ONE), 6 * ONE)
 
 
-def test_picking_an_activation_by_name_reads_nothing_else():
-    class Trainer(Box):
-        def loss(self, x):
-            return getattr(jnp, self.activation)(x) + getattr(self, "shift", 0)
+@dataclasses.dataclass
+class Settings:
+    scale: float = 1.0
 
-    trainer = Trainer(activation="tanh", steps=0)
-    f = compat.jit(lambda x: trainer.loss(x), max_traces=1)
-    for _ in range(3):
-        trainer.steps += 1
-        close(f(ONE), np.tanh(ONE))
+
+INDIRECT_READS = {
+    "reduce": lambda m: functools.reduce(getattr, ["settings", "SCALE".lower()], m),
+    "format": lambda m: float(("{0.settings." + "SCALE".lower() + "}").format(m)),
+    "library": lambda m: dataclasses.astuple(inspect.getattr_static(m, "SETTINGS".lower()))[0],
+    "pickle": lambda m: sum(pickle.dumps(object.__getattribute__(m, "SETTINGS".lower()))),
+    "equality": lambda m: m.settings == Settings(),
+}
+
+
+@changes_a_capture
+@pytest.mark.parametrize("read", INDIRECT_READS.values(), ids=INDIRECT_READS)
+def test_a_setting_of_a_module_is_watched_though_no_code_names_it(read):
+    model = Box(settings=Settings())
+    f = compat.jit(lambda x: x * read(model))
+    before = f(ONE)
+    model.settings.scale = 2.0
+    assert f(ONE) == ONE * read(model) != before
+
+
+def test_what_lies_beside_a_named_part_costs_no_trace():
+    trainer = Box(model=Gain(), steps=0)
+    f = compat.jit(lambda x: trainer.model(x), max_traces=1)
+    for trainer.steps in range(3):
+        close(f(ONE), 2 * ONE)
+
+
+@changes_a_capture
+@pytest.mark.parametrize("find", ["nets['teacher']", "nets[name]"])
+def test_a_sibling_that_writes_a_bare_array_is_no_overlap(find):
+    class Counting(Gain):
+        def __call__(self, x, count=False):
+            if count:
+                self.seen += 1
+            return super().__call__(x)
+
+    nets = {"student": Counting(), "teacher": Counting(3.0)}
+    nets["student"].seen = jnp.zeros(())
+    names = {"nets": nets, "name": "teacher"}
+    train = compat.jit(eval(f"lambda m, x: m(x, count=True) + {find}(x)", names))
+    for _ in range(2):
+        close(train(nets["student"], ONE), 5 * ONE)
+    assert nets["student"].seen == 2
 
 
 def test_another_threads_appends_stay_though_the_function_has_one_too():

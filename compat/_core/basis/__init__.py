@@ -2,5 +2,5 @@
 
 A `Recording` hears of each Python call in the thread (`call_hooks`). For each of the user's
 functions that runs, its `Reach` follows the names that the function reads (`names`), one `Link`
-at a time. Afterwards the links that matter become the `Checks` of a `Basis`.
+at a time. Afterwards the links that matter become the `Checks` of its `Traces`.
 """

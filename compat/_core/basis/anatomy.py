@@ -12,6 +12,7 @@ import numpy as np
 
 from compat._core.basis import links
 from compat._core.basis.links import Fetch
+from compat._core.basis.origins import hides_its_state, is_users_class, is_users_code
 from compat._core.basis.summaries import CONTAINERS
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.objects import statics
@@ -50,6 +51,17 @@ def behaviour(cls: type) -> list[type]:
         for base in cls.__mro__
         if base.__module__ not in ("abc", "typing") and base is not object
     ]
+
+
+def is_users_holder(owner: Any) -> bool:
+    """A function, file, class or object of the user's. A container or a record is just a value."""
+    cls = type(owner)
+    if cls is types.FunctionType or issubclass(cls, types.ModuleType):
+        return is_users_code(owner.__globals__ if cls is types.FunctionType else vars(owner))
+    if issubclass(cls, type):
+        return is_users_class(owner)
+    is_record = statics.is_record(cls) and not statics.is_unique(cls)
+    return not (is_record or issubclass(cls, CONTAINERS) or hides_its_state(cls))
 
 
 def has_native_state(cls: type) -> bool:

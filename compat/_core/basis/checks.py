@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from compat._core.basis import links
 from compat._core.basis.links import MISSING, Fetch, Link, Route
 from compat._core.basis.reach import Reach
-from compat._core.basis.summaries import CONTAINERS, NODES, holds_module
+from compat._core.basis.summaries import CONTAINERS, holds_module
 from compat_engine.objects import statics
 from compat_engine.plan import native
 from compat_engine.plan.picking import Picker, picker
@@ -62,7 +62,7 @@ class Checks:
         roots = [root for root in reach.roots if root in owners and root != id(function)]
         nodes = [root for root in roots if statics.is_node(reach.objects[root])]
         roots = [root for root in roots if root not in nodes]
-        self._names = None if reach.is_reflective else reach.names.attributes
+        self._names = reach.names.attributes
         self._held: list[object] = []
         self._on_death = on_death
         self._roots = [reach.objects[root] for root in roots]
@@ -136,11 +136,11 @@ class Checks:
                     return is_same
                 if level.fetch is links.NAMES:  # an object may hold modules that no code names
                     names = set(getattr(owner, "__dict__", ())).difference(was)
-                    owner = [vars(owner)[name] for name in names & (self._names or names)]
+                    owner = [vars(owner)[name] for name in names & self._names]
                 return not holds_module(owner)
             if level.is_exact:
                 stand_in = level.stand_ins[at]
                 return id(now) == was or (stand_in is not None and statics.same(now, stand_in))
-            return type(now) is was or not (issubclass(was, NODES) or holds_module(now))
+            return type(now) is was or not holds_module(now)
         except Exception:  # as from an `==` that gives no bool
             return False

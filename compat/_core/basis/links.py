@@ -170,3 +170,6 @@ SHAPE = Fetch(
     is_summary=True,
     is_content=True,
 )
+PLACES = {GLOBAL, NAMED_ITEM, CELL, DEFAULT, CONTEXT_VALUE, ATTRIBUTE, SLOT, CLASS_ATTRIBUTE}
+PLACES |= {ITEM, INDEX, NAMES, OUTLINE, NO_MODULE}
+"""Those through which an assignment can show."""

@@ -4,16 +4,13 @@ import dataclasses
 import dis
 import functools
 import itertools
-import re
 from types import CodeType
 from typing import Any
 
 SHAPE_NAMES = frozenset({"dtype", "ndim", "shape", "size"})
-_FORMAT_FIELD = re.compile(r"\{\w*((?:\.\w+)+)")
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _CONSTANT = ("LOAD_CONST", "LOAD_SMALL_INT")
 _GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
-_REFLECTION = frozenset({"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"})
 
 
 Chain = tuple[Any, ...]
@@ -27,10 +24,9 @@ class Names:
     globals: set[Chain] = dataclasses.field(default_factory=set)
     cells: set[Chain] = dataclasses.field(default_factory=set)
     attributes: set[str] = dataclasses.field(default_factory=set)
+    """Also each string that could be the name of one."""
     of_others: set[str] = dataclasses.field(default_factory=set)
     """The attributes that it reads of another object than `self`."""
-    reflects_on: set[str | None] = dataclasses.field(default_factory=set)
-    """The globals whose attributes it reads by a computed name. None stands for any object."""
     imports: set[str] = dataclasses.field(default_factory=set)
     nested: set[int] = dataclasses.field(default_factory=set)
     """The `id`s of the code inside."""
@@ -42,32 +38,19 @@ class Names:
 
 def _steps(code: CodeType) -> list[dis.Instruction]:
     """Padded for looking ahead."""
-    steps = [s for s in dis.get_instructions(code) if s.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
-    return steps + [steps[0]._replace(opname="")] * 3
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    return steps + [steps[0]._replace(opname="")] * 2
 
 
-def _chain(steps: list[dis.Instruction], at: int) -> tuple[Chain, int]:
-    """And the position after it."""
+def _chain(steps: list[dis.Instruction], at: int) -> Chain:
     chain: Chain = (steps[at].argval,)
     while True:
         first, second = steps[at + 1 : at + 3]
         is_item = second.opname == "BINARY_SUBSCR" or second.argrepr == "[]"
         is_item &= first.opname in _CONSTANT and isinstance(first.argval, (str, int))
         if not (is_item or first.opname in ("LOAD_ATTR", "LOAD_METHOD")):
-            return chain, at + 1
+            return chain
         chain, at = (*chain, (first.argval, not is_item)), at + 1 + is_item
-
-
-def _note_getattr(found: Names, steps: list[dis.Instruction], at: int) -> None:
-    """Most calls have a constant name, or pick a function out of a library."""
-    subject, end = steps[at + 1], _chain(steps, at + 1)[1]
-    name, *rest = steps[end : end + 3]
-    is_last = "CALL" in rest[rest[0].opname in _CONSTANT].opname  # there may be a default
-    is_one_load = subject.opname.startswith("LOAD") and not isinstance(subject.argval, tuple)
-    if is_one_load and name.opname == "LOAD_CONST" and is_last:
-        found.of_others.add(name.argval)
-    else:
-        found.reflects_on.add(subject.argval if subject.opname in _GLOBAL else None)
 
 
 def names_in(code: CodeType) -> Names:
@@ -79,24 +62,21 @@ def names_in(code: CodeType) -> Names:
 def _names_in(code: CodeType, _: int) -> Names:
     found, steps = Names(), _steps(code)
     for at, step in enumerate(steps):
-        operation, value, before = step.opname, step.argval, steps[at - 1].argval
+        operation, value = step.opname, step.argval
         if operation in _ATTRIBUTE:
+            before = steps[at - 1 - (steps[at - 1].opname in ("COPY", "DUP_TOP"))].argval  # `+=`
             is_own = (before[-1:] if isinstance(before, tuple) else (before,)) == ("self",)
             (found.attributes if is_own else found.of_others).add(value)
         elif operation in _GLOBAL or (operation.startswith("LOAD") and operation.endswith("DEREF")):
-            (found.globals if operation in _GLOBAL else found.cells).add(_chain(steps, at)[0])
+            (found.globals if operation in _GLOBAL else found.cells).add(_chain(steps, at))
         elif operation == "IMPORT_NAME":
             found.imports.add("." * steps[at - 2].argval + value)
-        if operation in _GLOBAL and value == "getattr":
-            _note_getattr(found, steps, at)
-        elif operation == "MATCH_CLASS" or (step.opcode in dis.hasname and value in _REFLECTION):
-            found.reflects_on.add(None)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             found.update(names_in(constant))
             found.nested.add(id(constant))
         elif isinstance(constant, str):
-            found.of_others.update("".join(_FORMAT_FIELD.findall(constant)).split(".")[1:])
+            found.attributes.update(filter(str.isidentifier, constant.split(".")))
     found.attributes |= found.of_others
     found.cells = {chain for chain in found.cells if chain[0] in code.co_freevars}
     return found

@@ -48,11 +48,21 @@ class StoredReads:
 class WrittenReads:
     """The state that was read from outside, against the entries that the function writes."""
 
-    def __init__(self, read: list[Link], changes: Changes, prefixes: Assignment | None) -> None:
-        self._changes = changes
+    def __init__(self, recording: Recording, changes: Changes, prefixes: Assignment | None) -> None:
+        reach, self._changes = recording.reach, changes
+        nodes = set(reach.nodes)
+
+        def is_read(link: Link) -> bool:
+            """Nothing is called for `layer.count`, so there the name has to do."""
+            use = recording.used.get(link.owner)
+            if link.owner in nodes and use is not Use.WHOLE:
+                return link.key in (reach.names.attributes if use else reach.names.of_others)
+            return link.fetch.is_content and link.fetch not in (links.METADATA, links.NAMES)
+
+        within = reach.below(nodes, is_read)
         self._reads: dict[int, dict[object, Route]] = defaultdict(dict)
-        for link in read:
-            if link.fetch not in (links.METADATA, links.SHAPE, links.NAMES):
+        for link in reach.links.values():
+            if link.owner in within and is_read(link):
                 self._reads[link.owner][link.key] = link.route
         targets = plan_of(changes).targets.all if self._reads else ()
         # A mapped argument is a slice, which the whole outside is not expected to follow.
@@ -81,3 +91,6 @@ class WrittenReads:
         pairs = zip(old.keys, old.slots, strict=True)
         changed = {key for key, slot in pairs if now.get(key) != slot or slot in replaced}
         return changed | now.keys() - set(old.keys)
+
+
+Overlap = StoredReads | WrittenReads

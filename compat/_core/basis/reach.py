@@ -1,7 +1,7 @@
 """What the code that has run can have read, as links from a few roots.
 
-A function leads to its closure, its defaults and the globals that it names, a container to its
-items, and an object to those of its attributes that any code which ran has named.
+A function leads to its closure, its defaults and the globals that it names. A container leads to
+its items, a module to all its attributes, and another object to those that code which ran names.
 """
 
 import array
@@ -10,7 +10,6 @@ import contextvars
 import dataclasses
 import functools
 import importlib.util
-import operator
 import sys
 import types
 import weakref
@@ -40,6 +39,7 @@ _PARTS: dict[Any, list[tuple[Fetch, str | None]]] = {
     types.MappingProxyType: [(links.PROXIED, None)],
 }
 _FIND_ANYTHING = frozenset({"eval", "exec", "globals", "__import__", "import_module"})
+_FIND_ANYTHING |= {"getattr", "vars", "__dict__"}
 _BUFFERS = (np.ndarray, bytearray, array.array, memoryview)
 _Memoised = type(functools.cache(len))
 
@@ -56,8 +56,6 @@ class Reach(LinkGraph):
         self.ran: dict[int, tuple[types.CodeType, type | None]] = {}
         """Each of the user's functions that ran, with the class of its first argument."""
         self.names = Names()
-        self.is_reflective = False
-        """Whether the code may read attributes that it does not name."""
         self.buffers: set[int] = set()
         self.fixed: set[int] = set()
         """The containers in which nothing can change."""
@@ -87,7 +85,6 @@ class Reach(LinkGraph):
         self.names.update(names)
         self.names.attributes.add(code.co_name)
         self._imports.update((n, str((namespace or {}).get("__package__"))) for n in names.imports)
-        self.is_reflective |= not all(_is_library(name, namespace) for name in names.reflects_on)
         self._follow_named(self._unnamed)
         for function in list(self._functions.get(id(code), ())):
             self._enter_function(function)
@@ -109,12 +106,11 @@ class Reach(LinkGraph):
             self._drain()
         self.root(node, f"<a {type(node).__name__}>")
         self._follow(node)
-        if is_variable := isinstance(node, flax_adapter.Variable):
+        if isinstance(node, flax_adapter.Variable):
             self.link(node, links.METADATA)
             value = self.link(node, links.VALUE if wholly else links.SHAPE)
             self._follow(value if wholly else None)
-        if wholly or is_variable:
-            self._follow_attributes(node, anatomy.attribute_names(node))
+            self._follow_attributes(node)
         self._drain()
 
     def rules_out_nodes(self) -> bool:
@@ -124,7 +120,7 @@ class Reach(LinkGraph):
             waiting = [group[0] for key, group in self._functions.items() if key not in self.ran]
             if not waiting:
                 named = {*self.names.attributes, *(chain[0] for chain in self.names.globals)}
-                is_blind = self._is_blind or self.is_reflective or named & _FIND_ANYTHING
+                is_blind = self._is_blind or named & _FIND_ANYTHING
                 return not (self.nodes or is_blind)
             for function in waiting:
                 self.enter(function.__code__, function.__globals__, None)
@@ -163,8 +159,8 @@ class Reach(LinkGraph):
             value = self.link(value, fetch, key)
         self._follow(value)
 
-    def _follow_attributes(self, obj: object, names: Iterable[str]) -> None:
-        for name in names:
+    def _follow_attributes(self, obj: object, names: Iterable[str] | None = None) -> None:
+        for name in anatomy.attribute_names(obj) if names is None else names:
             self._follow(self.link(obj, anatomy.attribute_fetch(obj, name), name))
 
     def _follow_when_named(self, obj: object) -> None:
@@ -174,7 +170,7 @@ class Reach(LinkGraph):
     def _follow_named(self, objects: list[tuple[Any, set[str]]], as_if_all: bool = False) -> None:
         for obj, unnamed in objects:
             names = unnamed & self.names.attributes
-            if as_if_all or (self.is_reflective and id(obj) in self.within_nodes):
+            if as_if_all:
                 names |= {name for name in unnamed if not str(name).startswith("__")}
             unnamed -= names
             self._try(self._follow_attributes, obj, sorted(names, key=str))
@@ -203,15 +199,12 @@ class Reach(LinkGraph):
         elif issubclass(cls, types.ModuleType):
             if origins.is_users_code(vars(value)):
                 self._follow_when_named(value)
-        elif cls in (operator.attrgetter, operator.methodcaller):
-            self.is_reflective = True
-            self._follow_named(self._unnamed)
         elif statics.is_node(value):
             if not self.is_inside(value):
                 self._follow(self.link(value, links.TYPE))
                 if isinstance(value, flax_adapter.Node):  # a Variable waits until it is read
                     self.link(value, links.NAMES)
-                    self._follow_when_named(value)
+                    self._follow_attributes(value)
         elif not issubclass(cls, flax_adapter.GRAPH_DEFS):
             self._expand_instance(value)
 
@@ -269,8 +262,9 @@ class Reach(LinkGraph):
         self._follow(self.link(obj, links.TYPE))
         if anatomy.has_dict(cls):
             self.link(obj, links.NAMES)
-        if is_pytree or not all(map(origins.is_users_class, anatomy.behaviour(cls))):
-            self._follow_attributes(obj, anatomy.attribute_names(obj))
+        is_config = id(obj) in self.within_nodes and not statics.is_unique(cls)
+        if is_pytree or is_config or not all(map(origins.is_users_class, anatomy.behaviour(cls))):
+            self._follow_attributes(obj)
         else:
             self._follow_when_named(obj)
 
@@ -292,8 +286,3 @@ class Reach(LinkGraph):
             members = self.link(container, links.OUTLINE)[1]
             self._follow_each(container, links.ITEM, members if issubclass(cls, dict) else ())
             self._follow_each(container, links.MEMBER, filterfalse(anatomy.is_inert, members))
-
-
-def _is_library(name: str | None, namespace: dict[str, Any] | None) -> bool:
-    value = namespace.get(name) if name and namespace else None
-    return type(value) is types.ModuleType and not origins.is_users_code(vars(value))

@@ -53,9 +53,8 @@ class Recording:
         layout = inner.layout
         states = (flax_adapter.trace_state_of(inner.objects[index]) for index in layout.nodes)
         self._births.update(dict.fromkeys(map(id, states), self._number))
-        # Watching slows JAX down. A trace that is not kept cannot go stale, so it need be watched
-        # only for what it might do to a module.
-        self._is_needed = bool(is_kept or self._outer)
+        # A trace that is not kept cannot go stale. It is watched for what it may do to a module.
+        self._is_needed = bool(is_kept or self._outer or call_hooks.IS_CHEAP)
         if not self._is_needed:
             self._start(root for root in layout.static_objects if not _is_library_code(root[1]))
             self._is_needed = not self.reach.rules_out_nodes()

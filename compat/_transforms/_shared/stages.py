@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from compat._core.basis.traces import Traces
 from compat._core.boundary import Output
-from compat._core.callee import Callee, Traces
+from compat._core.callee import Callee
 from compat._core.tracebacks import user_facing
 from compat._core.transformed import Call
 from compat._transforms._shared.partitioned import Variant
