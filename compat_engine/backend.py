@@ -82,6 +82,10 @@ class Backend(Hashable, Protocol):
         """What input shardings, or specs on `mesh`, do to the caller's own arrays."""
         return None
 
+    def keeps_closed_functions(self) -> bool:
+        """Whether a branch or a loop body that reads nothing changeable is traced only once."""
+        return True
+
     def splits_rngs_in_place(self) -> bool:
         """Whether `split_rngs(node)` changes the node. Otherwise it returns a new one."""
         return False

@@ -77,6 +77,9 @@ class LegacyBackend(GraphBackend):
     def placement(self, prefixes: Assignment, mesh: jax.sharding.Mesh | None = None) -> Placement:
         return placement.of(prefixes, mesh)
 
+    def keeps_closed_functions(self) -> bool:
+        return False
+
     def splits_rngs_in_place(self) -> bool:
         return True
 

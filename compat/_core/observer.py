@@ -49,9 +49,6 @@ class Observer:
         """Inside a trace, when the function has run. Returns the `notes` of the outcome."""
         return ()
 
-    def traced(self, closed: object) -> None:
-        """The jaxpr of a call that is traced anew each time, unless an outer trace takes it in."""
-
     def finished(self, flat: Flat, outcome: Outcome) -> None:
         """Before the write-back. Calls that hit a cache have the same layout and outcome."""
 

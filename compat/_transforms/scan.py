@@ -1,6 +1,6 @@
 """`scan`: a loop over an axis."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from compat._core.boundary import Body, Output, StepResult
 from compat._core.by_value import copied
 from compat._core.function import Function
 from compat._core.modes import Flags
-from compat._core.transformed import Call
+from compat._core.transformed import Cached, Call
 from compat._reexports import Carry
 from compat._transforms._shared import axes, programs
 from compat._transforms._shared.axes import Axes
@@ -69,7 +69,9 @@ def _check_out_axes(prefix: Prefix) -> None:
         raise PrefixError("Cannot broadcast output state. Got None in `out_axes`: give it an axis.")
 
 
-class Scan(axes.OverAxis):
+class Scan(axes.OverAxis, Cached[tuple[Function, Assignment]]):
+    """It keeps its trace, as Flax's does. One that is made anew finds the compiled program."""
+
     _markers = (None, Carry)
 
     def __init__(
@@ -101,7 +103,8 @@ class Scan(axes.OverAxis):
     def _carry_root(self, call: Call) -> int | None:
         return None if self._carry_in is None else call.pattern.positional[max(self._carry_in, 0)]
 
-    def _build(self, call: Call, prefixes: Assignment) -> "Loop":
+    def _build(self, call: Call, prefixes: Assignment | None) -> tuple[Function, Assignment]:
+        assert prefixes is not None
         pattern, layout = call.pattern, call.flat.layout
         root, position = self._carry_root(call), self._carry_out
         guards.require_arrays(layout, layout.leaves, call.flat.leaves)
@@ -123,22 +126,21 @@ class Scan(axes.OverAxis):
             )
 
         body = self._mapped_body(call, prefixes, invoke=invoke, is_loop_step=True)
-        return self._loop(body, prefixes, -1 if root is None else layout.roots[root])
+        loop = self._loop(body, prefixes, -1 if root is None else layout.roots[root])
+        return programs.shared(name, loop), prefixes
 
     def _loop(self, body: Body, prefixes: Assignment, carry: int) -> "Loop":
         return Loop(body, prefixes, carry, self._options)
 
     def _run(self, call: Call) -> Any:
-        self._admit(call)
-        prefixes, length = self._assign(call), self._options["length"]
-        loop = self._build(call, prefixes)
+        (program, prefixes), _ = self._program(call)
+        length = self._options["length"]
         try:
-            outcome, values = programs.run(self._callee.name, loop, *call.flat.leaves)
+            outcome, values = program(*call.flat.leaves)
         except (TypeError, ValueError, IndexError, AssertionError):
             axes.check_sizes(call.flat, prefixes.of_leaves(), length)
             raise
-        sizes = (np.shape(call.flat.objects[index])[axis] for index, axis in loop.mapped.items())
-        outcome = after_loop(outcome, lambda: int(next(sizes, length) != 0))
+        outcome = after_loop(outcome, lambda: _has_steps(call.flat.leaves, prefixes, length))
         result, objects = boundary.finish(call.flat, outcome, values)
         root, layout = self._carry_root(call), call.flat.layout
         if root is None or self._carry_out is None:
@@ -147,6 +149,11 @@ class Scan(axes.OverAxis):
         if self._callee.by_value:
             carry = copied(carry)
         return carry if self._carry_out == _SOLE else _replace_at(result, self._carry_out, carry)
+
+
+def _has_steps(leaves: Sequence[Any], prefixes: Assignment, length: int | None) -> bool:
+    pairs = zip(leaves, prefixes.of_leaves(), strict=True)
+    return next((np.shape(leaf)[axis] for leaf, axis in pairs if is_axis(axis)), length) != 0
 
 
 def _replace_at(items: Any, position: int, value: Any) -> Any:

@@ -108,8 +108,8 @@ CROSSINGS = {
     "checkify": checkify,
 }
 LOOPS = ("scan", "scan_carry", "fori_loop", "while_loop")
-KEPT = ("jit", "remat", "pmap")
-CONTROL_FLOW = ("scan", "cond", "switch", "fori_loop", "while_loop")
+KEPT = ("jit", "remat", "pmap", "scan")
+CONTROL_FLOW = ("cond", "switch", "fori_loop", "while_loop")
 CACHED = (*KEPT, *CONTROL_FLOW)
 PER_DEVICE = ("pmap", "shard_map")
 NARROW, GRAPH = ("tree", "shared"), ("legacy", "shared")

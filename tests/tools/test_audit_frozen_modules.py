@@ -9,7 +9,6 @@ CHANGE = "put(m.w, jnp.array(5.0))"
 ROW = "X[None]"
 SCAN = "functools.partial(nnx.scan, in_axes=0, out_axes=0)"
 PARTIAL = "functools.partial(lambda x, m: m(x), m=m)"
-DRAW = "lambda x: jax.nn.relu(m(x) * jnp.array([1, 2])) + jax.random.normal(k)"
 TRAIN = "print(sum(jax.tree.leaves(nnx.grad(lambda b: b.f(X).sum())(b))))"
 
 FROZEN = {
@@ -21,8 +20,6 @@ FROZEN = {
     "remat": f"f = nnx.remat(lambda x: m(x)); f(X); {CHANGE}; print(f(X))",
     "pmap": f"f = nnx.pmap(lambda x: m(x)); f({ROW}); {CHANGE}; print(f({ROW}))",
     "scan": f"f = {SCAN}(lambda x: m(x)); f(X); {CHANGE}; print(f(X))",
-    "scanned number": f"k = 1.0; f = {SCAN}(lambda x: k * x); f(X); k = 2.0; print(f(X))",
-    "scanned key": f"k = KEY(0); f = {SCAN}({DRAW}); f(X); k = KEY(1); print(f(X))",
     "stored": f"b = Box(f=nnx.remat(m)); {TRAIN}",
     "stored vmap": f"b = Box(f=nnx.vmap(m)); {TRAIN}",
     "only eager": "b = Box(f=nnx.jit(nnx.Dropout(1.0))); b.eval(); print(b.f(X))",
@@ -33,9 +30,6 @@ FOLLOWED = {
     "unchanged": "f = nnx.jit(m); f(X); print(f(X + 1), f(X[:1]))",
     "changed before": f"f = nnx.jit(m); {CHANGE}; f(X); print(f(X))",
     "made anew": f"[(print(nnx.jit(m)(X)), {CHANGE}) for _ in range(2)]",
-    "same scan": f"k = KEY(0); f = {SCAN}({DRAW}); f(X); f(X[:1]); k = KEY(0); print(f(X + 1))",
-    "new scan": f"g = lambda x: m(x); {SCAN}(g)(X); {CHANGE}; print({SCAN}(g)(X))",
-    "cond": f"g = lambda x: m(x); f = lambda: nnx.cond(True, g, g, X); f(); {CHANGE}; print(f())",
     "vmap": f"f = nnx.vmap(m); f(X); {CHANGE}; print(f(X))",
     "wrapped at the call": "print(*jax.tree.leaves(nnx.grad(lambda m: nnx.remat(m)(1.0))(m)))",
     "stored function": f"b = Box(f=nnx.remat(jnp.sin)); {TRAIN}",
@@ -46,7 +40,7 @@ FOLLOWED = {
 @pytest.mark.filterwarnings("ignore::compat.CaptureWarning")
 def test_reported_where_the_numbers_differ(shell, capfd, case):
     require_flax_transforms()
-    audited = shell.audit(f"\nm, KEY = Gain(), jax.random.key\n{(FROZEN | FOLLOWED)[case]}")
+    audited = shell.audit(f"\nm = Gain()\n{(FROZEN | FOLLOWED)[case]}")
     runpy.run_path("main.py")
     differs = not audited.out.startswith(capfd.readouterr().out)
     is_reported = any("NC306" in verdict for verdict in audited.verdicts)
@@ -65,10 +59,3 @@ def test_migrate_names_a_stored_transform_once(shell, function):
     )
     out = shell.compat("migrate", "--audit", "audit.json", "main.py").out
     assert out.count("NC306") == out.count("main.py:4: NC306 [changes numbers]") == 1
-
-
-def test_what_a_scan_captured_may_be_deleted(shell):
-    audited = shell.audit(
-        f"\nk = jnp.exp(X); f = {SCAN}(lambda x: k * x); f(X); k.delete(); k = X; f(X)"
-    )
-    assert [verdict[3:] for verdict in audited.verdicts] == [("NC306",)]

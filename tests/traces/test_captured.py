@@ -132,7 +132,7 @@ def test_a_module_that_is_found_by_library_code_is_followed_from_then_on():
     assert f(ONE) == 3 * ONE != old(ONE)
 
 
-@across("jit", "remat")  # `jax.pmap` itself keeps a dropped function
+@across("jit", "remat", "scan")  # `jax.pmap` itself keeps a dropped function
 def test_a_captured_model_that_is_dropped_is_freed(wrap):
     model = Gain(jnp.full(3, 3.0))
     f = wrap(lambda _, x: model(x * jnp.ones(3)).sum())
@@ -200,7 +200,7 @@ def test_each_way_of_reading_is_watched(read, edit):
     close(f(ONE), read(model, ONE))
 
 
-@across("jit", "remat")
+@across("jit", "scan")
 @pytest.mark.parametrize("find", ["nets['teacher']", "nets[name]", "[*nets.values()][1]"])
 def test_training_a_sibling_costs_no_trace(wrap, find):
     nets, runs = {"student": Gain(np.float32(1)), "teacher": Gain(3.0)}, []

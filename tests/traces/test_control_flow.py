@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from absl import flags
 from flax import nnx
-from safety.crossings import CONTROL_FLOW, CROSSINGS, ONE
+from safety.crossings import CONTROL_FLOW, CROSSINGS, ONE, in_modes
 from support import Gain, close, get
 
 import compat
@@ -74,6 +74,7 @@ def names(monkeypatch):
 
 
 @pytest.mark.parametrize(("edit", "wrap"), list(zip(EDITS, itertools.cycle(FLOWS.values()))))
+@in_modes()
 def test_an_edit_is_seen(names, wrap, edit):
     wrapped = wrap(names["f"])
     before = wrapped(names["model"], ONE)
@@ -121,6 +122,41 @@ def test_the_hidden_state_of_numpys_random_functions_is_seen():
     for seed in range(3):
         np.random.seed(seed)
         close(compat.fori_loop(0, 1, body, ONE), ONE + np.random.RandomState(seed).rand())
+
+
+def test_a_function_of_plain_numbers_is_traced_once_for_them(narrow_mode):
+    scale, runs = 1.0, 0
+
+    def branch(x):
+        nonlocal runs
+        runs += 1
+        return jnp.sin(x) * scale
+
+    for scale in (1.0, 1.0, 2.0, 2.0):
+        close(compat.cond(True, branch, branch, ONE), np.sin(ONE) * scale)
+    assert runs == 2
+
+
+def test_any_other_function_runs_at_each_call(mode, tmp_path):
+    flag, table = tmp_path / "flag", [1.0]
+    name = str(flag)
+
+    def by_import(x):
+        import os
+
+        return x + os.path.exists(name)
+
+    cases = [
+        (lambda x: x + flag.exists(), flag.touch),
+        (by_import, flag.unlink),
+        (lambda x, table=table: x * table[0], lambda: table.insert(0, 2.0)),
+        (lambda x: x * np.random.RandomState(len(table)).rand(), table.clear),
+    ]
+    for branch, edit in cases:
+        before = compat.cond(True, branch, branch, ONE)
+        edit()
+        close(compat.cond(True, branch, branch, ONE), branch(ONE))
+        assert branch(ONE) != before
 
 
 def test_a_patched_layer_of_flaxs_is_seen(monkeypatch):

@@ -15,7 +15,7 @@ from support import Box, Gain, Meter, X, close, get, line_mesh
 import compat
 from compat._transforms._shared import programs
 
-FLOWS = {name: CROSSINGS[name] for name in CONTROL_FLOW}
+FLOWS = {name: CROSSINGS[name] for name in ("scan", *CONTROL_FLOW)}
 FLOWS["map"] = lambda f: lambda m, x: np.asarray(compat.map(lambda x: f(Gain(), x), x[None]))[0]
 each_flow = pytest.mark.parametrize("wrap", FLOWS.values(), ids=FLOWS)
 
@@ -68,6 +68,18 @@ def test_it_compiles_once_under_an_eager_transform(outer, compilations):
         result = outer(lambda x: branch(lambda x: jnp.sin(x) * x, x))(ONE)
     assert not compilations
     close(result, outer(lambda x: jnp.sin(x) * x)(ONE))
+
+
+@pytest.mark.parametrize("step", [jax.nn.relu, lambda x: jax.debug.callback(int, x) or x])
+def test_a_stored_scan_traces_and_compiles_once_for_each_length(step, compilations):
+    runs = []
+    total = compat.scan(lambda total, x: runs.append(1) or (total + step(x), x))
+    for turn in range(2):
+        compilations.clear()
+        totals = [total(np.float32(0), np.ones(n, np.float32))[0] for n in (2, 3)]
+        assert not (turn and compilations)
+        close(totals, [2, 3])
+    assert len(runs) == 1
 
 
 def test_a_custom_rule_is_the_current_one():
@@ -143,10 +155,13 @@ def _only_traced_by_jax(f):
 def _is_freed(wrap, use):
     model = Gain(jnp.ones(3) * 3)
     weight = weakref.ref(get(model.w))
-    wrapped = wrap(lambda _, x: use(model, x * jnp.ones(3)).sum())
-    jax.block_until_ready(wrapped(Box(), ONE))
+
+    def f(_, x):
+        return use(model, x * jnp.ones(3)).sum()
+
+    jax.block_until_ready(wrap(f)(Box(), ONE))
     model = None
-    gc.collect()
+    gc.collect(), gc.collect()  # the first frees the keys of JAX's weak caches
     return weight() is None
 
 

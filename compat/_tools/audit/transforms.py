@@ -7,7 +7,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from compat._core import boundary
 from compat._core.boundary import Outcome
 from compat._core.by_value import ByValue, Copying
 from compat._core.function import Function
@@ -24,7 +23,6 @@ from compat._tools.audit import (
     state_leaves,
 )
 from compat._tools.audit.arguments import ArgumentWatcher
-from compat._tools.audit.frozen_scans import ScanTraces
 from compat._tools.audit.journal import Calls, Journal, Observation
 from compat._tools.codes import Code
 from compat._tools.frames import Spot
@@ -51,7 +49,6 @@ class _Token:
     is_by_value: bool
     """Whether the program itself asks for JAX's containers."""
     bound: frozen_modules.BoundModules | None = None
-    scans: ScanTraces | None = None
     last: tuple[Layout, Mode] | None = None
     state_leaves: Sequence[int] = ()
     """Their positions in the last layout."""
@@ -103,8 +100,6 @@ class TransformWatcher(Observer):
                 _count(token.calls, args[:1])
             elif args and callable(args[0]):
                 token.bound = frozen_modules.watch_bound(name, args[0])
-            if name == "scan":
-                token.scans = ScanTraces()
         reset = self._current.set(token)
         try:
             result = transform(*args, **kwargs)
@@ -161,12 +156,6 @@ class TransformWatcher(Observer):
     def recaptured(self, flat: Flat, name: str) -> None:
         if token := self._running.get(id(flat)):
             token.calls.observe(frozen_modules.of_change(token.name, name))
-
-    def traced(self, closed: Any) -> None:
-        flat = boundary.arguments.get()
-        token = self._running.get(id(flat))
-        if flat and token and token.scans:
-            token.calls.observe(token.scans.see(flat.layout, closed))
 
     def collected(
         self, changes: Changes, after: Flat, copyings: Sequence[Copying]

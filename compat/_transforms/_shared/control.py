@@ -1,6 +1,8 @@
 """What `cond`, `switch` and the loops share: several functions over the same operands."""
 
+import contextlib
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from compat._core import boundary, guards, observer
@@ -11,7 +13,7 @@ from compat._core.function import Function
 from compat._core.lifting import lift
 from compat._core.modes import Mode
 from compat._core.parameters import Parameters
-from compat._transforms._shared import programs
+from compat._transforms._shared import closed, programs
 from compat_engine.objects.layout import ARGUMENT, ATTRIBUTE
 from compat_engine.objects.rebuild import with_new_containers, with_states_copied
 from compat_engine.objects.walk import walk
@@ -103,13 +105,17 @@ class ControlFlow:
 
     def run(self, name: str, combine: Callable[..., Output], *dynamic: Any) -> Output:
         """Trace and run `combine(functions, leaves, *dynamic)`."""
-        functions, leaves = self._traced(), self.flat.leaves
-        guards.require_arrays(self.layout, self.layout.leaves, leaves)
+        traced, layout, leaves = self._traced(), self.layout, self.flat.leaves
+        guards.require_arrays(layout, layout.leaves, leaves)
+        keeping: AbstractContextManager[list[Traced]] = contextlib.nullcontext(traced)
+        if self._mode.backend.keeps_closed_functions():
+            keeping = closed.kept(self._functions, layout, (*self._bindings, self._mode), traced)
+        with keeping as functions:
 
-        def flat(dynamic: Sequence[Any], *leaves: Any) -> Output:
-            return combine(functions, list(leaves), *dynamic)
+            def flat(dynamic: Sequence[Any], *leaves: Any) -> Output:
+                return combine(functions, list(leaves), *dynamic)
 
-        return boundary.with_arguments(self.flat, programs.run, name, flat, dynamic, *leaves)
+            return boundary.with_arguments(self.flat, programs.shared(name, flat), dynamic, *leaves)
 
     def last_carry(self, output: Output) -> Any:
         """Write back, and give the result of a loop."""

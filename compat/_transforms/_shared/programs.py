@@ -4,21 +4,23 @@ Nothing short of running it shows whether a function still does the same. But tr
 beside compiling, so the compiled program is looked up by the structure of the jaxpr.
 """
 
+import dataclasses
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from compat._core import observer
 from compat._core.boundary import Outcome, Output
 from compat._core.callee import Cache
 from compat._transforms._shared import jaxprs
 from compat_engine.adapters import jax_adapter
 
+_Program = Callable[..., list[Any]]
 _programs = Cache()
 
 
-def _jitted(jaxpr: Any, name: str) -> Callable[..., list[Any]]:
+def _jitted(jaxpr: Any, name: str) -> _Program:
     """`jit` keeps apart what the jaxpr does not show: devices, shardings and JAX's settings."""
 
     def evaluate(constants: list[Any], arrays: list[Any]) -> list[Any]:
@@ -28,27 +30,30 @@ def _jitted(jaxpr: Any, name: str) -> Callable[..., list[Any]]:
     return jax.jit(evaluate)
 
 
-def _program(closed: Any, name: str) -> Callable[..., list[Any]]:
-    with_rules = jax_adapter.is_tracing()
+def _program(closed: Any, name: str, with_rules: bool) -> _Program:
     try:
         key = name, jaxprs.structure(closed, with_rules)
     except jaxprs.Incomparable:
         return _jitted(closed.jaxpr, name)
-    known: Callable[..., list[Any]] | None = _programs.get(key)
+    known: _Program | None = _programs.get(key)
     return known or _programs.put(key, _jitted(jaxprs.detached(closed, with_rules), name))
 
 
-def run(name: str, function: Callable[..., Output], *arrays: Any) -> Output:
-    if jax_adapter.is_staging() or jax_adapter.jit_is_disabled():
-        return function(*arrays)
-    outcomes: list[Outcome] = []
+def shared(name: str, function: Callable[..., Output]) -> Callable[..., Output]:
+    """Like `jax.jit`, but with one compiled program for all functions that trace alike."""
+    by_trace: weakref.WeakKeyDictionary[Outcome, dict[bool, _Program]] = weakref.WeakKeyDictionary()
 
-    def flat(*tracers: Any) -> list[Any]:
-        outcome, values = function(*tracers)
-        outcomes.append(outcome)
-        return values
+    def traced(*arrays: Any) -> Output:
+        outcome, values = function(*arrays)
+        return dataclasses.replace(outcome), values  # so that it stands for this very trace
 
-    closed = jax.make_jaxpr(flat)(*arrays)
-    if observer.active:
-        observer.active.traced(closed)
-    return outcomes[-1], _program(closed, name)(closed.consts, jax.tree.leaves(arrays))
+    def call(*arrays: Any) -> Output:
+        if jax_adapter.is_staging() or jax_adapter.jit_is_disabled():
+            return function(*arrays)
+        closed, (outcome, _) = jax.make_jaxpr(traced, return_shape=True)(*arrays)
+        known, with_rules = by_trace.setdefault(outcome, {}), jax_adapter.is_tracing()
+        if with_rules not in known:
+            known[with_rules] = _program(closed, name, with_rules)
+        return outcome, known[with_rules](closed.consts, jax.tree.leaves(arrays))
+
+    return call

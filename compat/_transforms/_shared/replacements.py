@@ -56,6 +56,8 @@ def after_one_of(
 def after_loop(outcome: Outcome, has_run: Callable[[], int | None]) -> Outcome:
     """What no module holds is handed on in the carry, and leaves the caller's objects alone."""
     layout, renewed = outcome.changes.before, outcome.changes.renewed
+    if not renewed:
+        return outcome
     loose = frozenset(
         index
         for index in renewed
