@@ -65,6 +65,8 @@ class Callee:
                 return program, traces
             self.history.check_limit(staleness.reason)  # while the old trace is still there
             self._kept.pop(key, None)
+            # Freed now, since JAX reuses its float32 copy of a NumPy array while a trace has it.
+            traces.program = program = None
             if observer.active and staleness.captured:
                 observer.active.recaptured(flat, staleness.captured)
         traces = Traces(staleness)

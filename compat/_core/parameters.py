@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from compat._core.lifting import signature_of
 from compat_engine.errors import ArgumentError, PrefixError
-from compat_engine.objects.layout import ARGUMENT, ATTRIBUTE, STATIC
+from compat_engine.objects.layout import ARGUMENT, HIDDEN, STATIC
 from compat_engine.plan.planner import Planner
 
 _Parameter = inspect.Parameter
@@ -117,7 +117,7 @@ class CallPattern:
         self.hidden = [*range(parameters.hidden), *self._named(parameters.hidden_names)]
         self.static = self.roots(static)
         contexts = [
-            STATIC if root in self.static else ATTRIBUTE if root in self.hidden else ARGUMENT
+            STATIC if root in self.static else HIDDEN if root in self.hidden else ARGUMENT
             for root in range(count + len(keywords))
         ]
         self.planner = Planner([*parameters.labels(count), *keywords], contexts, walks_first)

@@ -33,7 +33,7 @@ def setting(variable: ContextVar[Any], value: object, function: Function) -> Fun
     if isinstance(function, functools.partial) and hasattr(type(function), "decorated"):
         layer: Any = function
         decorate = functools.partial(setting, variable, value)
-        return cast(Function, layer.decorated(decorate, variable, value))
+        return cast(Function, layer.decorated(decorate, variable.name, value))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with _Scope(variable, value).entered():

@@ -19,7 +19,7 @@ from compat._shims.stepping import (
     set_first_state,
     take_step,
 )
-from compat._shims.surgery import check_state_fits
+from compat._shims.surgery import updates_of
 from compat_engine.adapters import flax_adapter
 
 Model = TypeVar("Model", default=Any)
@@ -125,11 +125,6 @@ class OldOptimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[m
             grads = state(grads, self.wrt, graph=True, copy=True)
         params = jax.tree.map(nodes.plain_value, params)
         with Flags(True).mode().backend.flax_switches():
-            try:
-                updates, opt_state = self.tx.update(
-                    grads, map_leaves(_shown, self.opt_state), params, **kwargs
-                )
-            except Exception:
-                check_state_fits(self, params)
-                raise
+            before = map_leaves(_shown, self.opt_state)
+            updates, opt_state = updates_of(self, grads, before, params, **kwargs)
         take_step(self, self.model, params, updates, opt_state)

@@ -19,7 +19,7 @@ from compat._shims.stepping import (
     set_first_state,
     take_step,
 )
-from compat._shims.surgery import check_state_fits, shapes
+from compat._shims.surgery import updates_of
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.errors import ArgumentError, StructureError
 from compat_engine.objects.paths import Path, path_name, state_paths
@@ -196,13 +196,6 @@ class Optimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[misc
         gradients = _gradients(grads, list(selected), own_paths)
         before = pure(self.opt_state)
         with Flags(self.graph).mode().backend.flax_switches():
-            try:
-                updates, opt_state = self.tx.update(gradients, before, params, **pure(kwargs))
-            except Exception:
-                check_state_fits(self, params)
-                raise
-            # State of another shape may have been broadcast without an error.
-            if shapes((updates, opt_state)) != shapes((params, before)):
-                check_state_fits(self, params)
+            updates, opt_state = updates_of(self, gradients, before, params, **pure(kwargs))
         take_step(self, model, params, updates, opt_state)
         return updates

@@ -15,7 +15,7 @@ from compat_engine.objects.layout import listing
 from compat_engine.objects.paths import Path, path_name
 
 
-def shapes(tree: object) -> list[tuple[int, ...]]:
+def _shapes(tree: object) -> list[tuple[int, ...]]:
     return list(map(np.shape, jax.tree.leaves(tree)))
 
 
@@ -36,11 +36,11 @@ def _shapes_by_parameter(tree: object) -> dict[Path, list[tuple[int, ...]]]:
     found: dict[Path, list[tuple[int, ...]]] = defaultdict(list)
     for state in filter(_is_state, jax.tree.leaves(tree, is_leaf=_is_state)):
         for path, part in _by_path(pure(state)):
-            found[path] += shapes(part)
+            found[path] += _shapes(part)
     return found
 
 
-def check_state_fits(optimizer: Any, params: object) -> None:
+def _check_state_fits(optimizer: Any, params: object) -> None:
     """It traces `tx.init`, so it is only for a step that has already gone wrong."""
     had, has = _shapes_by_parameter(optimizer.opt_state), _shapes_by_parameter(params)
     try:
@@ -65,3 +65,15 @@ def check_state_fits(optimizer: Any, params: object) -> None:
             "Make a new optimizer after the change. To keep the state of the other weights, then "
             "call `compat.restore(compat.state(old), new, strict=False)`."
         )
+
+
+def updates_of(optimizer: Any, grads: Any, state: Any, params: Any, /, **extra: Any) -> Any:
+    """`optimizer.tx.update`, or an error that says how the model has changed."""
+    try:
+        updates, new_state = optimizer.tx.update(grads, state, params, **extra)
+    except Exception:
+        _check_state_fits(optimizer, params)
+        raise
+    if _shapes((updates, new_state)) != _shapes((params, state)):  # as after broadcasting
+        _check_state_fits(optimizer, params)
+    return updates, new_state

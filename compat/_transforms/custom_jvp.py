@@ -17,7 +17,6 @@ from compat._transforms._shared.decorators import TakesForwardRule, transform
 from compat._transforms._shared.tangents import complete, read_tangents
 from compat_engine.adapters import jax_adapter
 from compat_engine.errors import BackwardRuleError
-from compat_engine.objects import recipes
 from compat_engine.objects.rebuild import rebuild_below, roots_of
 
 F = TypeVar("F", bound=Function)
@@ -117,7 +116,6 @@ class CustomJvp(Transformed):
             1.0
         """
         self.jvp, self._terms, self._symbolic_zeros = jvp, None, symbolic_zeros
-        recipes.note_rule(self, jvp, symbolic_zeros)
         return jvp
 
     def defjvps(self, *jvps: Function | None) -> None:
@@ -138,7 +136,6 @@ class CustomJvp(Transformed):
                 "`defjvps` cannot be used with `nondiff_argnums`. Use `defjvp`."
             )
         self.jvp, self._terms, self._symbolic_zeros = None, jvps, False
-        recipes.note_rule(self, jvps)
 
     def _rule(self, call: Call) -> Function:
         name, pattern = self._callee.name, call.pattern

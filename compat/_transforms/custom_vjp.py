@@ -21,8 +21,8 @@ from compat._transforms._shared.lost_changes import primal_of
 from compat_engine.adapters import jax_adapter
 from compat_engine.adapters.jax_adapter import to_abstract
 from compat_engine.errors import BackwardRuleError
-from compat_engine.objects import kinds, recipes
-from compat_engine.objects.layout import PLAIN, Layout
+from compat_engine.objects import kinds
+from compat_engine.objects.layout import ARGUMENT, PLAIN, Layout
 from compat_engine.objects.rebuild import rebuild, rebuild_below, roots_of
 from compat_engine.objects.walk import walk
 from compat_engine.prefixes.rules import Differentiated
@@ -85,7 +85,6 @@ class CustomVjp(Transformed):
         options["symbolic_zeros"] = symbolic_zeros
         self._options = jax_adapter.supported(jax.custom_vjp.defvjp, options)
         self.fwd, self.bwd = fwd, bwd
-        recipes.note_rule(self, fwd, bwd, options)
 
     def _run(self, call: Call) -> Any:
         self._admit(call)
@@ -140,7 +139,7 @@ class _Rules(RuledCall):
             pair = function(*roots[self.first_argument : self.pattern.count])
             if not isinstance(pair, (tuple, list)) or len(pair) != 2:
                 raise BackwardRuleError("The forward rule must return a pair (result, residuals).")
-            saved.append(walk([pair[1]], ["residuals"]))
+            saved.append(walk([pair[1]], ["residuals"], [ARGUMENT]))
             return pair[0]
 
         values = self.run_rule(invoke, leaves)

@@ -13,7 +13,7 @@ from compat._transforms._shared.control import ControlFlow, Traced
 from compat._transforms._shared.decorators import refusing_other_keywords
 from compat._transforms._shared.loops import advance, loop_output
 from compat._transforms._shared.replacements import after_loop
-from compat._transforms._shared.write_set import WriteSet
+from compat._transforms._shared.write_set import WriteSet, anew
 from compat_engine.adapters import jax_adapter
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ def _run(flow: ControlFlow, lower: Any, upper: Any, unroll: int | bool | None) -
             return advance(state, functions[0], carry, [counter, *state.leaves_with(carry)[1:]])
 
         def attempt() -> Any:
-            return jax.lax.fori_loop(start, stop, step, state.initial(), unroll=unroll)
+            return jax.lax.fori_loop(start, stop, anew(step), state.initial(), unroll=unroll)
 
         return loop_output(layout, state, attempt)
 

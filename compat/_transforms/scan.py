@@ -19,7 +19,7 @@ from compat._transforms._shared import axes, programs
 from compat._transforms._shared.axes import Axes
 from compat._transforms._shared.decorators import SameType, transform
 from compat._transforms._shared.replacements import after_loop
-from compat._transforms._shared.write_set import WriteSet, check_loop_edits
+from compat._transforms._shared.write_set import WriteSet, anew, check_loop_edits
 from compat_engine.adapters import flax_adapter
 from compat_engine.errors import ControlFlowError, PrefixError
 from compat_engine.objects.rebuild import with_new_containers, with_states_copied
@@ -193,7 +193,7 @@ class Loop:
             return carry, {index: value for index, value in outputs.items() if index not in carried}
 
         def attempt() -> Any:
-            return jax.lax.scan(step, state.initial(), xs, **self.options)
+            return jax.lax.scan(anew(step), state.initial(), xs, **self.options)
 
         carry, stacked = state.settle(attempt, "the steps of a scan")
         outcome, carried = state.outcomes[-1], dict(zip(state.indices, carry, strict=True))

@@ -48,7 +48,7 @@ class CapturedWriteError(CompatError, flax_adapter.TraceContextError):
                 "passes it for you."
             )
         if flax_adapter.HAS_REF_OPTION and isinstance(target, flax_adapter.Variable):
-            message += " Or make the Variable with `ref=True`, which `jit` can write in place."
+            message += " Or, to write only its value, make the Variable with `ref=True`."
         error = cls(message)
         error.target = target
         return error

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from compat_engine.adapters import flax_adapter
 from compat_engine.objects import kinds, statics
+from compat_engine.objects.recipes import Recipe
 
 Slot = int
 """Points at an entry, or if negative at the static value `statics[~slot]`."""
@@ -30,12 +31,14 @@ COPIED = 32
 ROOT = ARRAYS | NUMBERS | PLAIN
 ARGUMENT = ROOT | COPIED
 ATTRIBUTE = ARRAYS | SHARED
+HIDDEN = ATTRIBUTE | COPIED
 VALUE = ARRAYS | NUMBERS | OWNED
 STATIC = SHARED
 
 
 def has_identity(kind: kinds.Kind, context: Context) -> bool:
-    return kind.is_node or (kind.mutable and bool(context & SHARED))
+    is_shared = bool(context & SHARED) and (kind.indirect or not context & COPIED)
+    return kind.is_node or (kind.mutable and is_shared)
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -186,7 +189,7 @@ class Layout:
     @functools.cached_property
     def configured_entries(self) -> list[int]:
         """The entries that have such a value in their metadata or auxiliary data."""
-        is_fixed = by_identity(statics.is_frozen)
+        is_fixed = by_identity(lambda value: type(value) is not Recipe and statics.is_frozen(value))
         entries = enumerate(self.entries)
         return [index for index, entry in entries if not all(map(is_fixed, entry.aux_values()))]
 

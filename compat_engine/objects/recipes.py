@@ -14,15 +14,19 @@ class Recipe:
 
     def __init__(self, function: Any, inner: "Recipe | None" = None, how: Hashable = None) -> None:
         self.function, self._inner, self._how = function, inner, how
-        self._rule: Hashable = None
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Recipe):
             return NotImplemented
         if self.function is other.function:
             return True
-        own, others = ((each._how, each._rule, each._inner) for each in (self, other))
+        own, others = ((r._how, r._inner, r._attributes()) for r in (self, other))
         return self._inner is not None and own == others
+
+    def _attributes(self) -> Hashable:
+        """Those that the user has set on the wrapper."""
+        found = getattr(self.function, "__dict__", {})
+        return statics.fingerprint({k: v for k, v in found.items() if not k.startswith("_")})
 
     def __hash__(self) -> int:
         return hash(self._inner or id(self.function))
@@ -40,9 +44,3 @@ def recipe_of(function: Any) -> Recipe:
 def note_wrapper(wrapper: Any, function: object, *how: object) -> None:
     """`how` is all else that decides what the wrapper does."""
     wrapper._recipe = Recipe(wrapper, recipe_of(function), statics.fingerprint(how))
-
-
-def note_rule(wrapper: object, *rule: object) -> None:
-    """A second rule makes it unique, since a trace may have been kept with the first."""
-    recipe = recipe_of(wrapper)
-    recipe._rule = statics.fingerprint(rule) if recipe._rule is None else object()

@@ -154,7 +154,7 @@ class Walker:
         return slot
 
     def _is_plain_data(self, entry: Entry) -> bool:
-        if entry.kind.is_node or flax_adapter.is_state_leaf_class(entry.cls):
+        if entry.kind.is_node or entry.kind.indirect or flax_adapter.is_state_leaf_class(entry.cls):
             return False
         children = (self.layout.entries[slot] for slot in entry.slots if slot >= 0)
         return all(child.is_copy or child.kind is kinds.LEAF for child in children)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from safety.crossings import CROSSINGS, ONE
 from support import Box, Gain, X, close, get
 
 import compat
@@ -84,6 +85,18 @@ def test_one_edit_in_a_large_captured_table_is_seen(make):
     assert f() == f() == 0
     writable[123_457] = 1
     assert f() == f() == 1
+
+
+@pytest.mark.parametrize("name", ["jit", "scan", "cond", "fori_loop"])
+def test_an_edit_is_seen_in_a_table_that_jax_narrows(name):
+    m = Box(table=np.ones(2, np.float64))
+    f = CROSSINGS[name](lambda _, x: (x * m.table).sum())
+    gc.disable()  # JAX keeps its narrow copy for as long as any garbage does
+    try:
+        for m.table[0] in (1.0, 5.0, 7.0):
+            close(f(Box(), ONE), ONE * m.table.sum())
+    finally:
+        gc.enable()
 
 
 def test_the_sign_of_a_zero_in_a_captured_list_counts():

@@ -181,6 +181,7 @@ def test_error_message_has_no_array_dump(narrow_mode):
 def test_jax_finds_no_leaked_tracer(wrap):
     with jax.checking_leaks():
         agrees_with_eager(wrap, call, Meter)
+        agrees_with_eager(wrap, call, Gain)  # which writes nothing
 
 
 def test_jax_finds_no_leak_in_a_nested_call_that_donates():

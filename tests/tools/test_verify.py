@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from flax import nnx
 
 from compat._tools.errors import ToolError
 from compat._tools.verify.storage import Baseline
@@ -292,3 +293,14 @@ def test_jax_takes_a_watched_function_for_its_own(shell):
         close(export.export(jax.jit(jnp.sin))(X).call(X), compiled(X))
     """)
     assert shell.verify()["status"] == 0
+
+
+@pytest.mark.skipif(not hasattr(nnx, "tabulate"), reason="this Flax has no `tabulate`")
+def test_a_watched_method_can_be_tabulated(shell):
+    shell.record("""
+        class Block(Gain):
+            @compat.remat
+            def __call__(self, x):
+                return super().__call__(x)
+        assert "float32[3]" in nnx.tabulate(Block(), X, console_kwargs={"width": 200})
+    """)

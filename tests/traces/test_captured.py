@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from safety.crossings import ONE, across
+from scipy.sparse import csr_matrix
 from support import Box, Gain, Meter, X, close, data, get, put, refused
 
 import compat
@@ -96,6 +97,12 @@ VACANCIES = {
         lambda h, m: setattr(h[19], "a", m),
     ),
     "new list": (lambda: Slots(a=None), lambda h: h.a or [], lambda h, m: setattr(h, "a", [m])),
+    "any attribute": (Slots, lambda h: vars(h).values(), lambda h, m: setattr(h, "a", m)),
+    "partial": (
+        lambda: Slots(a=functools.partial(list, ())),
+        lambda h: h.a(),
+        lambda h, m: setattr(h, "a", functools.partial(list, [m])),
+    ),
     "new tuple": (lambda: Slots(a=(0, 1)), lambda h: h.a, lambda h, m: setattr(h, "a", (0, m))),
 }
 
@@ -110,6 +117,71 @@ def test_a_module_is_seen_in_any_place_that_was_read(make, find, place):
     assert f(ONE) == f(ONE) == 3 * ONE
 
 
+@across("jit", "grad", "cond")
+def test_data_that_is_only_counted_is_not_searched_at_each_call(wrap, monkeypatch):
+    trainer, looked_at = Slots(data=[{"x": [n]} for n in range(9)]), []
+    f = wrap(lambda _, x: (lambda t: x / len(t.data))(trainer))
+    f(Box(), ONE)
+    original = gc.get_referents
+    monkeypatch.setattr(gc, "get_referents", lambda *xs: looked_at.extend(xs) or original(*xs))
+    close(f(Box(), ONE), ONE / 9)
+    assert not any(each is trainer.data[0] for each in looked_at)
+
+
+def test_captured_data_is_not_kept_alive():
+    data = [jnp.ones(3)]
+    f = compat.jit(lambda x: x / len(list(data)))
+    f(ONE), f(ONE)
+    array = weakref.ref(data.pop())
+    assert array() is None
+
+
+@across("grad", "cond")
+def test_a_write_to_a_module_in_nested_data_is_refused_by_name(wrap):
+    nets = [[{"meter": Meter()}]]
+    with refused(nets, error=compat.CapturedWriteError, match=r"nets\[0\]\[0\]"):
+        wrap(lambda _, x: list(nets)[0][0]["meter"](x))(Box(), ONE)  # noqa: RUF015
+
+
+@dataclasses.dataclass
+class Settings:
+    scale: float = 1.0
+
+
+def scale_of(holder):
+    return (lambda scale: scale)(**vars(holder))
+
+
+DETAILS = {
+    "config": (Settings, lambda v: v.scale, lambda v: setattr(v, "scale", 2.0)),
+    "array": (lambda: np.ones(2), lambda v: v[0], lambda v: v.fill(2)),
+    "plain object": (lambda: Slots(scale=1.0), scale_of, lambda v: setattr(v, "scale", 2.0)),
+    "sparse": (lambda: csr_matrix(np.eye(2)), lambda v: v[0, 0], lambda v: v.data.fill(2)),
+}
+
+
+@changes_a_capture
+@pytest.mark.parametrize(("make", "read", "edit"), DETAILS.values(), ids=DETAILS)
+def test_an_edit_within_metadata_is_seen(make, read, edit):
+    model = Gain()
+    compat.set_metadata(model.w, detail=(detail := make()))
+    f = compat.jit(lambda x: x * read(model.w.detail))
+    assert f(ONE) == ONE
+    edit(detail)
+    assert f(ONE) == 2 * ONE
+
+
+def test_reading_a_cached_property_of_a_config_is_no_write():
+    @dataclasses.dataclass
+    class Config:
+        @functools.cached_property
+        def scale(self):
+            return 2.0
+
+    model = Box(config=Config())
+    close(compat.jit(lambda x: x * model.config.scale)(ONE), 2 * ONE)
+
+
 def test_other_changes_around_a_module_cost_no_trace():
     trainer = Slots(model=Gain(), rate=None, losses=[], hooks=[apply_all])
     f = compat.jit(
@@ -118,7 +190,7 @@ def test_other_changes_around_a_module_cost_no_trace():
     )
     for step in range(3):
         close(f(ONE), 2 * ONE)
-        trainer.rate, trainer.best = step / 2, Gain()
+        trainer.rate = trainer.best = step / 2
         trainer.losses.append({"loss": jnp.ones(())})
         trainer.hooks.append(print)
 
@@ -317,11 +389,6 @@ def test_a_module_is_seen_in_place_of_a_function():
     close(f(ONE), 2 * ONE)
     head = Gain(3.0)
     close(f(ONE), 6 * ONE)
-
-
-@dataclasses.dataclass
-class Settings:
-    scale: float = 1.0
 
 
 INDIRECT_READS = {

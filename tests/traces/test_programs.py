@@ -40,7 +40,8 @@ def test_new_functions_with_new_constants_compile_once(wrap, compilations):
         compilations.clear()
 
         def f(m, x, held=held):
-            return held(jax.checkpoint(doubled, policy=policy)(jax.nn.relu(m(x))))
+            y = jax.nn.relu(m(x)) + jnp.searchsorted(jnp.full(2, 9.0), x)
+            return held(jax.checkpoint(doubled, policy=policy)(y))
 
         result = wrap(f)(model, ONE)
         assert turn == 0 or not compilations

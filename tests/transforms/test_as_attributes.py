@@ -98,8 +98,6 @@ STORED = [
     lambda layer: compat.set_graph_mode(True)(compat.remat(layer)),
     lambda layer: compat.set_graph_mode(False)(compat.remat(layer)),
     lambda layer: compat.set_graph_updates(False)(compat.remat(layer)),
-    ruled(once),
-    ruled(twice),
 ]
 
 
@@ -125,11 +123,27 @@ def test_a_trace_serves_another_model_only_if_it_is_right(mode):
         traces.append(None)
         return model.block(x), compat.grad(lambda m, x: m.block(x), argnums=1)(model, x)
 
-    assert run(Box(block=ruled(once)(Gain(3.0))), 1.0) == (3, 1)
-    assert run(Box(block=ruled(once)(Gain(4.0))), 1.0) == (4, 1)
+    assert run(Box(block=compat.remat(Gain(3.0))), 1.0) == (3, 3)
+    assert run(Box(block=compat.remat(Gain(4.0))), 1.0) == (4, 4)
     assert len(traces) == 1
+    assert run(Box(block=ruled(once)(Gain(4.0))), 1.0) == (4, 1)
     assert run(Box(block=ruled(twice)(Gain(4.0))), 1.0) == (4, 2)
     assert run(Box(block=ruled(once, twice)(Gain(4.0))), 1.0) == (4, 2)
+
+
+def test_a_new_rule_for_one_model_is_not_that_of_another():
+    first, second = (Box(block=compat.custom_jvp(Gain())) for _ in range(2))
+    slope = compat.jit(compat.grad(lambda m, x: m.block(x).sum(), argnums=1))
+    for model in (first, second) * 2:
+        model.block.defjvp(once)
+        slope(model, 1.0)
+    first.block.defjvp(twice)
+    assert (slope(second, X)[0], slope(first, X)[0]) == (1, 2)
+
+
+def test_a_stored_transform_under_a_switch_can_be_copied():
+    model = Box(block=compat.set_graph_mode(False)(compat.remat(Gain())))
+    close(copy.deepcopy(model).block(X), 2 * X)
 
 
 def test_a_shared_trace_still_sees_a_captured_module_change():

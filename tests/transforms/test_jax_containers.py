@@ -145,6 +145,30 @@ def test_keys_have_the_order_and_cost_the_traces_that_they_do_in_jax(make, mode)
     assert run(compat.jit) == run(jax.jit)
 
 
+def test_derivatives_and_residuals_are_sorted():
+    def f(w):
+        return {"z": 2 * w, "y": 3 * w}
+
+    def orders(api, **options):
+        ruled, seen = api.custom_vjp(lambda w: w, **options), []
+        ruled.defvjp(lambda w: (w, f(w)), lambda saved, g: (seen.append(saved) or g,))
+        jax.grad(ruled)(1.0)
+        return [list(d) for d in (*api.jvp(f, (1.0,), (1.0,)), api.jacrev(f)(1.0), *seen)]
+
+    assert orders(compat, graph_updates=False) == orders(jax)
+
+
+@pytest.mark.parametrize("name", ["jit", "cond"])
+def test_data_in_a_partial_beside_a_module_is_a_value(name, mode):
+    meter, batch = Meter(), make_batch()
+    bound = functools.partial(step, meter, batch=batch)
+    run = compat.jit(bound) if name == "jit" else lambda: compat.cond(True, bound, bound)
+    for _ in range(2):
+        same(run(), step(Meter(), jax.tree.map(jnp.array, make_batch())))
+    same(batch, make_batch())
+    assert get(meter.calls) == 2
+
+
 def test_the_gradient_of_a_dict_is_sorted():
     def loss(params):
         return params["w"] * params["b"] ** 2

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from legacy import require_flax_transforms
 from support import Box, Tally, get, needs_refs, put, refused, using
 
 import compat
@@ -133,3 +134,25 @@ def test_writing_the_array_that_is_already_there_is_no_fault(ruled, check):
 
 def test_a_function_without_state_is_not_traced(ruled):
     assert eager(ruled(lambda _, x: pytest.fail("traced"), uncounted))(ONE, ONE) == 7
+
+
+@pytest.mark.parametrize("order", ["rule only", "rule first"])
+def test_a_write_is_not_lost_where_both_need_values(ruled, order):
+    def before(model, x):
+        return np.asarray(counted(model, x))
+
+    def after(model, x):
+        return counted(model, x) if x > 0 else x
+
+    function, stand_in = (before, uncounted)
+    if order == "rule only":
+        function, stand_in = after, lambda model, x: 2 * x if x > 0 else x
+    with refused(model := counter(), error=compat.BackwardRuleError, match=r"model\.calls"):
+        ORDERS[order](ruled(function, stand_in))(model, ONE)
+
+
+@each_order
+@pytest.mark.parametrize("name", ["jit", "remat"])
+def test_what_flaxs_transforms_only_read_is_no_write(ruled, order, name):
+    require_flax_transforms()
+    assert order(ruled(getattr(nnx, name)(uncounted), uncounted))(counter(), ONE) == 7

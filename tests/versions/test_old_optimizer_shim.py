@@ -192,3 +192,11 @@ def test_training_resumes_from_an_orbax_checkpoint(tmp_path):
     step(restored)
     step(restored)
     close(weights(restored.model), plain_training(lambda _: ADAM))
+
+
+def test_a_weight_of_another_shape_is_refused_though_its_state_would_broadcast():
+    model = Box(head=Gain(jnp.ones(3)))
+    optimizer = compat.OldOptimizer(model, optax.adam(0.1))
+    model.head = Gain(jnp.ones(1))
+    with refused(model, error=compat.StructureError, match="head.w` has another shape"):
+        optimizer.update(compat.state(model, copy=True))

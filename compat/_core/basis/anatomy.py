@@ -1,35 +1,25 @@
 """What kind of thing an object is, and where it keeps its attributes."""
 
 import argparse
-import enum
-import pathlib
+import functools
 import threading
 import types
 from collections import defaultdict
 from typing import Any
 
-import numpy as np
-
 from compat._core.basis import links
 from compat._core.basis.links import Fetch
 from compat._core.basis.origins import hides_its_state, is_users_class, is_users_code
-from compat._core.basis.summaries import CONTAINERS
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat._core.basis.summaries import CONTAINERS, INERT
+from compat_engine.adapters import flax_adapter
 from compat_engine.objects import statics
 
-INERT_TYPES = statics.BARREN - {type} | {complex, object, range, slice, types.CodeType}
-_INERT_BASES = (
-    *(enum.Enum, int, float, str, bytes, np.generic, np.dtype, np.ufunc, pathlib.PurePath),
-    *(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType),
-    *(cls for cls in jax_adapter.ARRAY_CLASSES if cls is not np.ndarray),
-)
 _TRANSPARENT_BASES = (object, *CONTAINERS, defaultdict, types.SimpleNamespace, threading.local)
 
 
 def is_inert(value: object) -> bool:
-    """Whether nothing that a trace can see of it ever changes."""
     try:
-        return type(value) in INERT_TYPES or issubclass(type(value), _INERT_BASES)
+        return type(value) is object or issubclass(type(value), INERT)
     except TypeError:  # its metaclass has no hash
         return False
 
@@ -54,14 +44,18 @@ def behaviour(cls: type) -> list[type]:
 
 
 def is_users_holder(owner: Any) -> bool:
-    """A function, file, class or object of the user's. A container or a record is just a value."""
+    """A function, file, class or object of the user's."""
     cls = type(owner)
     if cls is types.FunctionType or issubclass(cls, types.ModuleType):
         return is_users_code(owner.__globals__ if cls is types.FunctionType else vars(owner))
     if issubclass(cls, type):
         return is_users_class(owner)
+    return not (is_value(cls) or hides_its_state(cls))
+
+
+def is_value(cls: type) -> bool:
     is_record = statics.is_record(cls) and not statics.is_unique(cls)
-    return not (is_record or issubclass(cls, CONTAINERS) or hides_its_state(cls))
+    return is_record or issubclass(cls, (*CONTAINERS, functools.partial))
 
 
 def has_native_state(cls: type) -> bool:

@@ -62,7 +62,6 @@ class Checks:
         roots = [root for root in reach.roots if root in owners and root != id(function)]
         nodes = [root for root in roots if statics.is_node(reach.objects[root])]
         roots = [root for root in roots if root not in nodes]
-        self._names = reach.names.attributes
         self._held: list[object] = []
         self._on_death = on_death
         self._roots = [reach.objects[root] for root in roots]
@@ -132,12 +131,8 @@ class Checks:
         was = level.expected[at]
         try:
             if level.fetch.is_summary:
-                if (is_same := [was] == [now]) or level.is_exact:
-                    return is_same
-                if level.fetch is links.NAMES:  # an object may hold modules that no code names
-                    names = set(getattr(owner, "__dict__", ())).difference(was)
-                    owner = [vars(owner)[name] for name in names & self._names]
-                return not holds_module(owner)
+                is_container = not level.is_exact and level.fetch is not links.MODULE_NAMES
+                return [was] == [now] or (is_container and not holds_module(owner))
             if level.is_exact:
                 stand_in = level.stand_ins[at]
                 return id(now) == was or (stand_in is not None and statics.same(now, stand_in))

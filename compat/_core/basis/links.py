@@ -114,6 +114,10 @@ def _outline(container: object) -> object:
     return type(container), members(container)
 
 
+def _module_names(obj: object) -> list[str]:
+    return [name for name, value in vars(obj).items() if statics.is_node(value)]
+
+
 _globals = operator.attrgetter("__globals__")
 _FIELD, _ITEM = False, True
 _DOT, _BRACKETS = "{owner}.{key}", "{owner}[{key!r}]"
@@ -156,7 +160,8 @@ DEFAULT = Fetch(_each(lambda function, name: defaults(function).get(name, MISSIN
 
 OUTLINE = Fetch(_keyless(_outline), is_summary=True, is_content=True)
 ATOMS = Fetch(lambda owners, _: owners, is_summary=True, is_content=True, snapshot=summaries.Atoms)
-NO_MODULE = Fetch(lambda owners, _: owners, is_summary=True, snapshot=summaries.NoModule)
+NO_MODULE = Fetch(_keyless(summaries.may_hold_module), is_summary=True)
+MODULE_NAMES = Fetch(_keyless(_module_names), is_summary=True)
 NAMES = Fetch(lambda owners, _: map(tuple, map(vars, owners)), is_summary=True, is_content=True)
 BYTES = Fetch(lambda owners, _: owners, is_summary=True, is_content=True, snapshot=summaries.Bytes)
 METADATA = Fetch(
@@ -165,11 +170,12 @@ METADATA = Fetch(
     is_content=True,
     snapshot=statics.copy_containers,
 )
+METADATUM = Fetch(_each(lambda v, key: flax_adapter.metadata(v)[key]), _DOT, is_content=True)
 SHAPE = Fetch(
     lambda variables, _: map(jax_adapter.describe, flax_adapter.raw_values(variables)),
     is_summary=True,
     is_content=True,
 )
 PLACES = {GLOBAL, NAMED_ITEM, CELL, DEFAULT, CONTEXT_VALUE, ATTRIBUTE, SLOT, CLASS_ATTRIBUTE}
-PLACES |= {ITEM, INDEX, NAMES, OUTLINE, NO_MODULE}
+PLACES |= {PART, ITEM, INDEX, MODULE_NAMES, OUTLINE, NO_MODULE}
 """Those through which an assignment can show."""

@@ -24,9 +24,10 @@ class Names:
     globals: set[Chain] = dataclasses.field(default_factory=set)
     cells: set[Chain] = dataclasses.field(default_factory=set)
     attributes: set[str] = dataclasses.field(default_factory=set)
-    """Also each string that could be the name of one."""
     of_others: set[str] = dataclasses.field(default_factory=set)
     """The attributes that it reads of another object than `self`."""
+    handled: set[object] = dataclasses.field(default_factory=set)
+    """The variables and attributes that it does more with than to ask for their `len`."""
     imports: set[str] = dataclasses.field(default_factory=set)
     nested: set[int] = dataclasses.field(default_factory=set)
     """The `id`s of the code inside."""
@@ -53,6 +54,13 @@ def _chain(steps: list[dis.Instruction], at: int) -> Chain:
         chain, at = (*chain, (first.argval, not is_item)), at + 1 + is_item
 
 
+def _counted_position(steps: list[dis.Instruction], at: int) -> int:
+    """That of the last name in an argument such as `self.data`, if it is all of the call's."""
+    while steps[at + 1].opname == "LOAD_ATTR":
+        at += 1
+    return at if steps[at + 1].opname in ("CALL", "PRECALL", "CALL_FUNCTION") else -1
+
+
 def names_in(code: CodeType) -> Names:
     # Equal code objects are one key, but `nested` must hold this code's own.
     return _names_in(code, id(code))
@@ -60,9 +68,13 @@ def names_in(code: CodeType) -> Names:
 
 @functools.lru_cache(maxsize=4096)
 def _names_in(code: CodeType, _: int) -> Names:
-    found, steps = Names(), _steps(code)
+    found, steps, counted = Names(), _steps(code), -1
     for at, step in enumerate(steps):
         operation, value = step.opname, step.argval
+        if operation in _GLOBAL and value == "len":
+            counted = _counted_position(steps, at + 1 + (steps[at + 1].opname == "PUSH_NULL"))
+        if at != counted and isinstance(value, str):
+            found.handled.add(value)
         if operation in _ATTRIBUTE:
             before = steps[at - 1 - (steps[at - 1].opname in ("COPY", "DUP_TOP"))].argval  # `+=`
             is_own = (before[-1:] if isinstance(before, tuple) else (before,)) == ("self",)
@@ -75,7 +87,7 @@ def _names_in(code: CodeType, _: int) -> Names:
         if isinstance(constant, CodeType):
             found.update(names_in(constant))
             found.nested.add(id(constant))
-        elif isinstance(constant, str):
+        elif isinstance(constant, str) and "getattr" in code.co_names:
             found.attributes.update(filter(str.isidentifier, constant.split(".")))
     found.attributes |= found.of_others
     found.cells = {chain for chain in found.cells if chain[0] in code.co_freevars}

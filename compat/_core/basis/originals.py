@@ -64,7 +64,7 @@ def _gained_tracer(obj: object, kind: kinds.Kind, old: kinds.Parts) -> bool:
 
 
 def _has_changed(obj: object, kind: kinds.Kind, old: kinds.Parts) -> bool:
-    if kind is kinds.MODULE:
+    if kind in (kinds.MODULE, kinds.RECORD) and hasattr(obj, "__dict__"):
         # Reading a `cached_property` is no write. Its value may be a tracer, so it is dropped.
         for name in vars(obj).keys() - set(old[1]):
             if isinstance(getattr(type(obj), str(name), None), functools.cached_property):

@@ -22,7 +22,7 @@ _JAX_STACK = "chex flax jax jaxlib ml_dtypes numpy opt_einsum optax orbax scipy 
 _TOOLS = "_pytest absl coverage execnet lazy_loader pluggy pytest rich typing_extensions xdist"
 _STATELESS_STDLIB = "abc contextlib enum functools inspect logging operator re typing warnings"
 _LIBRARIES = frozenset({*own_code.PACKAGES, *_JAX_STACK.split(), *_TOOLS.split()})
-_OPAQUE = _LIBRARIES | set(_STATELESS_STDLIB.split())
+_OPAQUE = _LIBRARIES - {"scipy"} | set(_STATELESS_STDLIB.split())
 _NNX = ("flax.nnx.", "compat._shims.")
 
 _STDLIB_FOLDER = sysconfig.get_path("stdlib")

@@ -55,9 +55,11 @@ class WrittenReads:
         def is_read(link: Link) -> bool:
             """Nothing is called for `layer.count`, so there the name has to do."""
             use = recording.used.get(link.owner)
+            if link.fetch in (links.METADATA, links.METADATUM, links.NAMES):
+                return False
             if link.owner in nodes and use is not Use.WHOLE:
                 return link.key in (reach.names.attributes if use else reach.names.of_others)
-            return link.fetch.is_content and link.fetch not in (links.METADATA, links.NAMES)
+            return link.fetch.is_content
 
         within = reach.below(nodes, is_read)
         self._reads: dict[int, dict[object, Route]] = defaultdict(dict)

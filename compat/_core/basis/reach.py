@@ -38,8 +38,8 @@ _PARTS: dict[Any, list[tuple[Fetch, str | None]]] = {
     contextvars.ContextVar: [(links.CONTEXT_VALUE, None)],
     types.MappingProxyType: [(links.PROXIED, None)],
 }
-_FIND_ANYTHING = frozenset({"eval", "exec", "globals", "__import__", "import_module"})
-_FIND_ANYTHING |= {"getattr", "vars", "__dict__"}
+_REFLECTION = frozenset({"getattr", "vars", "__dict__"})
+_FIND_ANYTHING = _REFLECTION | {"eval", "exec", "globals", "__import__", "import_module"}
 _BUFFERS = (np.ndarray, bytearray, array.array, memoryview)
 _Memoised = type(functools.cache(len))
 
@@ -49,10 +49,12 @@ _SUPPOSED_FUNCTIONS = 100
 
 class Reach(LinkGraph):
     def __init__(
-        self, is_inside: Callable[[Any], bool], on_mutable: Callable[[object], None]
+        self, is_inside: Callable[[Any], bool], on_mutable: Callable[[object], None], is_kept: bool
     ) -> None:
+        """For a trace that is not kept, nested data is searched only once a module is missed."""
         super().__init__(on_mutable)
-        self.is_inside = is_inside
+        self.is_inside, self._searches_data = is_inside, is_kept
+        self._unsearched: list[object] = []
         self.ran: dict[int, tuple[types.CodeType, type | None]] = {}
         """Each of the user's functions that ran, with the class of its first argument."""
         self.names = Names()
@@ -101,13 +103,19 @@ class Reach(LinkGraph):
 
     def use_node(self, node: object, wholly: bool) -> None:
         """A module or a Variable is seen to be used, however the code has come by it."""
-        if id(node) not in self.objects:  # so the code reads more than it names
-            self._follow_named(self._unnamed, as_if_all=True)
+        while self._unsearched and id(node) not in self.objects:
+            self._searches_data = True
+            self._try(self._expand_container, self._unsearched.pop())
+            self._drain()
+        while id(node) not in self.objects and self._follow_unnamed():
             self._drain()
         self.root(node, f"<a {type(node).__name__}>")
         self._follow(node)
         if isinstance(node, flax_adapter.Variable):
             self.link(node, links.METADATA)
+            items = flax_adapter.metadata(node).items()  # for these, `==` does not tell all
+            unsure = [key for key, value in items if type(value) not in (bool, str, type(None))]
+            self._follow_each(node, links.METADATUM, unsure)
             value = self.link(node, links.VALUE if wholly else links.SHAPE)
             self._follow(value if wholly else None)
             self._follow_attributes(node)
@@ -119,9 +127,7 @@ class Reach(LinkGraph):
             self.finish()
             waiting = [group[0] for key, group in self._functions.items() if key not in self.ran]
             if not waiting:
-                named = {*self.names.attributes, *(chain[0] for chain in self.names.globals)}
-                is_blind = self._is_blind or named & _FIND_ANYTHING
-                return not (self.nodes or is_blind)
+                return not (self.nodes or self._is_blind or self._mentions(_FIND_ANYTHING))
             for function in waiting:
                 self.enter(function.__code__, function.__globals__, None)
         return False
@@ -167,13 +173,24 @@ class Reach(LinkGraph):
         self._unnamed.append((obj, set(anatomy.attribute_names(obj))))
         self._follow_named(self._unnamed[-1:])
 
-    def _follow_named(self, objects: list[tuple[Any, set[str]]], as_if_all: bool = False) -> None:
+    def _follow_named(self, objects: list[tuple[Any, set[str]]]) -> None:
         for obj, unnamed in objects:
-            names = unnamed & self.names.attributes
-            if as_if_all:
-                names |= {name for name in unnamed if not str(name).startswith("__")}
+            is_open = id(obj) in self.within_nodes and self._mentions(_REFLECTION)
+            names = set(unnamed) if is_open else unnamed & self.names.attributes
             unnamed -= names
             self._try(self._follow_attributes, obj, sorted(names, key=str))
+
+    def _follow_unnamed(self) -> bool:
+        """For code that is seen to read more than it names. Returns whether anything was left."""
+        code = (type, types.ModuleType)  # whose attributes lead to whole packages
+        left = [pair for pair in self._unnamed if pair[1] and not issubclass(type(pair[0]), code)]
+        for obj, unnamed in left:
+            self._try(self._follow_attributes, obj, sorted(unnamed, key=str))
+            unnamed.clear()
+        return bool(left)
+
+    def _mentions(self, names: frozenset[str]) -> bool:
+        return not names.isdisjoint(self.names.handled)
 
     def _drain(self) -> None:
         while self._pending:
@@ -261,7 +278,7 @@ class Reach(LinkGraph):
         self._is_blind |= not parts and anatomy.has_native_state(cls)
         self._follow(self.link(obj, links.TYPE))
         if anatomy.has_dict(cls):
-            self.link(obj, links.NAMES)
+            self.link(obj, links.NAMES if id(obj) in self.within_nodes else links.MODULE_NAMES)
         is_config = id(obj) in self.within_nodes and not statics.is_unique(cls)
         if is_pytree or is_config or not all(map(origins.is_users_class, anatomy.behaviour(cls))):
             self._follow_attributes(obj)
@@ -270,15 +287,14 @@ class Reach(LinkGraph):
 
     def _expand_container(self, container: Any) -> None:
         cls, is_state = type(container), id(container) in self.within_nodes
-        data = summaries.as_data(container) if cls in (tuple, frozenset) or not is_state else None
-        if data and not is_state:
+        if not (is_state or self._searches_data or summaries.may_hold_module(container, False)):
+            self._unsearched.append(container)
+            self._is_blind |= not summaries.holds_only_atoms(container)
+        elif not is_state and self._searches_data and not summaries.may_hold_module(container):
             self.link(container, links.NO_MODULE)
-            for users in filter(origins.is_users_class, data.classes):
-                self.root(users, users.__name__)
-                self._follow(users)
-        elif data and data.is_fixed:
+        elif summaries.is_fixed(container):
             self.fixed.add(id(container))
-        elif set(map(type, summaries.items(container))) <= anatomy.INERT_TYPES:
+        elif summaries.holds_only_atoms(container):
             self.link(container, links.ATOMS)
         elif issubclass(cls, summaries.SEQUENCES):
             self._follow_each(container, links.INDEX, range(self.link(container, links.OUTLINE)[1]))

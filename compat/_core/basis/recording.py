@@ -43,7 +43,7 @@ class Recording:
 
     def __init__(self, function: Function, inner: Flat, is_kept: bool) -> None:
         """`inner` is the rebuilt arguments."""
-        self.function, self._outer = function, current()
+        self.function, self._outer, self._is_kept = function, current(), is_kept
         self._number = next(_serial_numbers)
         self._births: dict[int, int] = self._outer._births if self._outer else {}
         """By its `id`, the recording in which a `TraceState`, and so a node, was made."""
@@ -63,7 +63,7 @@ class Recording:
 
     def _start(self, roots: Iterable[tuple[str, object]]) -> None:
         self.originals = Originals()
-        self.reach = Reach(self._is_inside_test(), self.originals.save)
+        self.reach = Reach(self._is_inside_test(), self.originals.save, self._is_kept)
         self.reach.add_root(self.function, getattr(self.function, "__name__", "self"))
         for name, value in roots:
             self.reach.add_root(value, name)
@@ -96,8 +96,13 @@ class Recording:
             return
         self.reading(returned)
         self.reach.finish()
-        if flax_adapter.VALUE_FIELD in self.reach.names.attributes:  # it is read without a call
-            self.reading(filter(_is_variable, list(self.reach.objects.values())))
+        # These are read without a call: the value by its own field, and on Flax 0.10.2 metadata.
+        names = self.reach.names.attributes
+        for variable in filter(_is_variable, list(self.reach.objects.values())):
+            if flax_adapter.VALUE_FIELD in names:
+                self.use(variable, Use.WHOLE)
+            elif not (flax_adapter.METADATA_FIELD or names.isdisjoint(vars(variable))):
+                self.use(variable, Use.PART)
 
     def is_outside(self, node: object) -> bool:
         if self.reach.is_inside(node):
@@ -147,7 +152,7 @@ class Recording:
         if origin is Origin.USER:
             if id(code) not in self.reach.ran and not _is_importing(frame):
                 self.ran(code, frame)
-            if self.reach.nodes and code.co_argcount:
+            if code.co_argcount:
                 subject = frame.f_locals.get(code.co_varnames[0])
                 if issubclass(type(subject), flax_adapter.Node) and id(subject) not in self.used:
                     self.use(subject, Use.PART)

@@ -1,11 +1,14 @@
 """Snapshots of containers and NumPy arrays. Each equals an object that still holds the same."""
 
 import contextvars
+import enum
+import functools
 import gc
+import pathlib
 import types
 import weakref
 from collections import Counter, OrderedDict, deque
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,9 +19,16 @@ from compat_engine.plan.contents import Contents
 
 SEQUENCES = (list, tuple, deque)
 CONTAINERS = (*SEQUENCES, OrderedDict, dict, set, frozenset)
-NODES = (flax_adapter.Node, flax_adapter.Variable)
-_LEADS = (*NODES, types.FunctionType, types.ModuleType, weakref.ref, contextvars.ContextVar)
-_ENDS = (type, *jax_adapter.ARRAY_CLASSES)
+INERT = (
+    *(type(None), int, float, complex, str, bytes, range, slice, enum.Enum, pathlib.PurePath),
+    *(np.generic, np.dtype, np.ufunc, types.CodeType, types.EllipsisType),
+    *(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType),
+    *(cls for cls in jax_adapter.ARRAY_CLASSES if cls is not np.ndarray),
+)
+"""Nothing that a trace can see of these ever changes."""
+_NODES = (flax_adapter.Node, flax_adapter.Variable)
+_LEADS = (*_NODES, types.FunctionType, types.ModuleType, weakref.ref, contextvars.ContextVar)
+_ENDS = (type, np.ndarray, *INERT)
 
 
 def plain_base(container: object) -> Any:
@@ -36,63 +46,44 @@ def items(container: Any) -> list[object]:
     return [*members(container), *values]
 
 
-class Data(NamedTuple):
-    """All that lies within a container which holds no module and no code."""
-
-    classes: set[type]
-    mutable: list[object]
-
-    @property
-    def is_fixed(self) -> bool:
-        return not self.mutable and self.classes - {tuple, frozenset} <= statics.BARREN
+@functools.lru_cache(maxsize=1024)
+def _leads_on(cls: type) -> bool | None:
+    """Whether an instance may lead to a module. None if that depends on what it holds."""
+    return True if issubclass(cls, _LEADS) else False if issubclass(cls, _ENDS) else None
 
 
-def _holds_class(owners: list[object], parts: list[object], classes: set[type]) -> bool:
-    """One of the user's, other than as the class of an instance."""
-    if not any(issubclass(cls, type) for cls in classes):
-        return False
-    held = Counter(part for part in parts if issubclass(type(part), type))
-    return any(map(is_users_class, held - Counter(map(type, owners))))  # type: ignore[arg-type]
-
-
-def as_data(container: object) -> Data | None:
+def may_hold_module(container: object, deeply: bool = True) -> bool:
     """The collector's view covers objects of every class, a whole level at a time."""
-    data, level, seen = Data(set(), []), [container], {id(container)}
-    if not issubclass(type(container), CONTAINERS):
-        return None
+    level, seen = [container], {id(container)}
     while level:
         parts = gc.get_referents(*level)
         classes = set(map(type, parts))
-        if any(issubclass(cls, _LEADS) for cls in classes) or _holds_class(level, parts, classes):
-            return None
-        data.classes.update(classes)
-        deeper = {cls for cls in classes - statics.BARREN if not issubclass(cls, _ENDS)}
+        if any(map(_leads_on, classes)):
+            return True
+        if any(issubclass(cls, type) for cls in classes):  # an instance refers to its class
+            held = Counter(part for part in parts if issubclass(type(part), type))
+            if any(map(is_users_class, held - Counter(map(type, level)))):
+                return True
+        deeper = {cls for cls in classes if deeply and _leads_on(cls) is None}
         found = {id(part): part for part in parts if type(part) in deeper} if deeper else {}
         level = [found[key] for key in found.keys() - seen]
         seen.update(found)
-        data.mutable.extend(part for part in level if type(part) not in (tuple, frozenset))
-    return data
+    return False
 
 
 def holds_module(value: object) -> bool:
     return any(map(statics.is_node, statics.nearby(value, any_object=True)))
 
 
-class NoModule:
-    """Equals whatever holds no module. It searches again only if something within has changed."""
+def holds_only_atoms(container: object) -> bool:
+    return (statics.BARREN - {type}).issuperset(map(type, items(container)))
 
-    def __init__(self, _: object) -> None:
-        self._fixed: object = None
-        self._contents = Contents(None)
 
-    def __eq__(self, other: object) -> bool:
-        if other is self._fixed or self._contents.are_in(other):
-            return True
-        if (data := as_data(other)) is None:
-            return not holds_module(other)
-        self._fixed = other if type(other) in (tuple, frozenset) and not data.mutable else None
-        self._contents = Contents(other, *data.mutable)
-        return True
+def is_fixed(value: Any) -> bool:
+    """Whether it is made of tuples, numbers and strings."""
+    if type(value) is frozenset or (isinstance(value, tuple) and not type(value).__dictoffset__):
+        return holds_only_atoms(value) or all(map(is_fixed, value))
+    return holds_only_atoms([value])
 
 
 class Atoms:

@@ -16,9 +16,9 @@ from compat._core.basis.links import Link, Route
 from compat._core.basis.overlap import Overlap
 from compat._core.basis.reach import Reach
 from compat._core.basis.recording import Recording, Use, current
-from compat._core.basis.summaries import CONTAINERS
-from compat_engine.objects import statics
 from compat_engine.objects.layout import Flat
+
+_NAMED = (links.GLOBAL, links.NAMED_ITEM, links.CELL, links.ATTRIBUTE)
 
 
 class Staleness(NamedTuple):
@@ -100,14 +100,15 @@ def _of_modules(reach: Reach) -> list[Link]:
 
 def _vacancies(reach: Reach) -> Iterator[Link]:
     """Each place that the code may have read, and in which the user can put something else."""
-    held: set[int] = set()
+    held, handled = set[int](), reach.names.handled
     for link in reach.links.values():
         if link.fetch not in links.PLACES or link.owner in reach.within_nodes or _is_code(link):
             continue
         is_held = link.owner in held or link.fetch is links.NAMED_ITEM
         if is_held or anatomy.is_users_holder(reach.objects[link.owner]):
             yield link
-            if issubclass(type(link.value), CONTAINERS) or statics.is_record(type(link.value)):
+            is_counted = link.fetch in _NAMED and link.key not in handled
+            if not is_counted and anatomy.is_value(type(link.value)):
                 held.add(id(link.value))
 
 

@@ -98,15 +98,16 @@ class _Watched:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """For `isinstance(compiled, jax.stages.Compiled)`."""
-        return type(self._inner) if isinstance(self._inner, _STAGE_TYPES) else _Watched
+        """For `isinstance(compiled, jax.stages.Compiled)`, and for a method to pass for one."""
+        is_posing = isinstance(self._inner, (*_STAGE_TYPES, types.FunctionType))
+        return self._inner.__class__ if is_posing else _Watched
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._inner, name, value)
         vars(self).pop(name, None)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if instance is None or not hasattr(type(self._inner), "__get__"):
+        if not hasattr(type(self._inner), "__get__"):
             return self
         bound = self._inner.__get__(instance, owner)
         if bound is self._inner:

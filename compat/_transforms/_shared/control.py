@@ -14,7 +14,7 @@ from compat._core.lifting import lift
 from compat._core.modes import Mode
 from compat._core.parameters import Parameters
 from compat._transforms._shared import closed, programs
-from compat_engine.objects.layout import ARGUMENT, ATTRIBUTE
+from compat_engine.objects.layout import ARGUMENT, HIDDEN
 from compat_engine.objects.rebuild import with_new_containers, with_states_copied
 from compat_engine.objects.walk import walk
 from compat_engine.plan.picking import picker
@@ -71,7 +71,7 @@ class ControlFlow:
             )
             for at, item in enumerate(lifted)
         ]
-        self._contexts = [ARGUMENT] * len(operands) + [ATTRIBUTE] * len(hidden)
+        self._contexts = [ARGUMENT] * len(operands) + [HIDDEN] * len(hidden)
         self.flat = walk(self._roots, self._names(), self._contexts)
         self.layout = self.flat.layout
         if observer.active:

@@ -56,11 +56,9 @@ class RuledCall:
         body = dataclasses.replace(self.body, callee=self._rule, invoke=invoke)
         output = body(*leaves)
         made = made_in(output[0].changes)
-        lost = missing(self._own or {}, made)
-        is_known = self._own is not None and not any(map(jax_adapter.is_ref, leaves))
-        if self.layout.nodes and not (lost or is_known):
-            lost = lost_by_rule(self.body, body, leaves, made)
-        if lost:
+        agrees = self._own is not None and not missing(self._own, made)
+        is_checked = not self.layout.nodes or (agrees and not any(map(jax_adapter.is_ref, leaves)))
+        if not is_checked and (lost := lost_by_rule(self.body, body, leaves, made)):
             raise self._misfit(f"In the function, but not in the rule:{listing(lost)}")
         return self._conform(leaves, output)
 

@@ -163,7 +163,8 @@ def transform(
             if not args:
                 return functools.partial(either, **options)
             made = make(*args, **options)
-            if isinstance(made, TransformedModule):
+            # One that takes a rule can change later, so it equals only itself.
+            if isinstance(made, TransformedModule) and gives not in (TakesRule, TakesForwardRule):
                 given, lifted = signature.bind(None, *args[1:], **options), lift(args[0])
                 given.apply_defaults()
                 how = make.__name__, lifted.by_value, given.args, sorted(given.kwargs.items())

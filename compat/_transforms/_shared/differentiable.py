@@ -12,7 +12,7 @@ from compat._transforms._shared.refs import RefsByValue
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.changes.snapshot import holds_tracer
 from compat_engine.errors import ArgumentError, PrefixError, UnsupportedError
-from compat_engine.objects.layout import Layout, Slot
+from compat_engine.objects.layout import ARGUMENT, Layout, Slot
 from compat_engine.objects.rebuild import rebuild_below
 from compat_engine.objects.walk import walk
 from compat_engine.prefixes.rules import Differentiated, Filter
@@ -80,7 +80,7 @@ class Differentiable:
     def flat_output(self, arrays: Sequence[object]) -> tuple[list[Any], list[Any]]:
         """As `__call__`, for a value that may hold modules."""
         main, aux = self(arrays)
-        flat = walk([main], ["result"])
+        flat = walk([main], ["result"], [ARGUMENT])
         self.output_layout: Layout = flat.layout
         return list(flat.leaves), aux
 

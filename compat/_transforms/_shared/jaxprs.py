@@ -1,7 +1,6 @@
 """Telling whether two jaxprs are the same program, and keeping one without what it was made of."""
 
 import copy
-import dataclasses
 import enum
 import sys
 from collections.abc import Hashable
@@ -126,7 +125,7 @@ def _is_fixed_code(value: Any) -> bool:
 def _is_jax_setting(value: object) -> bool:
     if isinstance(value, (*_JAXPRS, jax.Array)) or not isinstance(value, Hashable):
         return False
-    is_data = dataclasses.is_dataclass(value) or not callable(value)
+    is_data = not (callable(value) and statics.is_unique(type(value)))
     return is_data and _is_from_jax(type(value).__module__)
 
 

@@ -51,51 +51,70 @@ def _try(action: Callable[..., T], *args: object) -> T | None:
         return None
 
 
-def _run(body: Body, leaves: Sequence[Any]) -> Changes:
-    body = dataclasses.replace(body, is_checked=False, writes_back=False, returns_only_arrays=False)
-    return body(*leaves)[0].changes
+def _unchecked(body: Body) -> Body:
+    return dataclasses.replace(body, is_checked=False, writes_back=False, returns_only_arrays=False)
 
 
 class _Trace(NamedTuple):
-    changes: Changes
     made: Made
-    """With the writes to refs."""
+    """With the writes to refs, and without those of the value that was there."""
     has_effects: bool
+    is_whole: bool
+    """Otherwise it ends where the code needed a real value."""
 
 
 def _trace(body: Body, leaves: Sequence[Any]) -> _Trace:
     """Nothing is computed, so no callback runs and no ref is written."""
-    found = []
+    found, ends = [], []
 
-    def run(*tracers: Any) -> None:
+    def invoke(function: Callable[..., Any], roots: list[Any]) -> Any:
+        ends.append(_try(lambda: [body.invoke(function, roots)]))
+        return ends[0] and ends[0].pop()
+
+    def run(*tracers: Any) -> list[Any]:
         given = [
             CustomVJPPrimal(tracer, leaf.perturbed) if isinstance(leaf, CustomVJPPrimal) else tracer
             for tracer, leaf in zip(tracers, leaves, strict=True)
         ]
-        found.append(_run(body, given))
+        outcome, values = _unchecked(dataclasses.replace(body, invoke=invoke))(*given)
+        found.append(outcome.changes)
+        return list(map(primal_of, values[: len(outcome.changes.writes)]))
 
     jaxpr = jax.make_jaxpr(run)(*map(primal_of, leaves)).jaxpr
-    refs = (body.layout.leaves[at] for at in jax_adapter.written_refs(jaxpr))
-    return _Trace(found[0], made_in(found[0], refs), bool(jaxpr.effects))
+    layout, pairs = body.layout, zip(found[0].writes, _sources(jaxpr), strict=True)
+    writes = tuple(index for index, source in pairs if source != layout.leaf_numbers[index])
+    refs = (layout.leaves[at] for at in jax_adapter.written_refs(jaxpr))
+    made = made_in(dataclasses.replace(found[0], writes=writes), refs)
+    return _Trace(made, bool(jaxpr.effects), ends[0] is not None)
+
+
+def _sources(jaxpr: Any) -> list[int | None]:
+    """The input that each output is, if any. Flax's transforms write back what they only read."""
+    known: dict[int, int | None] = {id(variable): at for at, variable in enumerate(jaxpr.invars)}
+    for equation in jaxpr.eqns:
+        inner = getattr(called := equation.params.get("jaxpr"), "jaxpr", called)
+        if inner is not None and len(inner.invars) == len(equation.invars):
+            for variable, at in zip(equation.outvars, _sources(inner), strict=False):
+                known[id(variable)] = None if at is None else known.get(id(equation.invars[at]))
+    return [known.get(id(variable)) for variable in jaxpr.outvars]
 
 
 def lost_by_rule(function: Body, rule: Body, leaves: Sequence[Any], made: Made) -> list[str]:
     """The function's changes that are not among those that the rule has `made` on these leaves.
 
-    A difference is confirmed between two runs of the same kind. A run on real values shows no write
-    to a ref, and none of the very array that the Variable already holds.
+    A run on real values shows no write to a ref, and none of the very array that the Variable
+    already holds. So what a trace of the rule shows counts as made too.
     """
     primals = list(map(primal_of, leaves))
-    own = _try(_trace, function, primals)
-    if own and not missing(own.made, made):
+    own = _trace(function, primals)
+    if own.is_whole and not missing(own.made, made):
         return []
-    ruled = _try(_trace, rule, leaves)
-    if own and ruled:
+    ruled = _trace(rule, leaves)
+    if own.is_whole and ruled.is_whole:
         return missing(own.made, ruled.made)
-    # One of them needs real values. If the other has no effects, none can happen twice.
-    traced = own or ruled
-    if traced and not traced.has_effects and not any(map(jax_adapter.is_ref, primals)):
+    # One of them needs real values. The function's effects must not happen twice.
+    if not (own.has_effects or any(map(jax_adapter.is_ref, primals))):
         copies = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in primals]
-        if changes := _try(_run, function, copies):
-            return missing(made_in(changes), made)
-    return missing(made_in(own.changes), made) if own else []
+        if output := _try(_unchecked(function), *copies):
+            return missing(made_in(output[0].changes), made)
+    return missing(own.made, ruled.made | made)

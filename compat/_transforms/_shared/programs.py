@@ -47,6 +47,8 @@ def shared(name: str, function: Callable[..., Output]) -> Callable[..., Output]:
         outcome, values = function(*arrays)
         return dataclasses.replace(outcome), values  # so that it stands for this very trace
 
+    traced.__name__ = traced.__qualname__ = name
+
     def call(*arrays: Any) -> Output:
         if jax_adapter.is_staging() or jax_adapter.jit_is_disabled():
             return function(*arrays)

@@ -22,7 +22,9 @@ def if_known(decide: Callable[..., int], *values: Any) -> int | None:
 def _is_value(layout: Layout, index: int) -> bool:
     """Whether a new object is right in any case."""
     entry = layout.entries[index]
-    return layout.is_in_state(index) if entry.kind.is_node else bool(entry.context & PLAIN)
+    if entry.kind.is_node:
+        return layout.is_in_state(index)
+    return entry.is_copy or bool(entry.context & PLAIN)
 
 
 def _is_bridged(layout: Layout, index: int) -> bool:

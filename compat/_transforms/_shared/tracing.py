@@ -26,4 +26,4 @@ class Tracing(Transformed):
     def _flat_function(self, call: Call) -> Callable[..., Any]:
         self._admit(call)
         guards.require_arrays(call.flat.layout, call.flat.layout.leaves, call.flat.leaves)
-        return self._body(call, may_return_captured=True).named()
+        return self._body(call, may_return_captured=True, writes_back=False).named()

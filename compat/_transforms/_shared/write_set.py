@@ -19,6 +19,11 @@ from compat_engine.objects.layout import PLAIN, Layout, Slot, listing
 T = TypeVar("T")
 
 
+def anew(step: Callable[..., T]) -> Callable[..., T]:
+    """So that JAX runs it in each attempt, and does not take the last one's trace."""
+    return lambda *args: step(*args)
+
+
 class WriteSet:
     """Grows until it covers what the traces write. The other leaves stay constants."""
 
