@@ -25,8 +25,9 @@ class Recipe:
 
     def _attributes(self) -> Hashable:
         """Those that the user has set on the wrapper."""
-        found = getattr(self.function, "__dict__", {})
-        return statics.fingerprint({k: v for k, v in found.items() if not k.startswith("_")})
+        wrapped = self._inner and self._inner.function
+        found = getattr(self.function, "__dict__", {}).items()
+        return statics.fingerprint({k: v for k, v in found if k[0] != "_" and v is not wrapped})
 
     def __hash__(self) -> int:
         return hash(self._inner or id(self.function))

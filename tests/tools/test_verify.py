@@ -302,5 +302,5 @@ def test_a_watched_method_can_be_tabulated(shell):
             @compat.remat
             def __call__(self, x):
                 return super().__call__(x)
-        assert "float32[3]" in nnx.tabulate(Block(), X, console_kwargs={"width": 200})
+        assert "float32[3]" in nnx.tabulate(Block(), X, console_kwargs={"force_terminal": False})
     """)

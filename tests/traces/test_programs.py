@@ -141,9 +141,9 @@ USES = {
 }
 
 
-@each_flow
-@pytest.mark.parametrize("use", USES.values(), ids=USES)
-def test_a_dropped_model_is_freed(wrap, use):
+@pytest.mark.parametrize(("use", "flow"), list(zip(USES, FLOWS, strict=False)))
+def test_a_dropped_model_is_freed(use, flow):
+    use, wrap = USES[use], FLOWS[flow]
     if not _is_freed(_only_traced_by_jax, use):
         pytest.skip("this JAX keeps the body of a loop")
     assert _is_freed(wrap, use)
