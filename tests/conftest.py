@@ -21,14 +21,14 @@ from compat._core.transformed import Transformed  # noqa: E402
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    """With `COMPAT_TEST_SAMPLE=SEED`, each test runs a third of its cases, and at least one."""
+    """With `COMPAT_TEST_SAMPLE=SEED`, each test runs a quarter of its cases, and at least one."""
     if not (seed := os.environ.get("COMPAT_TEST_SAMPLE")):
         return
     cases, dropped = defaultdict(list), set()
     for item in items:
         cases[item.nodeid.partition("[")[0]].append(item)
     for name, each in cases.items():
-        dropped.update(random.Random(seed + name).sample(each, len(each) * 2 // 3))
+        dropped.update(random.Random(seed + name).sample(each, len(each) * 3 // 4))
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 

@@ -73,7 +73,7 @@ class Reach(LinkGraph):
     # Events
 
     def add_root(self, value: object, name: str) -> None:
-        if not anatomy.is_inert(value):
+        if not (anatomy.is_inert(value) or (type(value) is tuple and summaries.is_fixed(value))):
             self.root(value, name)
             self._follow(value)
             self._drain()
