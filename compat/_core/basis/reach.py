@@ -40,6 +40,8 @@ _PARTS: dict[Any, list[tuple[Fetch, str | None]]] = {
 }
 _REFLECTION = frozenset({"getattr", "vars", "__dict__"})
 _FIND_ANYTHING = _REFLECTION | {"eval", "exec", "globals", "__import__", "import_module"}
+_NAMESPACES = (type, types.ModuleType)
+"""Only their named attributes are ever followed, since the rest lead to whole packages."""
 _BUFFERS = (np.ndarray, bytearray, array.array, memoryview)
 _Memoised = type(functools.cache(len))
 
@@ -176,14 +178,14 @@ class Reach(LinkGraph):
     def _follow_named(self, objects: list[tuple[Any, set[str]]]) -> None:
         for obj, unnamed in objects:
             is_open = id(obj) in self.within_nodes and self._mentions(_REFLECTION)
+            is_open = is_open and not issubclass(type(obj), _NAMESPACES)
             names = set(unnamed) if is_open else unnamed & self.names.attributes
             unnamed -= names
             self._try(self._follow_attributes, obj, sorted(names, key=str))
 
     def _follow_unnamed(self) -> bool:
         """For code that is seen to read more than it names. Returns whether anything was left."""
-        code = (type, types.ModuleType)  # whose attributes lead to whole packages
-        left = [pair for pair in self._unnamed if pair[1] and not issubclass(type(pair[0]), code)]
+        left = [p for p in self._unnamed if p[1] and not issubclass(type(p[0]), _NAMESPACES)]
         for obj, unnamed in left:
             self._try(self._follow_attributes, obj, sorted(unnamed, key=str))
             unnamed.clear()
