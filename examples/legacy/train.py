@@ -188,7 +188,7 @@ def smoothing():
 @nnx.jit
 def brightness(scene):
     scene["pixels"] = scene["pixels"] / 255
-    return scene["gain"].value * scene["pixels"].mean()
+    return scene["gain"] * scene["pixels"].mean()
 
 
 def rescaling():

@@ -98,7 +98,7 @@ class Recording:
         self.reach.finish()
         # These are read without a call: the value by its own field, and on Flax 0.10.2 metadata.
         names = self.reach.names.attributes
-        for variable in filter(_is_variable, list(self.reach.objects.values())):
+        for variable in filter(_is_variable, [self.reach.objects[key] for key in self.reach.nodes]):
             if flax_adapter.VALUE_FIELD in names:
                 self.use(variable, Use.WHOLE)
             elif not (flax_adapter.METADATA_FIELD or names.isdisjoint(vars(variable))):

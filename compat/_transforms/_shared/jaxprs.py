@@ -66,7 +66,7 @@ class _Keys:
 
         def read(atom: Any) -> Hashable:
             is_literal = isinstance(atom, _core.Literal)
-            return (self._of(atom.val), atom.aval) if is_literal else numbers[id(atom)]
+            return (self._of(_number(atom)), atom.aval) if is_literal else numbers[id(atom)]
 
         inputs, steps = tuple(map(define, (*jaxpr.constvars, *jaxpr.invars))), []
         contexts: dict[int, Hashable] = {}
@@ -103,6 +103,11 @@ class _Keys:
         raise Incomparable
 
 
+def _number(literal: Any) -> Any:
+    """Some releases wrap a NumPy scalar to give it a type, which the literal's aval has too."""
+    return getattr(literal.val, "val", literal.val)
+
+
 def _settings(context: object) -> dict[str, Any]:
     """Those in force at an equation. JAX 0.4 also lists the functions that put them in force."""
     settings = statics.attributes(context)
@@ -134,8 +139,8 @@ def detached(closed: Any, with_rules: bool) -> Any:
     copies: dict[int, Any] = {}
 
     def of_atom(atom: Any) -> Any:
-        is_writable = isinstance(atom, _core.Literal) and isinstance(atom.val, np.ndarray)
-        return _core.Literal(copy.copy(atom.val), atom.aval) if is_writable else atom
+        is_writable = isinstance(atom, _core.Literal) and isinstance(_number(atom), np.ndarray)
+        return _core.Literal(copy.deepcopy(atom.val), atom.aval) if is_writable else atom
 
     def of_equation(equation: Any) -> Any:
         primitive, params = _operation(equation, with_rules)
