@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import functools
 import sys
 from collections.abc import Hashable
 from typing import Any
@@ -99,7 +100,7 @@ class _Keys:
             return cls, value
         if _is_jax_setting(value):
             # JAX's own caches trust its `==`. The attributes show what that may pass over.
-            return cls, value, self._of(statics.attributes(value))
+            return cls, value, self._of(_settings(value))
         raise Incomparable
 
 
@@ -108,11 +109,11 @@ def _number(literal: Any) -> Any:
     return getattr(literal.val, "val", literal.val)
 
 
-def _settings(context: object) -> dict[str, Any]:
-    """Those in force at an equation. JAX 0.4 also lists the functions that put them in force."""
-    settings = statics.attributes(context)
-    settings.pop("_managers", None)
-    return settings
+def _settings(holder: object) -> dict[str, Any]:
+    """Without what is derived from them: cached properties, and JAX 0.4's context managers."""
+    cls, cached = type(holder), functools.cached_property
+    found = statics.attributes(holder).items()
+    return {k: v for k, v in found if k != "_managers" and type(getattr(cls, k, 0)) is not cached}
 
 
 def _is_from_jax(module: object) -> bool:
