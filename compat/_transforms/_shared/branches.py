@@ -8,8 +8,9 @@ from typing import Any
 from compat._core.boundary import Outcome, Output, finish
 from compat._core.function import Function
 from compat._transforms._shared.control import ControlFlow, Traced
-from compat._transforms._shared.replacements import after_one_of, if_known
+from compat._transforms._shared.replacements import after_one_of
 from compat._transforms._shared.write_set import WriteSet
+from compat_engine.adapters import jax_adapter
 from compat_engine.changes.changes import Changes
 from compat_engine.errors import ControlFlowError
 from compat_engine.objects.differences import first_difference
@@ -60,9 +61,12 @@ def run_one(
         union, by_index = _union(state.outcomes), dict(zip(state.indices, written, strict=True))
         return union, [*(by_index[index] for index in union.changes.writes), *new]
 
+    def taken() -> int | None:
+        return None if isinstance(chooser, jax_adapter.Tracer) else choice(chooser)
+
     union, values = flow.run(name, combine, chooser)
     ways = [outcomes[number].changes.renewed for number in sorted(outcomes)]
-    outcome = after_one_of(union, ways, lambda: if_known(choice, chooser), "which branch runs")
+    outcome = after_one_of(union, ways, taken, "which branch runs")
     return finish(flow.flat, outcome, values)[0]
 
 

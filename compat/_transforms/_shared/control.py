@@ -97,6 +97,8 @@ class ControlFlow:
         """A function that is given twice runs once."""
         found: dict[tuple[int, _Binding], Traced] = {}
         for function, binding in zip(self._functions, self._bindings, strict=True):
+            if (id(function), binding) in found:
+                continue
             self._check_inputs(binding)
             callee, is_step = Callee(function, by_value=binding.by_value), binding.carry is not None
             body = Body(callee, binding.invoke, self.layout, self._mode, is_loop_step=is_step)

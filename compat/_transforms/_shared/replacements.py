@@ -2,21 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from compat._core.boundary import Outcome
-from compat_engine.adapters import jax_adapter
 from compat_engine.adapters.flax_adapter import nnx
 from compat_engine.errors import ControlFlowError
 from compat_engine.objects import kinds
 from compat_engine.objects.layout import PLAIN, Layout, listing
 
 Renewed = frozenset[int]
-
-
-def if_known(decide: Callable[..., int], *values: Any) -> int | None:
-    is_traced = any(isinstance(value, jax_adapter.Tracer) for value in values)
-    return None if is_traced else decide(*values)
 
 
 def _is_value(layout: Layout, index: int) -> bool:
