@@ -1,6 +1,7 @@
 """Noticing which objects a function touched."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 from compat_engine.adapters import flax_adapter, jax_adapter
@@ -30,7 +31,7 @@ class Snapshot:
                 same = same and same_metadata(entry, flax_adapter.metadata(obj))
             elif kind.mutable:
                 aux, order, values = kind.split(obj)
-                if kind.dotted and len(order) > len(entry.order) and _forget_cached(obj, entry):
+                if kind.dotted and len(order) > len(entry.order) and forget_cached(obj, entry.keys):
                     aux, order, values = kind.split(obj)
                 same = (
                     type(obj) is entry.cls
@@ -45,12 +46,12 @@ class Snapshot:
         return found
 
 
-def _forget_cached(obj: object, entry: Entry) -> bool:
+def forget_cached(obj: object, known: Iterable[object]) -> bool:
     """Reading a `cached_property` is no write. Its value may be a tracer, so it is dropped."""
     cached = [
         name
-        for name in getattr(obj, "__dict__", {}).keys() - set(entry.keys)
-        if isinstance(getattr(entry.cls, str(name), None), functools.cached_property)
+        for name in getattr(obj, "__dict__", {}).keys() - set(known)
+        if isinstance(getattr(type(obj), str(name), None), functools.cached_property)
     ]
     for name in cached:
         del vars(obj)[name]

@@ -8,7 +8,7 @@ from typing import Any
 from compat_engine.objects import statics
 from compat_engine.plan import native
 
-_CONTAINERS = (OrderedDict, dict, list, tuple, deque, set, frozenset)
+CONTAINERS = (OrderedDict, dict, list, tuple, deque, set, frozenset)
 
 
 def _parts(obj: object) -> tuple[object, ...]:
@@ -47,7 +47,7 @@ class Contents:
 def _children(obj: Any) -> list[Any] | None:
     """What its fingerprint is made of. None if that can change while these stay."""
     cls: Any = type(obj)
-    base: Any = next((base for base in _CONTAINERS if issubclass(cls, base)), None)
+    base: Any = next((base for base in CONTAINERS if issubclass(cls, base)), None)
     if base is None and not statics.is_record(cls):
         return None
     reader = "items" if issubclass(cls, dict) else "__iter__"

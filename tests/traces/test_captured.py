@@ -6,6 +6,7 @@ import gc
 import inspect
 import operator
 import pickle
+import sys
 import threading
 import types
 import weakref
@@ -242,6 +243,18 @@ def test_a_module_that_no_name_leads_to_is_watched():
     close(f(ONE), 3 * ONE)
 
 
+@pytest.mark.parametrize("wrap", [compat.jit, compat.grad], ids=["jit", "grad"])
+def test_an_overlap_is_refused_where_no_name_leads_to_the_module(wrap, monkeypatch):
+    monkeypatch.setitem(sys.modules, "zoo", types.SimpleNamespace(model=(model := Gain())))
+
+    def step(given):
+        bump(given)
+        return sys.modules["zoo"].model(ONE).sum()
+
+    with refused(model, error=compat.CaptureError):
+        wrap(step)(model)
+
+
 READS = {
     "library layer": (lambda m, x: m.drop(x), lambda m: m.drop.eval()),
     "state": (lambda m, x: x * get(nnx.state(m.inner)["w"]), bump),
@@ -398,6 +411,19 @@ INDIRECT_READS = {
     "pickle": lambda m: sum(pickle.dumps(object.__getattribute__(m, "SETTINGS".lower()))),
     "equality": lambda m: m.settings == Settings(),
 }
+
+
+@changes_a_capture
+def test_a_plain_object_in_a_module_is_watched_though_no_code_names_its_attribute():
+    class Schedule:
+        def __init__(self):
+            self.rate = 1.0
+
+    model, read = Box(schedule=Schedule()), operator.attrgetter("schedule.rate")
+    f = compat.jit(lambda x: x * read(model))
+    f(ONE)
+    model.schedule.rate = 2.0
+    close(f(ONE), 2 * ONE)
 
 
 @changes_a_capture

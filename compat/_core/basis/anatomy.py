@@ -4,17 +4,15 @@ import argparse
 import functools
 import threading
 import types
-from collections import defaultdict
 from typing import Any
 
 from compat._core.basis import links
 from compat._core.basis.links import Fetch
 from compat._core.basis.origins import hides_its_state, is_users_class, is_users_code
-from compat._core.basis.summaries import CONTAINERS, INERT
+from compat._core.basis.summaries import INERT
 from compat_engine.adapters import flax_adapter
 from compat_engine.objects import statics
-
-_TRANSPARENT_BASES = (object, *CONTAINERS, defaultdict, types.SimpleNamespace, threading.local)
+from compat_engine.plan.contents import CONTAINERS
 
 
 def is_inert(value: object) -> bool:
@@ -56,16 +54,6 @@ def is_users_holder(owner: Any) -> bool:
 def is_value(cls: type) -> bool:
     is_record = statics.is_record(cls) and not statics.is_unique(cls)
     return is_record or issubclass(cls, (*CONTAINERS, functools.partial))
-
-
-def has_native_state(cls: type) -> bool:
-    """Like an iterator, a file or NumPy's random generators."""
-    if not issubclass(cls, _TRANSPARENT_BASES[1:]) and not statics.has_attributes(cls):
-        return "__slots__" not in vars(cls)
-    made_in_c = (
-        b for b in cls.__mro__ if type(vars(b).get("__new__")) is types.BuiltinFunctionType
-    )
-    return not issubclass(cls, CONTAINERS) and next(made_in_c) not in _TRANSPARENT_BASES
 
 
 def attribute_names(obj: object) -> list[str]:

@@ -109,8 +109,6 @@ def _claim_monitor() -> _Monitor | None:
 
 
 _monitor = _claim_monitor()
-IS_CHEAP = _monitor is not None
-"""The older hooks slow all Python code in the thread, to about half its speed."""
 
 
 def _on_trace(frame: FrameType, event: str, argument: object) -> None:

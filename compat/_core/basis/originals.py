@@ -1,6 +1,5 @@
 """Undoing what the function wrote to outside modules, and nothing that another thread wrote."""
 
-import functools
 import sys
 import threading
 import traceback
@@ -8,7 +7,7 @@ from typing import Any
 
 from compat._core.basis.origins import is_users_code
 from compat._core.basis.reach import Reach
-from compat_engine.changes.snapshot import holds_tracer
+from compat_engine.changes.snapshot import forget_cached, holds_tracer
 from compat_engine.objects import kinds, statics
 
 _THREAD_STARTS = frozenset({"start", "submit", "apply_async", "map_async"})
@@ -64,11 +63,8 @@ def _gained_tracer(obj: object, kind: kinds.Kind, old: kinds.Parts) -> bool:
 
 
 def _has_changed(obj: object, kind: kinds.Kind, old: kinds.Parts) -> bool:
-    if kind in (kinds.MODULE, kinds.RECORD) and hasattr(obj, "__dict__"):
-        # Reading a `cached_property` is no write. Its value may be a tracer, so it is dropped.
-        for name in vars(obj).keys() - set(old[1]):
-            if isinstance(getattr(type(obj), str(name), None), functools.cached_property):
-                del vars(obj)[name]
+    if kind.dotted:
+        forget_cached(obj, old[1])
     aux, keys, values = kind.split(obj)
     if keys != old[1] or not kinds.identical(values, old[2]):
         return True

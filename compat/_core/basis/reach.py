@@ -1,7 +1,8 @@
 """What the code that has run can have read, as links from a few roots.
 
 A function leads to its closure, its defaults and the globals that it names. A container leads to
-its items, a module to all its attributes, and another object to those that code which ran names.
+its items. A module and the objects in it lead to all their attributes, and another object to those
+that code which ran names.
 """
 
 import array
@@ -24,9 +25,9 @@ from compat._core.basis import anatomy, links, origins, summaries
 from compat._core.basis.link_graph import LinkGraph
 from compat._core.basis.links import Fetch
 from compat._core.basis.names import Chain, Names, names_in
-from compat._core.basis.summaries import CONTAINERS
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.objects import statics
+from compat_engine.plan.contents import CONTAINERS
 
 _PARTS: dict[Any, list[tuple[Fetch, str | None]]] = {
     types.MethodType: [(links.PART, "__func__"), (links.BOUND, "__self__")],
@@ -38,15 +39,9 @@ _PARTS: dict[Any, list[tuple[Fetch, str | None]]] = {
     contextvars.ContextVar: [(links.CONTEXT_VALUE, None)],
     types.MappingProxyType: [(links.PROXIED, None)],
 }
-_REFLECTION = frozenset({"getattr", "vars", "__dict__"})
-_FIND_ANYTHING = _REFLECTION | {"eval", "exec", "globals", "__import__", "import_module"}
 _NAMESPACES = (type, types.ModuleType)
 """Only their named attributes are ever followed, since the rest lead to whole packages."""
 _BUFFERS = (np.ndarray, bytearray, array.array, memoryview)
-_Memoised = type(functools.cache(len))
-
-_SUPPOSED_FUNCTIONS = 100
-"""With more than these in reach, it is cheaper to watch the function run."""
 
 
 class Reach(LinkGraph):
@@ -61,10 +56,6 @@ class Reach(LinkGraph):
         """Each of the user's functions that ran, with the class of its first argument."""
         self.names = Names()
         self.buffers: set[int] = set()
-        self.fixed: set[int] = set()
-        """The containers in which nothing can change."""
-        self._is_blind = False
-        """Whether the code may find a module to which no link leads."""
         self._followed: set[tuple[int, bool]] = set()
         self._functions: dict[int, list[types.FunctionType]] = defaultdict(list)
         self._unnamed: list[tuple[Any, set[str]]] = []
@@ -123,17 +114,6 @@ class Reach(LinkGraph):
             self._follow_attributes(node)
         self._drain()
 
-    def rules_out_nodes(self) -> bool:
-        """Whether no outside module is in reach, even if every function in reach were to run."""
-        while not (self.nodes or self._is_blind) and len(self.ran) < _SUPPOSED_FUNCTIONS:
-            self.finish()
-            waiting = [group[0] for key, group in self._functions.items() if key not in self.ran]
-            if not waiting:
-                return not (self.nodes or self._is_blind or self._mentions(_FIND_ANYTHING))
-            for function in waiting:
-                self.enter(function.__code__, function.__globals__, None)
-        return False
-
     def finish(self) -> None:
         """Only now is a module that a function imports sure to be loaded."""
         for name, package in self._imports:
@@ -177,9 +157,7 @@ class Reach(LinkGraph):
 
     def _follow_named(self, objects: list[tuple[Any, set[str]]]) -> None:
         for obj, unnamed in objects:
-            is_open = id(obj) in self.within_nodes and self._mentions(_REFLECTION)
-            is_open = is_open and not issubclass(type(obj), _NAMESPACES)
-            names = set(unnamed) if is_open else unnamed & self.names.attributes
+            names = unnamed & self.names.attributes
             unnamed -= names
             self._try(self._follow_attributes, obj, sorted(names, key=str))
 
@@ -191,18 +169,13 @@ class Reach(LinkGraph):
             unnamed.clear()
         return bool(left)
 
-    def _mentions(self, names: frozenset[str]) -> bool:
-        return not names.isdisjoint(self.names.handled)
-
     def _drain(self) -> None:
         while self._pending:
             self._try(self._expand, self._pending.popleft())
 
     def _try(self, look: Callable[..., None], *args: object) -> None:
-        try:
+        with contextlib.suppress(Exception):  # a proxy or a metaclass can raise at any look
             look(*args)
-        except Exception:  # a proxy or a metaclass can raise at any look, used or not
-            self._is_blind = True
 
     # Objects
 
@@ -214,7 +187,6 @@ class Reach(LinkGraph):
             self._expand_class(value)
         elif issubclass(cls, _BUFFERS):
             self.buffers.add(id(value))
-            self._is_blind |= issubclass(cls, np.ndarray) and value.dtype.hasobject
         elif issubclass(cls, types.ModuleType):
             if origins.is_users_code(vars(value)):
                 self._follow_when_named(value)
@@ -272,17 +244,14 @@ class Reach(LinkGraph):
         is_pytree = jax_adapter.is_pytree_node(obj)
         is_data = (is_pytree or dataclasses.is_dataclass(cls)) and not callable(obj)
         if origins.hides_its_state(cls) and not is_data:
-            # What a memoised function returns can change without any code running.
-            self._is_blind |= cls is _Memoised and origins.is_users_module(obj.__module__)
             names = list(vars(obj)) if anatomy.has_dict(cls) else []
             self._follow_wrapped(obj, links.ATTRIBUTE, names)
             return
-        self._is_blind |= not parts and anatomy.has_native_state(cls)
         self._follow(self.link(obj, links.TYPE))
+        is_state = id(obj) in self.within_nodes
         if anatomy.has_dict(cls):
-            self.link(obj, links.NAMES if id(obj) in self.within_nodes else links.MODULE_NAMES)
-        is_config = id(obj) in self.within_nodes and not statics.is_unique(cls)
-        if is_pytree or is_config or not all(map(origins.is_users_class, anatomy.behaviour(cls))):
+            self.link(obj, links.NAMES if is_state else links.MODULE_NAMES)
+        if is_pytree or is_state or not all(map(origins.is_users_class, anatomy.behaviour(cls))):
             self._follow_attributes(obj)
         else:
             self._follow_when_named(obj)
@@ -291,11 +260,10 @@ class Reach(LinkGraph):
         cls, is_state = type(container), id(container) in self.within_nodes
         if not (is_state or self._searches_data or summaries.may_hold_module(container, False)):
             self._unsearched.append(container)
-            self._is_blind |= not summaries.holds_only_atoms(container)
         elif not is_state and self._searches_data and not summaries.may_hold_module(container):
             self.link(container, links.NO_MODULE)
         elif summaries.is_fixed(container):
-            self.fixed.add(id(container))
+            return
         elif summaries.holds_only_atoms(container):
             self.link(container, links.ATOMS)
         elif issubclass(cls, summaries.SEQUENCES):

@@ -4,13 +4,13 @@ import enum
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FrameType, FunctionType
-from typing import TypeVar, cast
+from types import CodeType, FrameType
+from typing import TypeVar
 
 from compat._core.basis import call_hooks
 from compat._core.basis.names import SHAPE_NAMES, shape_reads
 from compat._core.basis.originals import Originals
-from compat._core.basis.origins import Origin, is_users_class, is_users_code
+from compat._core.basis.origins import Origin, is_users_code
 from compat._core.basis.reach import Reach
 from compat._core.function import Function
 from compat_engine.adapters import access, flax_adapter, jax_adapter
@@ -43,7 +43,7 @@ class Recording:
 
     def __init__(self, function: Function, inner: Flat, is_kept: bool) -> None:
         """`inner` is the rebuilt arguments."""
-        self.function, self._outer, self._is_kept = function, current(), is_kept
+        self.function, self._outer = function, current()
         self._number = next(_serial_numbers)
         self._births: dict[int, int] = self._outer._births if self._outer else {}
         """By its `id`, the recording in which a `TraceState`, and so a node, was made."""
@@ -53,19 +53,10 @@ class Recording:
         layout = inner.layout
         states = (flax_adapter.trace_state_of(inner.objects[index]) for index in layout.nodes)
         self._births.update(dict.fromkeys(map(id, states), self._number))
-        # A trace that is not kept cannot go stale. It is watched for what it may do to a module.
-        self._is_needed = bool(is_kept or self._outer or call_hooks.IS_CHEAP)
-        if not self._is_needed:
-            self._start(root for root in layout.static_objects if not _is_library_code(root[1]))
-            self._is_needed = not self.reach.rules_out_nodes()
-        if self._is_needed:
-            self._start(layout.static_objects)
-
-    def _start(self, roots: Iterable[tuple[str, object]]) -> None:
         self.originals = Originals()
-        self.reach = Reach(self._is_inside_test(), self.originals.save, self._is_kept)
-        self.reach.add_root(self.function, getattr(self.function, "__name__", "self"))
-        for name, value in roots:
+        self.reach = Reach(self._is_inside_test(), self.originals.save, is_kept)
+        self.reach.add_root(function, getattr(function, "__name__", "self"))
+        for name, value in layout.static_objects:
             self.reach.add_root(value, name)
 
     def _is_inside_test(self) -> Callable[[object], bool]:
@@ -79,8 +70,6 @@ class Recording:
         return is_inside
 
     def run(self, action: Callable[[], T]) -> T:
-        if not self._is_needed:
-            return action()
         with call_hooks.listening(self._hear):
             was_hearing = call_hooks.is_hearing()
             access.thread.listener = self
@@ -92,8 +81,6 @@ class Recording:
 
     def finish(self, returned: Iterable[object]) -> None:
         """`returned` is what has newly come into the result or the arguments."""
-        if not self._is_needed:
-            return
         self.reading(returned)
         self.reach.finish()
         # These are read without a call: the value by its own field, and on Flax 0.10.2 metadata.
@@ -196,13 +183,6 @@ class Recording:
             frame = frame.f_back
         asks_shape = is_direct and frame and frame.f_lasti in shape_reads(frame.f_code)
         return Use.PART if asks_shape else Use.WHOLE
-
-
-def _is_library_code(value: object) -> bool:
-    """A class or a function that was handed nothing of the user's."""
-    if type(value) is FunctionType:
-        return not (value.__closure__ or is_users_code(value.__globals__))
-    return issubclass(type(value), type) and not is_users_class(cast(type, value))
 
 
 def _is_importing(frame: FrameType | None) -> bool:

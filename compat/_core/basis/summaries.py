@@ -7,7 +7,7 @@ import gc
 import pathlib
 import types
 import weakref
-from collections import Counter, OrderedDict, deque
+from collections import Counter, deque
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,9 @@ import numpy as np
 from compat._core.basis.origins import is_users_class
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.objects import statics
-from compat_engine.plan.contents import Contents
+from compat_engine.plan.contents import CONTAINERS, Contents
 
 SEQUENCES = (list, tuple, deque)
-CONTAINERS = (*SEQUENCES, OrderedDict, dict, set, frozenset)
 INERT = (
     *(type(None), int, float, complex, str, bytes, range, slice, enum.Enum, pathlib.PurePath),
     *(np.generic, np.dtype, np.ufunc, types.CodeType, types.EllipsisType),
@@ -86,20 +85,10 @@ def is_fixed(value: Any) -> bool:
     return holds_only_atoms([value])
 
 
-class Atoms:
+class Atoms(Contents):
     """A container of numbers, strings and the like."""
 
-    def __init__(self, container: Any) -> None:
-        self._cls, self._items = type(container), items(container)
-        self._contents = Contents(container)
-
-    def __eq__(self, other: object) -> bool:
-        if self._contents.are_in(other):
-            return True
-        if type(other) is not self._cls or not statics.same(items(other), self._items):
-            return False
-        self._contents = Contents(other)
-        return True
+    __eq__ = Contents.are_in
 
 
 def _is_read_only(array: Any) -> bool:
