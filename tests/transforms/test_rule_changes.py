@@ -123,6 +123,16 @@ def test_a_function_that_needs_values_is_checked_against_a_rule_that_does_not(ru
     assert get(model.calls) == 1
 
 
+@pytest.mark.parametrize("order", ["rule only", "rule first"])
+def test_a_function_that_can_be_neither_traced_nor_run_is_not_trusted(ruled, order):
+    def function(model, x):
+        jax.debug.callback(lambda _: None, x)
+        return counted(model, x) if x > 0 else x
+
+    with refused(model := counter(), error=compat.BackwardRuleError, match="cannot be checked"):
+        ORDERS[order](ruled(function, uncounted))(model, ONE)
+
+
 @pytest.mark.parametrize("check", [lambda x: True, lambda x: x > 0])
 def test_writing_the_array_that_is_already_there_is_no_fault(ruled, check):
     def reset(model, x):

@@ -1,13 +1,16 @@
 """Finding what a function changes and its rule does not, though JAX runs only the rule."""
 
 import dataclasses
+import traceback
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax.custom_derivatives import CustomVJPPrimal
 
+from compat._core.basis.origins import is_users_code
 from compat._core.boundary import Body
 from compat_engine.adapters import jax_adapter
 from compat_engine.changes.changes import Changes
@@ -17,6 +20,8 @@ from compat_engine.objects import kinds, statics
 T = TypeVar("T")
 Made = dict[str, Hashable]
 """Each change in words, with the static value that it sets, if any."""
+_Stop = set[tuple[CodeType, int]]
+"""The user's lines that were running."""
 
 
 def primal_of(leaf: Any) -> Any:
@@ -41,14 +46,15 @@ def missing(wanted: Made, made: Made) -> list[str]:
     return [change for change in wanted if (change, wanted[change]) not in made.items()]
 
 
-def _try(action: Callable[..., T], *args: object) -> T | None:
-    """None if it fails, as code that needs real values can do in any way."""
+def _try(action: Callable[..., T], *args: object) -> tuple[T | None, _Stop | None]:
+    """The result, or where it fails, as code that needs real values can do in any way."""
     try:
-        return action(*args)
+        return action(*args), None
     except CapturedWriteError:
         raise
-    except Exception:
-        return None
+    except Exception as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        return None, {(f.f_code, line) for f, line in frames if is_users_code(f.f_globals)}
 
 
 def _unchecked(body: Body) -> Body:
@@ -59,17 +65,18 @@ class _Trace(NamedTuple):
     made: Made
     """With the writes to refs, and without those of the value that was there."""
     has_effects: bool
-    is_whole: bool
-    """Otherwise it ends where the code needed a real value."""
+    stop: _Stop | None
+    """Where the code needed a real value, if it did."""
 
 
 def _trace(body: Body, leaves: Sequence[Any]) -> _Trace:
     """Nothing is computed, so no callback runs and no ref is written."""
-    found, ends = [], []
+    found, stops = [], []
 
     def invoke(function: Callable[..., Any], roots: list[Any]) -> Any:
-        ends.append(_try(lambda: [body.invoke(function, roots)]))
-        return ends[0] and ends[0].pop()
+        result, stop = _try(body.invoke, function, roots)
+        stops.append(stop)
+        return result
 
     def run(*tracers: Any) -> list[Any]:
         given = [
@@ -85,7 +92,7 @@ def _trace(body: Body, leaves: Sequence[Any]) -> _Trace:
     writes = tuple(index for index, source in pairs if source != layout.leaf_numbers[index])
     refs = (layout.leaves[at] for at in jax_adapter.written_refs(jaxpr))
     made = made_in(dataclasses.replace(found[0], writes=writes), refs)
-    return _Trace(made, bool(jaxpr.effects), ends[0] is not None)
+    return _Trace(made, bool(jaxpr.effects), stops[0])
 
 
 def _sources(jaxpr: Any) -> list[int | None]:
@@ -107,14 +114,17 @@ def lost_by_rule(function: Body, rule: Body, leaves: Sequence[Any], made: Made) 
     """
     primals = list(map(primal_of, leaves))
     own = _trace(function, primals)
-    if own.is_whole and not missing(own.made, made):
+    if own.stop is None and not missing(own.made, made):
         return []
     ruled = _trace(rule, leaves)
-    if own.is_whole and ruled.is_whole:
+    if own.stop is None and ruled.stop is None:
         return missing(own.made, ruled.made)
     # One of them needs real values. The function's effects must not happen twice.
     if not (own.has_effects or any(map(jax_adapter.is_ref, primals))):
         copies = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in primals]
-        if output := _try(_unchecked(function), *copies):
+        if output := _try(_unchecked(function), *copies)[0]:
             return missing(made_in(output[0].changes), made)
-    return missing(own.made, ruled.made | made)
+    lost = missing(own.made, ruled.made | made)
+    if own.stop and not own.stop <= (ruled.stop or set()):  # else the rule runs the rest of it
+        lost.append("any change after the function needs a real value, which cannot be checked")
+    return lost
