@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 
 from compat._core import guards, observer, surprises
-from compat._core.annotations import AxisAnnotations
 from compat._core.basis.overlap import Overlap, StoredReads, WrittenReads
 from compat._core.basis.recording import Recording
 from compat._core.basis.traces import Traces
@@ -31,6 +30,7 @@ from compat_engine.changes.snapshot import Snapshot
 from compat_engine.changes.write_back import write_back
 from compat_engine.objects.layout import Flat, Layout
 from compat_engine.objects.rebuild import rebuild, roots_of
+from compat_engine.prefixes.annotations import AxisAnnotations
 from compat_engine.prefixes.assignment import Assignment
 from compat_engine.prefixes.specs import ANY, Spec
 

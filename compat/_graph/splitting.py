@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from compat._core import stored_layers
 from compat._core.modes import Flags
 from compat._core.public import public
 from compat._graph import flax_graphs, nodes, planned_merge
 from compat._graph.planned_flatten import Flattened
+from compat._transforms._shared import stored_layers
 from compat._transforms.eval_shape import eval_shape
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.adapters.flax_adapter import AnyState, GraphDef

@@ -5,7 +5,7 @@ from typing import Any, Generic
 import jax
 from typing_extensions import TypeVar
 
-from compat._core import observer, stored_layers
+from compat._core import observer
 from compat._core.modes import Flags
 from compat._core.public import Omitted
 from compat._core.tracebacks import user_facing
@@ -20,6 +20,7 @@ from compat._shims.stepping import (
     take_step,
 )
 from compat._shims.surgery import updates_of
+from compat._transforms._shared import stored_layers
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.errors import ArgumentError, StructureError
 from compat_engine.objects.paths import Path, path_name, state_paths

@@ -6,7 +6,6 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
-from compat._core.annotations import is_axis
 from compat._core.boundary import Body, Output
 from compat._core.function import Function
 from compat._core.modes import Flags
@@ -18,6 +17,7 @@ from compat._transforms._shared.write_set import check_loop_edits
 from compat._transforms.scan import Loop, Scan
 from compat_engine.adapters import jax_adapter
 from compat_engine.errors import ArgumentError, PrefixError
+from compat_engine.prefixes.annotations import is_axis
 from compat_engine.prefixes.assignment import Assignment
 
 R = TypeVar("R")

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from compat._core import stored_layers
 from compat._core.modes import Flags
 from compat._core.public import public
+from compat._transforms._shared import stored_layers
 from compat_engine.backend import Backend
 from compat_engine.errors import PrefixError
 from compat_engine.objects.layout import Flat, Layout, Place, Slot

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from compat._core import boundary, guards
-from compat._core.annotations import is_axis
 from compat._core.boundary import Body, Output, StepResult
 from compat._core.by_value import copied
 from compat._core.function import Function
@@ -23,6 +22,7 @@ from compat._transforms._shared.write_set import WriteSet, anew, check_loop_edit
 from compat_engine.adapters import flax_adapter
 from compat_engine.errors import ControlFlowError, PrefixError
 from compat_engine.objects.rebuild import with_new_containers, with_states_copied
+from compat_engine.prefixes.annotations import is_axis
 from compat_engine.prefixes.assignment import Assignment
 from compat_engine.prefixes.specs import Branch, Prefix, Spec
 from graph_mode import rng_restarts

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from compat._core.annotations import PARTITION_NAME
 from compat._core.function import Function
 from compat._core.modes import Flags
 from compat._core.transformed import Call
@@ -13,6 +12,7 @@ from compat._transforms._shared.decorators import (
     SameType,
     transform,
 )
+from compat_engine.prefixes.annotations import PARTITION_NAME
 
 
 class TransformMetadata(axes.OverAxis):

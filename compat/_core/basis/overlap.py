@@ -5,7 +5,6 @@ It is given copies of its arguments, so what it reads from outside does not show
 
 from collections import defaultdict
 
-from compat._core.annotations import is_axis
 from compat._core.basis import links
 from compat._core.basis.links import Link, Route
 from compat._core.basis.recording import Recording, Use
@@ -16,6 +15,7 @@ from compat_engine.errors import CaptureError
 from compat_engine.objects import kinds
 from compat_engine.objects.layout import Flat, Layout
 from compat_engine.plan.picking import picker
+from compat_engine.prefixes.annotations import is_axis
 from compat_engine.prefixes.assignment import Assignment
 
 

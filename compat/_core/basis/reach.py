@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from compat._core.basis import anatomy, links, origins, summaries
+from compat._core.basis import attributes, links, origins, summaries
 from compat._core.basis.link_graph import LinkGraph
 from compat._core.basis.links import Fetch
 from compat._core.basis.names import Chain, Names, names_in
@@ -66,7 +66,7 @@ class Reach(LinkGraph):
     # Events
 
     def add_root(self, value: object, name: str) -> None:
-        if not (anatomy.is_inert(value) or (type(value) is tuple and summaries.is_fixed(value))):
+        if not (attributes.is_inert(value) or (type(value) is tuple and summaries.is_fixed(value))):
             self.root(value, name)
             self._follow(value)
             self._drain()
@@ -126,7 +126,7 @@ class Reach(LinkGraph):
 
     def _follow(self, value: object) -> None:
         key = id(value), id(value) in self.within_nodes  # where more of it counts
-        if key not in self._followed and not anatomy.is_inert(value):
+        if key not in self._followed and not attributes.is_inert(value):
             self._followed.add(key)
             self._pending.append(value)
 
@@ -141,18 +141,18 @@ class Reach(LinkGraph):
     def _follow_end(self, value: object, steps: list[tuple[object, bool]]) -> None:
         """Only what a chain ends at can be passed on. A method or a property gets its owner."""
         for key, is_attribute in steps:
-            fetch = anatomy.stored_in(value, key, is_attribute)
+            fetch = attributes.stored_in(value, key, is_attribute)
             if not fetch or (statics.is_node(value) and self.is_inside(value)):
                 break
             value = self.link(value, fetch, key)
         self._follow(value)
 
     def _follow_attributes(self, obj: object, names: Iterable[str] | None = None) -> None:
-        for name in anatomy.attribute_names(obj) if names is None else names:
-            self._follow(self.link(obj, anatomy.attribute_fetch(obj, name), name))
+        for name in attributes.attribute_names(obj) if names is None else names:
+            self._follow(self.link(obj, attributes.attribute_fetch(obj, name), name))
 
     def _follow_when_named(self, obj: object) -> None:
-        self._unnamed.append((obj, set(anatomy.attribute_names(obj))))
+        self._unnamed.append((obj, set(attributes.attribute_names(obj))))
         self._follow_named(self._unnamed[-1:])
 
     def _follow_named(self, objects: list[tuple[Any, set[str]]]) -> None:
@@ -221,7 +221,7 @@ class Reach(LinkGraph):
         for key in keys:
             value = fetch.one(wrapper, key)
             items = value if type(value) in (tuple, list) else (value,)
-            if any(statics.is_node(item) or anatomy.is_function_like(item) for item in items):
+            if any(statics.is_node(item) or attributes.is_function_like(item) for item in items):
                 self._follow(self.link(wrapper, fetch, key))
 
     def _expand_class(self, cls: type) -> None:
@@ -239,19 +239,19 @@ class Reach(LinkGraph):
             self._follow(self.link(obj, fetch, key))
         if issubclass(cls, CONTAINERS):
             self._expand_container(obj)
-        if cls in CONTAINERS or (parts and not anatomy.has_dict(cls)):
+        if cls in CONTAINERS or (parts and not attributes.has_dict(cls)):
             return
         is_pytree = jax_adapter.is_pytree_node(obj)
         is_data = (is_pytree or dataclasses.is_dataclass(cls)) and not callable(obj)
         if origins.hides_its_state(cls) and not is_data:
-            names = list(vars(obj)) if anatomy.has_dict(cls) else []
+            names = list(vars(obj)) if attributes.has_dict(cls) else []
             self._follow_wrapped(obj, links.ATTRIBUTE, names)
             return
         self._follow(self.link(obj, links.TYPE))
         is_state = id(obj) in self.within_nodes
-        if anatomy.has_dict(cls):
+        if attributes.has_dict(cls):
             self.link(obj, links.NAMES if is_state else links.MODULE_NAMES)
-        if is_pytree or is_state or not all(map(origins.is_users_class, anatomy.behaviour(cls))):
+        if is_pytree or is_state or not all(map(origins.is_users_class, attributes.behaviour(cls))):
             self._follow_attributes(obj)
         else:
             self._follow_when_named(obj)
@@ -271,4 +271,4 @@ class Reach(LinkGraph):
         else:
             members = self.link(container, links.OUTLINE)[1]
             self._follow_each(container, links.ITEM, members if issubclass(cls, dict) else ())
-            self._follow_each(container, links.MEMBER, filterfalse(anatomy.is_inert, members))
+            self._follow_each(container, links.MEMBER, filterfalse(attributes.is_inert, members))

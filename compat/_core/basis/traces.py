@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from compat._core.basis import anatomy, links
+from compat._core.basis import attributes, links
 from compat._core.basis.checks import Checks, reference
 from compat._core.basis.links import Link, Route
 from compat._core.basis.overlap import Overlap
@@ -105,10 +105,10 @@ def _vacancies(reach: Reach) -> Iterator[Link]:
         if link.fetch not in links.PLACES or link.owner in reach.within_nodes or _is_code(link):
             continue
         is_held = link.owner in held or link.fetch is links.NAMED_ITEM
-        if is_held or anatomy.is_users_holder(reach.objects[link.owner]):
+        if is_held or attributes.is_users_holder(reach.objects[link.owner]):
             yield link
             is_counted = link.fetch in _NAMED and link.key not in handled
-            if not is_counted and anatomy.is_value(type(link.value)):
+            if not is_counted and attributes.is_value(type(link.value)):
                 held.add(id(link.value))
 
 

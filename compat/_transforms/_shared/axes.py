@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from compat._core.annotations import AxisAnnotations, is_axis
 from compat._core.boundary import Body, Outcome
 from compat._core.function import Function
 from compat._core.modes import Flags
@@ -13,6 +12,7 @@ from compat._core.transformed import Call, Transformed
 from compat_engine.adapters import jax_adapter
 from compat_engine.errors import PrefixError
 from compat_engine.objects.layout import Flat, listing
+from compat_engine.prefixes.annotations import AxisAnnotations, is_axis
 from compat_engine.prefixes.assignment import Assignment
 
 

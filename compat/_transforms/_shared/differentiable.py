@@ -3,11 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from compat._core import stored_layers
 from compat._core.boundary import Body, Outcome
 from compat._core.function import Function
 from compat._core.transformed import Call
-from compat._transforms._shared import tangents
+from compat._transforms._shared import stored_layers, tangents
 from compat._transforms._shared.refs import RefsByValue
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.changes.snapshot import holds_tracer

@@ -5,7 +5,7 @@ from typing import Any
 
 from compat._core.boundary import Body, Outcome, Output
 from compat._core.function import Function
-from compat._core.retry import Retry, settle
+from compat._transforms._shared.retry import Retry, settle
 from compat_engine.adapters import jax_adapter
 from compat_engine.prefixes.specs import Spec
 

@@ -8,8 +8,8 @@ import jax
 
 from compat._core.boundary import Body, Outcome, Output, finish
 from compat._core.function import Function
-from compat._core.retry import Retry, settle
 from compat._transforms._shared.donation import Donation, sized_like
+from compat._transforms._shared.retry import Retry, settle
 from compat_engine.adapters import jax_adapter
 from compat_engine.backend import Placement
 from compat_engine.changes.write_back import Targets, despite_interrupts, plan_of

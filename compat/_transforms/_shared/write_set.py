@@ -6,15 +6,15 @@ from typing import Any, TypeVar
 
 import jax
 
-from compat._core import retry
-from compat._core.annotations import is_axis
 from compat._core.boundary import Outcome, Output
-from compat._core.retry import Retry
+from compat._transforms._shared import retry
+from compat._transforms._shared.retry import Retry
 from compat_engine.adapters import jax_adapter
 from compat_engine.changes.changes import EditedKey
 from compat_engine.errors import ControlFlowError
 from compat_engine.objects import kinds
 from compat_engine.objects.layout import PLAIN, Layout, Slot, listing
+from compat_engine.prefixes.annotations import is_axis
 
 T = TypeVar("T")
 
