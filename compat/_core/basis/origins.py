@@ -3,7 +3,9 @@
 import enum
 import sys
 import sysconfig
+from argparse import Namespace
 from collections.abc import Mapping
+from types import SimpleNamespace
 
 from compat._core import own_code
 
@@ -54,19 +56,21 @@ ORIGINS = _Origins()
 _IS_HEAP_TYPE = 1 << 9
 
 
-def is_users_module(name: object) -> bool:
-    return ORIGINS[name] is Origin.USER
-
-
 def is_users_code(namespace: Mapping[str, object]) -> bool:
     """By the globals of a function or a frame."""
-    return is_users_module(namespace.get("__name__"))
+    return ORIGINS[namespace.get("__name__")] is Origin.USER
 
 
 def is_users_class(cls: type) -> bool:
     if cls.__module__ == "builtins":  # also a class that `exec` made in an empty namespace
         return bool(cls.__flags__ & _IS_HEAP_TYPE)
-    return is_users_module(cls.__module__)
+    return ORIGINS[cls.__module__] is Origin.USER
+
+
+def has_library_methods(cls: type) -> bool:
+    """Those may read any attribute of an instance, and are not heard."""
+    bases = (base for base in cls.__mro__[:-1] if base.__module__ not in ("abc", "typing"))
+    return cls not in (SimpleNamespace, Namespace) and not all(map(is_users_class, bases))
 
 
 def hides_its_state(cls: type) -> bool:

@@ -66,7 +66,7 @@ class Reach(LinkGraph):
     # Events
 
     def add_root(self, value: object, name: str) -> None:
-        if not (attributes.is_inert(value) or (type(value) is tuple and summaries.is_fixed(value))):
+        if not (summaries.is_inert(value) or (type(value) is tuple and summaries.is_fixed(value))):
             self.root(value, name)
             self._follow(value)
             self._drain()
@@ -126,7 +126,7 @@ class Reach(LinkGraph):
 
     def _follow(self, value: object) -> None:
         key = id(value), id(value) in self.within_nodes  # where more of it counts
-        if key not in self._followed and not attributes.is_inert(value):
+        if key not in self._followed and not summaries.is_inert(value):
             self._followed.add(key)
             self._pending.append(value)
 
@@ -148,11 +148,11 @@ class Reach(LinkGraph):
         self._follow(value)
 
     def _follow_attributes(self, obj: object, names: Iterable[str] | None = None) -> None:
-        for name in attributes.attribute_names(obj) if names is None else names:
-            self._follow(self.link(obj, attributes.attribute_fetch(obj, name), name))
+        for name in attributes.names(obj) if names is None else names:
+            self._follow(self.link(obj, attributes.fetch_of(obj, name), name))
 
     def _follow_when_named(self, obj: object) -> None:
-        self._unnamed.append((obj, set(attributes.attribute_names(obj))))
+        self._unnamed.append((obj, set(attributes.names(obj))))
         self._follow_named(self._unnamed[-1:])
 
     def _follow_named(self, objects: list[tuple[Any, set[str]]]) -> None:
@@ -221,7 +221,8 @@ class Reach(LinkGraph):
         for key in keys:
             value = fetch.one(wrapper, key)
             items = value if type(value) in (tuple, list) else (value,)
-            if any(statics.is_node(item) or attributes.is_function_like(item) for item in items):
+            instances = (item for item in items if not issubclass(type(item), type))
+            if any(statics.is_node(item) or callable(item) for item in instances):
                 self._follow(self.link(wrapper, fetch, key))
 
     def _expand_class(self, cls: type) -> None:
@@ -251,7 +252,7 @@ class Reach(LinkGraph):
         is_state = id(obj) in self.within_nodes
         if attributes.has_dict(cls):
             self.link(obj, links.NAMES if is_state else links.MODULE_NAMES)
-        if is_pytree or is_state or not all(map(origins.is_users_class, attributes.behaviour(cls))):
+        if is_pytree or is_state or origins.has_library_methods(cls):
             self._follow_attributes(obj)
         else:
             self._follow_when_named(obj)
@@ -263,7 +264,7 @@ class Reach(LinkGraph):
         elif not is_state and self._searches_data and not summaries.may_hold_module(container):
             self.link(container, links.NO_MODULE)
         elif summaries.is_fixed(container):
-            return
+            pass
         elif summaries.holds_only_atoms(container):
             self.link(container, links.ATOMS)
         elif issubclass(cls, summaries.SEQUENCES):
@@ -271,4 +272,4 @@ class Reach(LinkGraph):
         else:
             members = self.link(container, links.OUTLINE)[1]
             self._follow_each(container, links.ITEM, members if issubclass(cls, dict) else ())
-            self._follow_each(container, links.MEMBER, filterfalse(attributes.is_inert, members))
+            self._follow_each(container, links.MEMBER, filterfalse(summaries.is_inert, members))

@@ -30,6 +30,13 @@ _LEADS = (*_NODES, types.FunctionType, types.ModuleType, weakref.ref, contextvar
 _ENDS = (type, np.ndarray, *INERT)
 
 
+def is_inert(value: object) -> bool:
+    try:
+        return type(value) is object or issubclass(type(value), INERT)
+    except TypeError:  # its metaclass has no hash
+        return False
+
+
 def plain_base(container: object) -> Any:
     """Its methods see what is stored, whatever a subclass has overridden."""
     return next(base for base in CONTAINERS if issubclass(type(container), base))

@@ -4,19 +4,22 @@ All that the code can have read of a module must stay as it was, and so must the
 captured values are constants, as in JAX, but none of them may give way to a module.
 """
 
+import functools
 import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 
-from compat._core.basis import attributes, links
+from compat._core.basis import links, origins
 from compat._core.basis.checks import Checks, reference
 from compat._core.basis.links import Link, Route
 from compat._core.basis.overlap import Overlap
 from compat._core.basis.reach import Reach
 from compat._core.basis.recording import Recording, Use, current
+from compat_engine.objects import statics
 from compat_engine.objects.layout import Flat
+from compat_engine.plan.contents import CONTAINERS
 
 _NAMED = (links.GLOBAL, links.NAMED_ITEM, links.CELL, links.ATTRIBUTE)
 
@@ -105,11 +108,28 @@ def _vacancies(reach: Reach) -> Iterator[Link]:
         if link.fetch not in links.PLACES or link.owner in reach.within_nodes or _is_code(link):
             continue
         is_held = link.owner in held or link.fetch is links.NAMED_ITEM
-        if is_held or attributes.is_users_holder(reach.objects[link.owner]):
+        if is_held or _is_users_holder(reach.objects[link.owner]):
             yield link
             is_counted = link.fetch in _NAMED and link.key not in handled
-            if not is_counted and attributes.is_value(type(link.value)):
+            if not is_counted and _is_value(type(link.value)):
                 held.add(id(link.value))
+
+
+def _is_users_holder(owner: Any) -> bool:
+    """A function, file, class or object of the user's."""
+    cls = type(owner)
+    if cls is types.FunctionType:
+        return origins.is_users_code(owner.__globals__)
+    if issubclass(cls, types.ModuleType):
+        return origins.is_users_code(vars(owner))
+    if issubclass(cls, type):
+        return origins.is_users_class(owner)
+    return not (_is_value(cls) or origins.hides_its_state(cls))
+
+
+def _is_value(cls: type) -> bool:
+    is_record = statics.is_record(cls) and not statics.is_unique(cls)
+    return is_record or issubclass(cls, (*CONTAINERS, functools.partial))
 
 
 def _is_code(link: Link) -> bool:
