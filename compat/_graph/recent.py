@@ -1,7 +1,6 @@
 """What the graph functions remember of the structures that come again and again."""
 
 import contextlib
-import gc
 import types
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -12,6 +11,7 @@ import numpy as np
 
 from compat_engine.adapters import access, jax_adapter
 from compat_engine.objects import statics
+from compat_engine.plan.contents import referents
 
 Plan = TypeVar("Plan")
 
@@ -45,7 +45,7 @@ def held_by(*roots: object) -> set[int]:
         if isinstance(obj, types.FunctionType):  # its globals live on anyway
             parts = [obj.__closure__, obj.__defaults__, obj.__kwdefaults__, vars(obj)]
         else:
-            parts = [] if isinstance(obj, (type, types.ModuleType)) else gc.get_referents(obj)
+            parts = [] if isinstance(obj, (type, types.ModuleType)) else referents([obj])
         for part in parts:
             if type(part) not in statics.BARREN and id(part) not in found:
                 found[id(part)] = part

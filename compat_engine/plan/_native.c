@@ -425,15 +425,17 @@ static int is_other_part(PyObject *part, void *arg) {
 
 /* The collector's view of an object is the cheapest: it touches none of the parts themselves. */
 static PyObject *has_parts(PyObject *module, PyObject *args) {
-    PyObject *obj, *key, *addresses;
+    PyObject *obj, *key, *value, *addresses;
     if (!PyArg_ParseTuple(args, "OS", &obj, &addresses)) return NULL;
     Cursor cursor = {PyBytes_AsString(addresses)};
     cursor.end = cursor.at + PyBytes_Size(addresses);
     traverseproc traverse = (traverseproc)PyType_GetSlot(Py_TYPE(obj), Py_tp_traverse);
-    if (!traverse || PyType_Check(obj) || traverse(obj, is_other_part, &cursor))
+    if (!traverse || PyType_Check(obj)) return result_of(DIFFERENT);
+    if (!PyDict_CheckExact(obj) && traverse(obj, is_other_part, &cursor))
         return result_of(DIFFERENT);
-    for (Py_ssize_t at = 0; PyDict_Check(obj) && PyDict_Next(obj, &at, &key, NULL);)
-        if (is_other_part(key, &cursor)) return result_of(DIFFERENT);
+    for (Py_ssize_t at = 0; PyDict_Check(obj) && PyDict_Next(obj, &at, &key, &value);)
+        if (is_other_part(key, &cursor) || is_other_part(value, &cursor))
+            return result_of(DIFFERENT);
     return result_of(cursor.at == cursor.end);
 }
 

@@ -1,6 +1,7 @@
 """Seeing that a large value has not changed, without taking its fingerprint again."""
 
 import gc
+import itertools
 import struct
 from collections import OrderedDict, deque
 from typing import Any
@@ -9,11 +10,21 @@ from compat_engine.objects import statics
 from compat_engine.plan import native
 
 CONTAINERS = (OrderedDict, dict, list, tuple, deque, set, frozenset)
+_joined = itertools.chain.from_iterable
+
+
+def referents(objects: list[Any]) -> list[Any]:
+    """All that they refer to.
+
+    The collector leaves out a dict's keys if all are text, and the values of one from `vars`.
+    """
+    others = [obj for obj in objects if type(obj) is not dict]
+    dicts = [obj for obj in objects if issubclass(type(obj), dict)]
+    return [*gc.get_referents(*others), *_joined(_joined(map(dict.items, dicts)))]
 
 
 def _parts(obj: object) -> tuple[object, ...]:
-    """All that it refers to. The collector leaves out the keys of a dict if all are text."""
-    return *gc.get_referents(obj), *(dict.keys(obj) if isinstance(obj, dict) else ())
+    return tuple(referents([obj]))
 
 
 def _addresses(parts: tuple[object, ...]) -> bytes:

@@ -1,5 +1,6 @@
 """Captured modules: what counts as read, and what tracing leaves alone."""
 
+import argparse
 import dataclasses
 import functools
 import gc
@@ -413,17 +414,39 @@ INDIRECT_READS = {
 }
 
 
-@changes_a_capture
-def test_a_plain_object_in_a_module_is_watched_though_no_code_names_its_attribute():
-    class Schedule:
+def test_a_helper_that_is_not_read_and_an_equal_setting_cost_no_trace():
+    class Log:
         def __init__(self):
-            self.rate = 1.0
+            self.rows = []
 
-    model, read = Box(schedule=Schedule()), operator.attrgetter("schedule.rate")
-    f = compat.jit(lambda x: x * read(model))
+    model = Box(log=Log(), settings={"scale": 1.5})
+    f = compat.jit(lambda x: x * model.settings["scale"], max_traces=1)
+    for step in range(3):
+        close(f(ONE), 1.5 * ONE)
+        model.log.rows.append(step)
+        model.settings["scale"] = float("1.5")
+
+
+@changes_a_capture
+@pytest.mark.parametrize("is_captured", [True, False])
+def test_an_edit_of_another_objects_own_dict_is_seen(is_captured):
+    options = argparse.Namespace(scale=1.0)
+    model = Box(options=vars(options), w=nnx.Param(ONE, options=vars(options)))
+    f = compat.jit(lambda w: get(w) * (model if is_captured else w).options["scale"])
+    argument = nnx.Param(ONE) if is_captured else model.w
+    for _ in range(5):
+        f(argument)
+    (model if is_captured else model.w).options["scale"] = 2.0
+    close(f(argument), 2 * ONE)
+
+
+@changes_a_capture
+def test_a_module_that_joins_another_objects_own_dict_is_seen():
+    table = vars(options := argparse.Namespace(head=None))
+    f = compat.jit(lambda x: x + sum(m(x) for m in table.values() if m))
     f(ONE)
-    model.schedule.rate = 2.0
-    close(f(ONE), 2 * ONE)
+    options.head = Gain(2.0)
+    close(f(ONE), 3 * ONE)
 
 
 @changes_a_capture

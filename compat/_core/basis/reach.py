@@ -1,8 +1,7 @@
 """What the code that has run can have read, as links from a few roots.
 
 A function leads to its closure, its defaults and the globals that it names. A container leads to
-its items. A module and the objects in it lead to all their attributes, and another object to those
-that code which ran names.
+its items, a module to all its attributes, and another object to those that code which ran names.
 """
 
 import array
@@ -39,6 +38,7 @@ _PARTS: dict[Any, list[tuple[Fetch, str | None]]] = {
     contextvars.ContextVar: [(links.CONTEXT_VALUE, None)],
     types.MappingProxyType: [(links.PROXIED, None)],
 }
+_REFLECTION = frozenset({"getattr", "vars", "__dict__"})
 _NAMESPACES = (type, types.ModuleType)
 """Only their named attributes are ever followed, since the rest lead to whole packages."""
 _BUFFERS = (np.ndarray, bytearray, array.array, memoryview)
@@ -157,7 +157,9 @@ class Reach(LinkGraph):
 
     def _follow_named(self, objects: list[tuple[Any, set[str]]]) -> None:
         for obj, unnamed in objects:
-            names = unnamed & self.names.attributes
+            is_open = id(obj) in self.within_nodes and not issubclass(type(obj), _NAMESPACES)
+            is_open = is_open and not _REFLECTION.isdisjoint(self.names.handled)
+            names = set(unnamed) if is_open else unnamed & self.names.attributes
             unnamed -= names
             self._try(self._follow_attributes, obj, sorted(names, key=str))
 
@@ -252,7 +254,12 @@ class Reach(LinkGraph):
         is_state = id(obj) in self.within_nodes
         if attributes.has_dict(cls):
             self.link(obj, links.NAMES if is_state else links.MODULE_NAMES)
-        if is_pytree or is_state or origins.has_library_methods(cls):
+        # As in an argument, one without `==`, such as a logger, is no part of the module's value.
+        if (
+            is_pytree
+            or (is_state and not statics.is_unique(cls))
+            or origins.has_library_methods(cls)
+        ):
             self._follow_attributes(obj)
         else:
             self._follow_when_named(obj)
@@ -265,7 +272,7 @@ class Reach(LinkGraph):
             self.link(container, links.NO_MODULE)
         elif summaries.is_fixed(container):
             pass
-        elif summaries.holds_only_atoms(container):
+        elif summaries.holds_only_fixed(container):
             self.link(container, links.ATOMS)
         elif issubclass(cls, summaries.SEQUENCES):
             self._follow_each(container, links.INDEX, range(self.link(container, links.OUTLINE)[1]))

@@ -3,11 +3,11 @@
 import contextvars
 import enum
 import functools
-import gc
 import pathlib
 import types
 import weakref
 from collections import Counter, deque
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from compat._core.basis.origins import is_users_class
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.objects import statics
-from compat_engine.plan.contents import CONTAINERS, Contents
+from compat_engine.plan.contents import CONTAINERS, Contents, referents
 
 SEQUENCES = (list, tuple, deque)
 INERT = (
@@ -62,7 +62,7 @@ def may_hold_module(container: object, deeply: bool = True) -> bool:
     """The collector's view covers objects of every class, a whole level at a time."""
     level, seen = [container], {id(container)}
     while level:
-        parts = gc.get_referents(*level)
+        parts = referents(level)
         classes = set(map(type, parts))
         if any(map(_leads_on, classes)):
             return True
@@ -81,21 +81,38 @@ def holds_module(value: object) -> bool:
     return any(map(statics.is_node, statics.nearby(value, any_object=True)))
 
 
-def holds_only_atoms(container: object) -> bool:
-    return (statics.BARREN - {type}).issuperset(map(type, items(container)))
+def _is_sealed(cls: type) -> bool:
+    return cls is frozenset or (issubclass(cls, tuple) and not cls.__dictoffset__)
 
 
-def is_fixed(value: Any) -> bool:
-    """Whether it is made of tuples, numbers and strings."""
-    if type(value) is frozenset or (isinstance(value, tuple) and not type(value).__dictoffset__):
-        return holds_only_atoms(value) or all(map(is_fixed, value))
-    return holds_only_atoms([value])
+def holds_only_fixed(container: object) -> bool:
+    """Whether its items are made of tuples, numbers and strings."""
+    level: list[Any] = items(container)
+    while deeper := set(map(type, level)) - (statics.BARREN - {type}):
+        if not all(map(_is_sealed, deeper)):
+            return False
+        level = list(chain.from_iterable(part for part in level if type(part) in deeper))
+    return True
 
 
-class Atoms(Contents):
-    """A container of numbers, strings and the like."""
+def is_fixed(value: object) -> bool:
+    return holds_only_fixed([value])
 
-    __eq__ = Contents.are_in
+
+class Atoms:
+    """A container of fixed values."""
+
+    def __init__(self, container: Any) -> None:
+        self._cls, self._items = type(container), items(container)
+        self._contents = Contents(container)
+
+    def __eq__(self, other: object) -> bool:
+        if self._contents.are_in(other):
+            return True
+        if type(other) is not self._cls or not statics.same(items(other), self._items):
+            return False
+        self._contents = Contents(other)
+        return True
 
 
 def _is_read_only(array: Any) -> bool:
