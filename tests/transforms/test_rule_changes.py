@@ -129,8 +129,24 @@ def test_a_function_that_can_be_neither_traced_nor_run_is_not_trusted(ruled, ord
         jax.debug.callback(lambda _: None, x)
         return counted(model, x) if x > 0 else x
 
-    with refused(model := counter(), error=compat.BackwardRuleError, match="cannot be checked"):
+    with refused(model := counter(), error=compat.BackwardRuleError, match="TracerBool"):
         ORDERS[order](ruled(function, uncounted))(model, ONE)
+    assert eager(ruled(function, lambda m, x: function(m, x) if x < 9 else x))(model, ONE) == 7
+    assert get(model.calls) == 1
+
+
+def test_the_remedies_for_numpy_code_under_jit_work(ruled):
+    def in_numpy(_, x):
+        return 2 * np.asarray(x)
+
+    def called_back(_, x):
+        return jax.pure_callback(lambda x: 2 * np.asarray(x), x, x)
+
+    jitted = ORDERS["rule first"]
+    with pytest.raises(compat.BackwardRuleError, match="pure_callback"):
+        jitted(ruled(in_numpy, uncounted))(counter(), ONE)
+    assert jitted(ruled(called_back, uncounted))(counter(), ONE) == 7
+    assert jitted(ruled(in_numpy, uncounted))(ONE, ONE) == 7
 
 
 @pytest.mark.parametrize("check", [lambda x: True, lambda x: x > 0])

@@ -2,8 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+from compat._core.basis import recording
 from compat._core.boundary import Body, Outcome, Output
 from compat._core.callee import Callee
 from compat._core.function import Function
@@ -25,6 +27,12 @@ def require_positions(call: Call) -> None:
             f"The keyword arguments {unresolved} could not be resolved to positions, so the "
             "rule cannot have derivatives for them. Make them positional."
         )
+
+
+def _noting_code(ran: set[int], invoke: Function, *args: object) -> Any:
+    result = invoke(*args)
+    ran.update(watched.reach.ran if (watched := recording.current()) else ())
+    return result
 
 
 class RuledCall:
@@ -54,11 +62,12 @@ class RuledCall:
 
     def run_rule(self, invoke: Callable[..., Any], leaves: Sequence[Any]) -> list[Any]:
         body = dataclasses.replace(self.body, callee=self._rule, invoke=invoke)
-        output = body(*leaves)
+        ran: set[int] = set()
+        output = dataclasses.replace(body, invoke=partial(_noting_code, ran, invoke))(*leaves)
         made = made_in(output[0].changes)
         agrees = self._own is not None and not missing(self._own, made)
         is_checked = not self.layout.nodes or (agrees and not any(map(jax_adapter.is_ref, leaves)))
-        if not is_checked and (lost := lost_by_rule(self.body, body, leaves, made)):
+        if not is_checked and (lost := lost_by_rule(self.body, body, leaves, made, ran)):
             raise self._misfit(f"In the function, but not in the rule:{listing(lost)}")
         return self._conform(leaves, output)
 

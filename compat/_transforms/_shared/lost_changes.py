@@ -3,7 +3,6 @@
 import dataclasses
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -15,13 +14,18 @@ from compat._core.boundary import Body
 from compat_engine.adapters import jax_adapter
 from compat_engine.changes.changes import Changes
 from compat_engine.changes.write_back import CapturedWriteError
+from compat_engine.errors import BackwardRuleError
 from compat_engine.objects import kinds, statics
 
 T = TypeVar("T")
 Made = dict[str, Hashable]
 """Each change in words, with the static value that it sets, if any."""
-_Stop = set[tuple[CodeType, int]]
-"""The user's lines that were running."""
+
+
+class _Stop(NamedTuple):
+    error: str
+    running: set[int]
+    """The `id`s of the user's code that was running."""
 
 
 def primal_of(leaf: Any) -> Any:
@@ -53,8 +57,9 @@ def _try(action: Callable[..., T], *args: object) -> tuple[T | None, _Stop | Non
     except CapturedWriteError:
         raise
     except Exception as error:
-        frames = traceback.walk_tb(error.__traceback__)
-        return None, {(f.f_code, line) for f, line in frames if is_users_code(f.f_globals)}
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        running = {id(frame.f_code) for frame in frames if is_users_code(frame.f_globals)}
+        return None, _Stop(f"{type(error).__name__}: {error}".partition("\n")[0], running)
 
 
 def _unchecked(body: Body) -> Body:
@@ -106,11 +111,14 @@ def _sources(jaxpr: Any) -> list[int | None]:
     return [known.get(id(variable)) for variable in jaxpr.outvars]
 
 
-def lost_by_rule(function: Body, rule: Body, leaves: Sequence[Any], made: Made) -> list[str]:
+def lost_by_rule(
+    function: Body, rule: Body, leaves: Sequence[Any], made: Made, ran: set[int]
+) -> list[str]:
     """The function's changes that are not among those that the rule has `made` on these leaves.
 
     A run on real values shows no write to a ref, and none of the very array that the Variable
-    already holds. So what a trace of the rule shows counts as made too.
+    already holds. So what a trace of the rule shows counts as made too. `ran` has the `id`s of the
+    code that the rule ran.
     """
     primals = list(map(primal_of, leaves))
     own = _trace(function, primals)
@@ -125,6 +133,11 @@ def lost_by_rule(function: Body, rule: Body, leaves: Sequence[Any], made: Made) 
         if output := _try(_unchecked(function), *copies)[0]:
             return missing(made_in(output[0].changes), made)
     lost = missing(own.made, ruled.made | made)
-    if own.stop and not own.stop <= (ruled.stop or set()):  # else the rule runs the rest of it
-        lost.append("any change after the function needs a real value, which cannot be checked")
+    if not lost and own.stop and not own.stop.running <= ran:
+        raise BackwardRuleError(
+            f"`{function.callee.name}` takes a module, but cannot be traced to see if its rule "
+            "makes the same changes. Write it with JAX's operations, with `jax.pure_callback` "
+            "around other code, or pass it arrays in place of modules. Tracing gave "
+            + own.stop.error
+        )
     return lost
