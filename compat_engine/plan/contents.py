@@ -14,17 +14,15 @@ _joined = itertools.chain.from_iterable
 
 
 def referents(objects: list[Any]) -> list[Any]:
-    """All that they refer to.
-
-    The collector leaves out a dict's keys if all are text, and the values of one from `vars`.
-    """
-    others = [obj for obj in objects if type(obj) is not dict]
-    dicts = [obj for obj in objects if issubclass(type(obj), dict)]
-    return [*gc.get_referents(*others), *_joined(_joined(map(dict.items, dicts)))]
+    """The collector's view, which on Python 3.13 lacks the values of a dict from `vars`."""
+    blank = itertools.filterfalse(gc.get_referents, [obj for obj in objects if type(obj) is dict])
+    return [*gc.get_referents(*objects), *_joined(map(dict.values, blank))]
 
 
 def _parts(obj: object) -> tuple[object, ...]:
-    return tuple(referents([obj]))
+    """All that it refers to. The collector does not show all of a dict."""
+    items = dict.items(obj) if isinstance(obj, dict) else ()
+    return *(() if type(obj) is dict else gc.get_referents(obj)), *_joined(items)
 
 
 def _addresses(parts: tuple[object, ...]) -> bytes:
