@@ -537,3 +537,19 @@ def test_an_odd_object_that_is_not_used_does_no_harm(wrap, make):
     wrapped = wrap(f)
     for _ in range(2):
         close(wrapped(Box(), ONE), 2 * ONE)
+
+
+@pytest.mark.parametrize("hold", [lambda odd: odd, lambda odd: (odd,)], ids=["bare", "tuple"])
+def test_a_captured_module_may_hold_an_object_whose_class_has_no_hash(hold):
+    model = Gain()
+    vars(model)["odd"] = hold(ODD["metaclass"]())
+    close(compat.jit(lambda x: model(x))(ONE), 2 * ONE)
+
+
+@pytest.mark.parametrize("make", [float, complex, lambda text: (float(text),)])
+def test_an_equal_value_in_a_captured_module_costs_no_trace(make):
+    model = Gain()
+    f = compat.jit(lambda x: model(x), max_traces=1)
+    for setting in (make("1.5"), make("1.5")):
+        model.setting = setting
+        close(f(ONE), 2 * ONE)

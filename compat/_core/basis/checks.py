@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 from compat._core.basis import links
 from compat._core.basis.links import MISSING, Fetch, Link, Route
 from compat._core.basis.reach import Reach
-from compat._core.basis.summaries import holds_module, is_fixed
+from compat._core.basis.summaries import holds_module
 from compat_engine.objects import statics
 from compat_engine.plan import native
 from compat_engine.plan.contents import CONTAINERS
 from compat_engine.plan.picking import Picker, picker
+
+_VALUE_TYPES = (bool, int, float, complex, str, bytes)
 
 
 def reference(value: object, on_death: Callable[[Any], None] | None = None) -> Callable[[], object]:
@@ -82,7 +84,7 @@ class Checks:
                 for link in group:
                     positions.setdefault(id(link.value), size)
                     size += 1
-                stand_ins = [self._watch(link) for link in group] if is_exact else []
+                stand_ins = [self._watch(link, reach) for link in group] if is_exact else []
                 expected = list(map(id if is_exact else type, expected))
             keys, routes, table = [k.key for k in group], [k.route for k in group], None
             if native.IS_IN_USE and fetch.in_c:
@@ -96,9 +98,9 @@ class Checks:
         on_death = self._on_death
         return reference(value, lambda _: on_death(route))
 
-    def _watch(self, link: Link) -> object:
+    def _watch(self, link: Link, reach: Reach) -> object:
         """See to it that the value's `id` cannot pass to another. Returns its stand-in."""
-        if is_fixed(value := link.value):
+        if type(value := link.value) in _VALUE_TYPES or id(value) in reach.fixed:
             return value
         if type(value) not in CONTAINERS:  # the links out of one tell whether it fits
             self._held.append(self._reference(value, link.route))

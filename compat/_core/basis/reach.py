@@ -56,6 +56,8 @@ class Reach(LinkGraph):
         """Each of the user's functions that ran, with the class of its first argument."""
         self.names = Names()
         self.buffers: set[int] = set()
+        self.fixed: set[int] = set()
+        """The containers in which nothing can change."""
         self._followed: set[tuple[int, bool]] = set()
         self._functions: dict[int, list[types.FunctionType]] = defaultdict(list)
         self._unnamed: list[tuple[Any, set[str]]] = []
@@ -271,7 +273,7 @@ class Reach(LinkGraph):
         elif not is_state and self._searches_data and not summaries.may_hold_module(container):
             self.link(container, links.NO_MODULE)
         elif summaries.is_fixed(container):
-            pass
+            self.fixed.add(id(container))
         elif summaries.holds_only_fixed(container):
             self.link(container, links.ATOMS)
         elif issubclass(cls, summaries.SEQUENCES):
