@@ -12,7 +12,7 @@ The examples in the docstrings assume these imports:
 
 import lazy_loader as _lazy_loader
 
-from compat._core import observer as _observer
+from compat._core.call import observer as _observer
 
 __version__ = "0.1.0"
 

@@ -16,7 +16,7 @@ pytest.register_assert_rewrite("support")
 
 from support import MODES, using  # noqa: E402
 
-from compat._core.transformed import Transformed  # noqa: E402
+from compat._core.call.transformed import Transformed  # noqa: E402
 
 
 @pytest.hookimpl(trylast=True)

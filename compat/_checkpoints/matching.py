@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter, defaultdict
 
-from compat._checkpoints import arrays, growing, plain_values, streams
+from compat._checkpoints import arrays, growing, plain_values, rng_streams
 from compat._checkpoints.arrays import Form
 from compat._checkpoints.keys import Key, after, show, split, without_value, without_wrappers
 from compat._checkpoints.object_tree import ObjectTree, Part, Reached
@@ -37,7 +37,7 @@ class Matching:
                 self._place(key, tree.follow(rest))
         self._move_models_out_of_optimizers()
         self._follow_ties()
-        found = streams.Streams(tree, source, at, self._loose)
+        found = rng_streams.Streams(tree, source, at, self._loose)
         self.derivations = found.settle(self.keys, self.report)
         filled = {leaf for each in self.derivations for leaf in each.stream.leaves}
         filled.update(inner for part in self.keys if part.entry for inner in part.below())
@@ -132,7 +132,7 @@ class Matching:
 
     def _homes(self, prefix: Key, keys: list[Key]) -> list[Part]:
         """The modules that have the paths of a stored model's weights. Any of them may be it."""
-        weights = [key[len(prefix) :] for key in keys if not streams.is_stream_part(key)]
+        weights = [key[len(prefix) :] for key in keys if not rng_streams.is_stream_part(key)]
         return [
             home
             for home in (self._tree.parts if weights else ())

@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import jax
 
-from compat._core.public import public
+from compat._core.call.public import public
 from compat._graph import flax_graphs
 from compat_engine.adapters import flax_adapter
 from compat_engine.errors import CheckpointError

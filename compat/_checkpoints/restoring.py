@@ -16,9 +16,9 @@ from compat._checkpoints import (
     growing,
     orbax_files,
     plain_values,
+    rng_streams,
     safetensors_files,
     sources,
-    streams,
 )
 from compat._checkpoints.arrays import Form
 from compat._checkpoints.keys import Key, show
@@ -26,7 +26,7 @@ from compat._checkpoints.matching import Matching
 from compat._checkpoints.object_tree import ObjectTree, Part
 from compat._checkpoints.report import Report
 from compat._checkpoints.sources import Rename, Source
-from compat._core.public import public
+from compat._core.call.public import public
 from compat._graph import flax_graphs
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.errors import ArgumentError, CheckpointError
@@ -77,7 +77,7 @@ def _was_ref(leaf: Part, source: Source, key: Key) -> bool:
 def _read(source: Source, tree: ObjectTree, matching: Matching) -> dict[Part, Any]:
     pairs = [(part, key) for part, keys in matching.keys.items() for key in keys]
     read = iter(source.read(r for pair in pairs for r in growing.requests(source, *pair)))
-    values = streams.derive(matching.derivations, source)
+    values = rng_streams.derive(matching.derivations, source)
     for part, keys in matching.keys.items():
         built = (growing.build(source, key, read) for key in keys)
         first, *others = (

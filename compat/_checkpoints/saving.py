@@ -1,7 +1,7 @@
 """`save`."""
 
 from compat._checkpoints import directories, manifest, orbax_files
-from compat._core.public import public
+from compat._core.call.public import public
 
 
 @public

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from typing import Any
 
-from compat._core.modes import Flags
+from compat._core.modes.choice import Flags
 from compat._graph import attributes, flax_graphs
 from compat._graph.planned_flatten import Flattened
 from compat_engine.adapters import access, flax_adapter, jax_adapter

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from compat._core.modes import Flags
-from compat._core.public import public
-from compat._transforms._shared.streams import (
+from compat._core.call.public import public
+from compat._core.modes.choice import Flags
+from compat._transforms._shared.rng_streams import (
     check_may_write,
     checked_walk,
     nnx,

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from compat._core.modes import Flags
-from compat._core.public import public
+from compat._core.call.public import public
+from compat._core.modes.choice import Flags
 from compat._graph import flax_graphs, nodes, planned_merge
 from compat._graph.planned_flatten import Flattened
 from compat._transforms._shared import stored_layers

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from compat._core.public import public
+from compat._core.call.public import public
 from compat._graph import nodes, view_setters
 from compat._graph.splitting import clone
 from compat._graph.visiting import iter_graph

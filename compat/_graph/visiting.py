@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from compat._core.public import public
+from compat._core.call.public import public
 from compat._graph import flax_graphs, nodes
 from compat._graph.splitting import clone
 from compat_engine.adapters import flax_adapter, jax_adapter

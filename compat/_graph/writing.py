@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, MutableSequence, Sequence
 from typing import Any, overload
 
-from compat._core.public import public
+from compat._core.call.public import public
 from compat._graph import flax_graphs, nodes, planned_update
 from compat_engine.adapters import access, flax_adapter, jax_adapter
 from compat_engine.adapters.flax_adapter import AnyState

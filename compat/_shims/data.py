@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from typing import Any, TypeVar, overload
 
-from compat._core.public import Omitted
+from compat._core.call.public import Omitted
 from compat._graph import attributes
 from compat_engine.adapters import flax_adapter
 from compat_engine.errors import ArgumentError

@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from compat._core import observer
+from compat._core.call import observer
 
 NNX = "flax.nnx"
 

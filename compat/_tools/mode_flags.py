@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from compat._core.switches import set_graph_mode, set_graph_updates
+from compat._core.modes.switches import set_graph_mode, set_graph_updates
 from compat._tools.report import ModeName
 
 FLAGS: dict[ModeName, tuple[bool, bool]] = {

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from compat._core.lifting import Bound
-from compat._core.modes import Flags
-from compat._core.public import public
-from compat._core.switches import set_graph_mode, set_graph_updates
-from compat._core.transformed import Transformed
+from compat._core.call.lifting import Bound
+from compat._core.call.public import public
+from compat._core.call.transformed import Transformed
+from compat._core.modes.choice import Flags
+from compat._core.modes.switches import set_graph_mode, set_graph_updates
 from compat._transforms._shared.binding import bind, check_bound_arguments
 
 R = TypeVar("R")

@@ -4,9 +4,9 @@ from typing import Any
 
 from jax.experimental import checkify as jax_checkify
 
+from compat._core.call.transformed import Call, Transformed
 from compat._core.function import Function
-from compat._core.modes import Flags
-from compat._core.transformed import Call, Transformed
+from compat._core.modes.choice import Flags
 from compat._transforms._shared.decorators import (
     AnyResult,
     transform,

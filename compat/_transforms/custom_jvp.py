@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from compat._core.call.parameters import Names
+from compat._core.call.transformed import Call, Transformed
 from compat._core.function import Function
-from compat._core.modes import Flags
-from compat._core.parameters import Names
-from compat._core.transformed import Call, Transformed
+from compat._core.modes.choice import Flags
 from compat._transforms._shared.custom_rules import RuledCall, require_positions
 from compat._transforms._shared.decorators import TakesForwardRule, transform
 from compat._transforms._shared.tangents import complete, read_tangents

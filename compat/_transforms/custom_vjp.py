@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 
-from compat._core.boundary import Body
+from compat._core.call.boundary import Body
+from compat._core.call.lifting import signature_of
+from compat._core.call.parameters import Names
+from compat._core.call.transformed import Call, Transformed
 from compat._core.function import Function
-from compat._core.lifting import signature_of
-from compat._core.modes import Flags
-from compat._core.parameters import Names
-from compat._core.transformed import Call, Transformed
+from compat._core.modes.choice import Flags
 from compat._transforms._shared import tangents
 from compat._transforms._shared.custom_rules import RuledCall, require_positions
 from compat._transforms._shared.decorators import TakesRule, transform

@@ -5,9 +5,9 @@ from typing import Any, TypeVar, cast
 
 import jax
 
-from compat._core.modes import Flags
-from compat._core.public import public
-from compat._core.transformed import Call
+from compat._core.call.public import public
+from compat._core.call.transformed import Call
+from compat._core.modes.choice import Flags
 from compat._transforms._shared.tracing import Tracing, abstract_result
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.adapters.jax_adapter import to_abstract

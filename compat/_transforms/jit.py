@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import jax
 from typing_extensions import TypedDict, Unpack
 
-from compat._core import boundary, guards
-from compat._core.basis.traces import Traces
+from compat._core.call import boundary, guards
+from compat._core.call.lifting import Bound
+from compat._core.call.parameters import Names, Numbers
+from compat._core.call.tracebacks import user_facing
+from compat._core.call.transformed import Cached, Call
+from compat._core.captures.traces import Traces
 from compat._core.function import Function
-from compat._core.lifting import Bound
-from compat._core.modes import Flags
-from compat._core.parameters import Names, Numbers
-from compat._core.tracebacks import user_facing
-from compat._core.transformed import Cached, Call
+from compat._core.modes.choice import Flags
 from compat._transforms._shared import stages
 from compat._transforms._shared.decorators import Compiles, transform
 from compat._transforms._shared.partitioned import Direct, Partition, Partitioned, Variant

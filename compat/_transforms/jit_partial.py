@@ -5,9 +5,9 @@ from typing import Any, TypeVar, cast
 
 from typing_extensions import Unpack
 
-from compat._core.modes import Flags
-from compat._core.parameters import Names, Numbers
-from compat._core.public import public
+from compat._core.call.parameters import Names, Numbers
+from compat._core.call.public import public
+from compat._core.modes.choice import Flags
 from compat._transforms._shared.binding import bind, check_bound_arguments
 from compat._transforms._shared.decorators import Jitted
 from compat._transforms.jit import JitOptions, jit

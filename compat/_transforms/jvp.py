@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 
+from compat._core.call.public import public
+from compat._core.call.transformed import Call, Transformed
 from compat._core.function import Function
-from compat._core.modes import Flags
-from compat._core.public import public
-from compat._core.transformed import Call, Transformed
+from compat._core.modes.choice import Flags
 from compat._transforms._shared.decorators import refusing_other_keywords
 from compat._transforms._shared.differentiable import Differentiable
 from compat._transforms._shared.tangents import check_integer_tangents, complete, read_tangents

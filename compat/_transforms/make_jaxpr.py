@@ -6,10 +6,10 @@ from typing import Any
 import jax
 from typing_extensions import TypedDict, Unpack
 
+from compat._core.call.parameters import Numbers
+from compat._core.call.transformed import Call
 from compat._core.function import Function
-from compat._core.modes import Flags
-from compat._core.parameters import Numbers
-from compat._core.transformed import Call
+from compat._core.modes.choice import Flags
 from compat._transforms._shared.decorators import (
     AnyResult,
     transform,

@@ -6,11 +6,11 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
-from compat._core.boundary import Body, Output
+from compat._core.call.boundary import Body, Output
+from compat._core.call.public import public
+from compat._core.call.transformed import Call
 from compat._core.function import Function
-from compat._core.modes import Flags
-from compat._core.public import public
-from compat._core.transformed import Call
+from compat._core.modes.choice import Flags
 from compat._transforms._shared.axes import Axes
 from compat._transforms._shared.decorators import refusing_other_keywords
 from compat._transforms._shared.write_set import check_loop_edits

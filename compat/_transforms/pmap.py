@@ -8,12 +8,12 @@ import jax
 import jax.extend
 from typing_extensions import TypedDict, Unpack
 
-from compat._core import guards
-from compat._core.boundary import Outcome, Output
+from compat._core.call import guards
+from compat._core.call.boundary import Outcome, Output
+from compat._core.call.parameters import Numbers
+from compat._core.call.transformed import Cached, Call
 from compat._core.function import Function
-from compat._core.modes import Flags
-from compat._core.parameters import Numbers
-from compat._core.transformed import Cached, Call
+from compat._core.modes.choice import Flags
 from compat._transforms._shared import axes
 from compat._transforms._shared.axes import Axes
 from compat._transforms._shared.decorators import (

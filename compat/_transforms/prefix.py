@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from compat._core.modes import Flags
-from compat._core.public import public
+from compat._core.call.public import public
+from compat._core.modes.choice import Flags
 from compat._transforms._shared import stored_layers
 from compat_engine.backend import Backend
 from compat_engine.errors import PrefixError

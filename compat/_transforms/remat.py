@@ -7,11 +7,11 @@ from typing import Any
 import jax
 from typing_extensions import TypedDict, Unpack
 
-from compat._core import guards
+from compat._core.call import guards
+from compat._core.call.parameters import Names, Numbers
+from compat._core.call.transformed import Cached, Call
 from compat._core.function import Function
-from compat._core.modes import Flags
-from compat._core.parameters import Names, Numbers
-from compat._core.transformed import Cached, Call
+from compat._core.modes.choice import Flags
 from compat._transforms._shared.decorators import (
     SameType,
     transform,

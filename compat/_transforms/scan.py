@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from compat._core import boundary, guards
-from compat._core.boundary import Body, Output, StepResult
-from compat._core.by_value import copied
+from compat._core.call import boundary, guards
+from compat._core.call.boundary import Body, Output, StepResult
+from compat._core.call.by_value import copied
+from compat._core.call.transformed import Cached, Call
 from compat._core.function import Function
-from compat._core.modes import Flags
-from compat._core.transformed import Cached, Call
+from compat._core.modes.choice import Flags
 from compat._reexports import Carry
 from compat._transforms._shared import axes, programs
 from compat._transforms._shared.axes import Axes

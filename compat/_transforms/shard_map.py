@@ -6,11 +6,11 @@ from typing import Any
 import jax
 from typing_extensions import TypedDict, Unpack
 
-from compat._core import guards
-from compat._core.boundary import Outcome
+from compat._core.call import guards
+from compat._core.call.boundary import Outcome
+from compat._core.call.transformed import Call, Transformed
 from compat._core.function import Function
-from compat._core.modes import Flags
-from compat._core.transformed import Call, Transformed
+from compat._core.modes.choice import Flags
 from compat._transforms._shared.decorators import (
     SameType,
     transform,

@@ -5,9 +5,9 @@ from typing import Any, TypeVar, overload
 
 import jax
 
-from compat._core.modes import Flags
-from compat._core.public import public
-from compat._transforms._shared.streams import NO_NODE, Derive, Splits, apply, matches
+from compat._core.call.public import public
+from compat._core.modes.choice import Flags
+from compat._transforms._shared.rng_streams import NO_NODE, Derive, Splits, apply, matches
 from compat_engine.errors import ArgumentError
 from compat_engine.objects.paths import Path
 from compat_engine.prefixes.rules import Filter

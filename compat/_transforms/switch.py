@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import jax
 
-from compat._core.modes import Flags
-from compat._core.public import public
+from compat._core.call.public import public
+from compat._core.modes.choice import Flags
 from compat._transforms._shared.branches import run_one
 from compat._transforms._shared.control import ControlFlow
 from compat._transforms._shared.decorators import refusing_other_keywords

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from compat._core import guards
-from compat._core.boundary import Body
+from compat._core.call import guards
+from compat._core.call.boundary import Body
+from compat._core.call.lifting import signature_of
+from compat._core.call.public import public
+from compat._core.call.tracebacks import user_facing
+from compat._core.call.transformed import Call, Transformed
 from compat._core.function import Function
-from compat._core.lifting import signature_of
-from compat._core.modes import Flags
-from compat._core.public import public
-from compat._core.tracebacks import user_facing
-from compat._core.transformed import Call, Transformed
+from compat._core.modes.choice import Flags
 from compat._transforms._shared.refs import RefsByValue
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.changes.changes import Changes

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from compat._core.call.transformed import Call
 from compat._core.function import Function
-from compat._core.modes import Flags
-from compat._core.transformed import Call
+from compat._core.modes.choice import Flags
 from compat._reexports import Carry
 from compat._transforms._shared import axes
 from compat._transforms._shared.axes import Axes

@@ -6,7 +6,7 @@ from typing import Any
 from typing_extensions import Unpack
 
 from compat._core.function import Function
-from compat._core.modes import Flags
+from compat._core.modes.choice import Flags
 from compat._transforms._shared.decorators import (
     ResultAndGradient,
     transform,

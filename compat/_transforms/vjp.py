@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 
+from compat._core.call.public import public
+from compat._core.call.tracebacks import user_facing
+from compat._core.call.transformed import Call, Transformed
 from compat._core.function import Function
-from compat._core.modes import Flags
-from compat._core.public import public
-from compat._core.tracebacks import user_facing
-from compat._core.transformed import Call, Transformed
+from compat._core.modes.choice import Flags
 from compat._transforms._shared import tangents
 from compat._transforms._shared.differentiable import Differentiable, refuse_reduce_axes, select
 from compat_engine.adapters import jax_adapter

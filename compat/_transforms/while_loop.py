@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 import jax
 
-from compat._core.boundary import Output
-from compat._core.modes import Flags
-from compat._core.public import public
+from compat._core.call.boundary import Output
+from compat._core.call.public import public
+from compat._core.modes.choice import Flags
 from compat._transforms._shared.control import ControlFlow, Traced
 from compat._transforms._shared.decorators import refusing_other_keywords
 from compat._transforms._shared.loops import advance, loop_output

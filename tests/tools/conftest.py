@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import compat
-from compat._core import observer
+from compat._core.call import observer
 from compat._tools.api_names import FUNCTIONS
 from compat._tools.audit.variables import IN_PLACE
 from compat._tools.cli import main

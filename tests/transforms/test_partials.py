@@ -6,7 +6,7 @@ from flax import nnx
 from support import Box, Meter, Tied, X, close, get, put, refused
 
 import compat
-from compat._core.modes import Flags
+from compat._core.modes.choice import Flags
 
 pytestmark = pytest.mark.usefixtures("mode")
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from compat._core.callee import Cache
+from compat._core.call.callee import Cache
 from compat._tools.audit import diagnosis
 from compat._tools.audit.attributes import AttributeWatcher
 from compat._tools.audit.frozen_modules import StoredTransforms

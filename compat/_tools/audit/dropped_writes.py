@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from compat._core.boundary import Outcome
+from compat._core.call.boundary import Outcome
 from compat._tools.audit import plain_containers, state_leaves
 from compat._tools.audit.journal import Observation
 from compat._tools.codes import Code

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from compat._core.lifting import Bound, Lifted, lift
+from compat._core.call.lifting import Bound, Lifted, lift
 from compat._tools.api_names import WRAPPING_TRANSFORMS
 from compat._tools.audit.journal import Calls, Observation
 from compat._tools.codes import STORED_TRANSFORM, STORED_TRANSFORM_FIX, Code

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from compat._core.by_value import Copying
+from compat._core.call.by_value import Copying
 from compat._tools.audit.journal import Observation
 from compat._tools.codes import Code
 from compat._tools.flax_options import PLAIN_CONTAINER

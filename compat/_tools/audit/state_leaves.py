@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from compat._core.by_value import Copying
+from compat._core.call.by_value import Copying
 from compat._tools.audit import plain_containers
 from compat._tools.audit.journal import Observation
 from compat._tools.codes import Code

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from compat._core.basis.origins import is_users_code
+from compat._core.captures.origins import is_users_code
 from compat._core.function import Function
 from compat._tools import frames
 from compat._tools.audit.journal import Hazard, Journal

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
-from compat._core import observer
+from compat._core.call import observer
 from compat._core.function import Function
 from compat._tools import frames
 from compat._tools.api_names import COPYING_FUNCTIONS, FUNCTIONS, GRAPH_FUNCTIONS, TRANSFORMS

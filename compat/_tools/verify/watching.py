@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from compat._core import observer
+from compat._core.call import observer
+from compat._core.call.lifting import Bound, lift, signature_of
 from compat._core.function import Function
-from compat._core.lifting import Bound, lift, signature_of
 from compat._tools.api_names import TRANSFORMS
 from compat._tools.patching import patch
 from compat._tools.stand_ins import is_internal, stand_in_for_flax

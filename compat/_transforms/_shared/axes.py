@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from compat._core.boundary import Body, Outcome
+from compat._core.call.boundary import Body, Outcome
+from compat._core.call.transformed import Call, Transformed
 from compat._core.function import Function
-from compat._core.modes import Flags
-from compat._core.transformed import Call, Transformed
+from compat._core.modes.choice import Flags
 from compat_engine.adapters import jax_adapter
 from compat_engine.errors import PrefixError
 from compat_engine.objects.layout import Flat, listing

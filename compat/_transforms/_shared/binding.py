@@ -3,8 +3,8 @@
 import functools
 from typing import Any
 
-from compat._core.lifting import Bound
-from compat._core.modes import Flags
+from compat._core.call.lifting import Bound
+from compat._core.modes.choice import Flags
 from compat_engine.objects.walk import walk
 
 

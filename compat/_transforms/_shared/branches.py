@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from compat._core.boundary import Outcome, Output, finish
+from compat._core.call.boundary import Outcome, Output, finish
 from compat._core.function import Function
 from compat._transforms._shared.control import ControlFlow, Traced
 from compat._transforms._shared.replacements import after_one_of

@@ -8,9 +8,9 @@ import types
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-from compat._core.basis import links
-from compat._core.basis.names import names_in
-from compat._core.callee import Cache
+from compat._core.call.callee import Cache
+from compat._core.captures import links
+from compat._core.captures.names import names_in
 from compat_engine.objects import statics
 from compat_engine.objects.layout import Layout
 

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from compat._core import boundary, guards, observer
-from compat._core.boundary import Body, Output, StepResult
-from compat._core.by_value import copied
-from compat._core.callee import Callee
+from compat._core.call import boundary, guards, observer
+from compat._core.call.boundary import Body, Output, StepResult
+from compat._core.call.by_value import copied
+from compat._core.call.callee import Callee
+from compat._core.call.lifting import lift
+from compat._core.call.parameters import Parameters
 from compat._core.function import Function
-from compat._core.lifting import lift
-from compat._core.modes import Mode
-from compat._core.parameters import Parameters
+from compat._core.modes.choice import Mode
 from compat._transforms._shared import closed, programs
 from compat_engine.objects.layout import ARGUMENT, HIDDEN
 from compat_engine.objects.rebuild import with_new_containers, with_states_copied

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from compat._core.basis import recording
-from compat._core.boundary import Body, Outcome, Output
-from compat._core.callee import Callee
+from compat._core.call.boundary import Body, Outcome, Output
+from compat._core.call.callee import Callee
+from compat._core.call.lifting import lift
+from compat._core.call.transformed import Call
+from compat._core.captures import watch
 from compat._core.function import Function
-from compat._core.lifting import lift
-from compat._core.transformed import Call
 from compat._transforms._shared.lost_changes import Made, lost_by_rule, made_in, missing, primal_of
 from compat_engine.adapters import jax_adapter
 from compat_engine.errors import ArgumentError, BackwardRuleError
@@ -31,7 +31,7 @@ def require_positions(call: Call) -> None:
 
 def _noting_code(ran: set[int], invoke: Function, *args: object) -> Any:
     result = invoke(*args)
-    ran.update(watched.reach.ran if (watched := recording.current()) else ())
+    ran.update(watched.reach.ran if (watched := watch.current()) else ())
     return result
 
 

@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
-from compat._core.lifting import TransformedModule, lift
-from compat._core.public import public
+from compat._core.call.lifting import TransformedModule, lift
+from compat._core.call.public import public
 from compat._transforms._shared import stages
 from compat_engine.errors import UnsupportedError
 from compat_engine.objects import recipes

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from compat._core.boundary import Body, Outcome
+from compat._core.call.boundary import Body, Outcome
+from compat._core.call.transformed import Call
 from compat._core.function import Function
-from compat._core.transformed import Call
 from compat._transforms._shared import stored_layers, tangents
 from compat._transforms._shared.refs import RefsByValue
 from compat_engine.adapters import flax_adapter, jax_adapter

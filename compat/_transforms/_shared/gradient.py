@@ -6,9 +6,9 @@ from typing import Any
 import jax
 from typing_extensions import TypedDict
 
+from compat._core.call.transformed import Call, Transformed
 from compat._core.function import Function
-from compat._core.modes import Flags
-from compat._core.transformed import Call, Transformed
+from compat._core.modes.choice import Flags
 from compat._transforms._shared.differentiable import (
     Differentiable,
     argument_numbers,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from compat._core.boundary import Body, Outcome, Output
+from compat._core.call.boundary import Body, Outcome, Output
 from compat._core.function import Function
 from compat._transforms._shared.retry import Retry, settle
 from compat_engine.adapters import jax_adapter

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
+from compat._core.call.transformed import Call
 from compat._core.function import Function
-from compat._core.modes import Flags
-from compat._core.transformed import Call
+from compat._core.modes.choice import Flags
 from compat._transforms._shared.differentiable import Differentiable
 from compat._transforms._shared.gradient import Derivative, check_types
 from compat_engine.adapters import jax_adapter

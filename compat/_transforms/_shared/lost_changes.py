@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax.custom_derivatives import CustomVJPPrimal
 
-from compat._core.basis.origins import is_users_code
-from compat._core.boundary import Body
+from compat._core.call.boundary import Body
+from compat._core.captures.origins import is_users_code
 from compat_engine.adapters import jax_adapter
 from compat_engine.changes.changes import Changes
 from compat_engine.changes.write_back import CapturedWriteError

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from compat._core.boundary import Body, Outcome, Output, finish
+from compat._core.call.boundary import Body, Outcome, Output, finish
 from compat._core.function import Function
 from compat._transforms._shared.donation import Donation, sized_like
 from compat._transforms._shared.retry import Retry, settle

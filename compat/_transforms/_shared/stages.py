@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from compat._core.basis.traces import Traces
-from compat._core.boundary import Output
-from compat._core.callee import Callee
-from compat._core.tracebacks import user_facing
-from compat._core.transformed import Call
+from compat._core.call.boundary import Output
+from compat._core.call.callee import Callee
+from compat._core.call.tracebacks import user_facing
+from compat._core.call.transformed import Call
+from compat._core.captures.traces import Traces
 from compat._transforms._shared.partitioned import Variant
 from compat._transforms._shared.tracing import abstract_result
 from compat_engine.adapters import jax_adapter

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from compat._core.lifting import TransformedModule
+from compat._core.call.lifting import TransformedModule
 from compat_engine.errors import StructureError
 from compat_engine.objects.layout import Entry, Flat, Layout, Slot
 from compat_engine.objects.paths import Path, hidden_variables, path_name, state_paths

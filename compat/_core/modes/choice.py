@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from compat._core import switches
-from compat._core.switches import require_bool, set_graph_mode, set_graph_updates
+from compat._core.modes import switches
+from compat._core.modes.switches import require_bool, set_graph_mode, set_graph_updates
 from compat_engine.backend import Backend
 from graph_mode.backend import LEGACY, SHARED
 from tree_mode.backend import TREE

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from compat._core import guards, observer, surprises
-from compat._core.basis.overlap import Overlap, StoredReads, WrittenReads
-from compat._core.basis.recording import Recording
-from compat._core.basis.traces import Traces
-from compat._core.by_value import Copying, call_by_value
-from compat._core.callee import Callee
+from compat._core.call import difference_warnings, guards, observer
+from compat._core.call.by_value import Copying, call_by_value
+from compat._core.call.callee import Callee
+from compat._core.call.history import Trace
+from compat._core.captures.overlap import Overlap, StoredReads, WrittenReads
+from compat._core.captures.traces import Traces
+from compat._core.captures.watch import Recording
 from compat._core.function import Function
-from compat._core.history import Trace
-from compat._core.modes import Mode
+from compat._core.modes.choice import Mode
 from compat_engine.adapters import jax_adapter
 from compat_engine.backend import Placement
 from compat_engine.changes.changes import Changes
@@ -126,7 +126,7 @@ class Body:
         stripped = annotations.strip(inner, self.prefixes) if annotations and self.prefixes else []
         recording = Recording(function, inner, is_kept=bool(traces))
         copyings: list[Copying] = []
-        container_writes = surprises.container_writes()
+        container_writes = difference_warnings.container_writes()
         if self.callee.by_value:
             function = functools.partial(call_by_value, function, copyings)
         with self.mode.entered(), guards.protecting(recording, layout, given):
@@ -163,7 +163,7 @@ class Body:
         if self.returns_only_arrays:
             guards.require_arrays(changes.after, changes.outputs, after.leaves, "Leave it out")
         if self.writes_back:
-            surprises.tell_of_container_writes(self.callee, changes, container_writes)
+            difference_warnings.tell_of_container_writes(self.callee, changes, container_writes)
         if traces:
             traces.add(recording, given or inner, overlaps)
         return Outcome(changes, prefixes, notes), list(after.leaves)

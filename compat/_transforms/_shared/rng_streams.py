@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from compat._core import surprises
+from compat._core.call import difference_warnings
+from compat._core.call.lifting import TransformedModule
+from compat._core.call.public import Omitted
+from compat._core.call.tracebacks import user_facing
 from compat._core.function import Function
-from compat._core.lifting import TransformedModule
-from compat._core.modes import Flags
-from compat._core.public import Omitted
-from compat._core.tracebacks import user_facing
+from compat._core.modes.choice import Flags
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.changes.write_back import check_trace_level
 from compat_engine.errors import ArgumentError
@@ -199,7 +199,7 @@ def apply(
 
     if node is NO_NODE:
         return decorate
-    surprises.tell_of_flax_switches(choose, flags)
+    difference_warnings.tell_of_flax_switches(choose, flags)
     draws = _draw(checked_walk(node, flags), choose, is_lasting=is_in_place())
     backups = Backups(draws)
     if is_in_place():

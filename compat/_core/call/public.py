@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from compat._core import observer
-from compat._core.tracebacks import user_facing
+from compat._core.call import observer
+from compat._core.call.tracebacks import user_facing
 
 F = TypeVar("F", bound=Callable[..., Any])
 

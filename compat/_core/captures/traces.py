@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import jax
 
-from compat._core.basis import links, origins
-from compat._core.basis.checks import Checks, reference
-from compat._core.basis.links import Link, Route
-from compat._core.basis.overlap import Overlap
-from compat._core.basis.reach import Reach
-from compat._core.basis.recording import Recording, Use, current
+from compat._core.captures import links, origins
+from compat._core.captures.checks import Checks, reference
+from compat._core.captures.links import Link, Route
+from compat._core.captures.overlap import Overlap
+from compat._core.captures.reach import Reach
+from compat._core.captures.watch import Recording, Use, current
 from compat_engine.objects import statics
 from compat_engine.objects.layout import Flat
 from compat_engine.plan.contents import CONTAINERS

@@ -5,11 +5,11 @@ import threading
 import warnings
 import weakref
 
-from compat._core.callee import Callee
+from compat._core.call.callee import Callee
+from compat._core.call.history import levels_to_user
 from compat._core.function import Function
-from compat._core.history import levels_to_user
-from compat._core.modes import Flags
-from compat._core.switches import set_graph_mode, set_graph_updates
+from compat._core.modes.choice import Flags
+from compat._core.modes.switches import set_graph_mode, set_graph_updates
 from compat_engine.adapters import flax_adapter
 from compat_engine.changes.changes import Changes
 from compat_engine.changes.write_back import plan_of

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from compat._core.lifting import signature_of
+from compat._core.call.lifting import signature_of
 from compat_engine.errors import ArgumentError, PrefixError
 from compat_engine.objects.layout import ARGUMENT, HIDDEN, STATIC
 from compat_engine.plan.planner import Planner

@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from compat._core.basis import links
-from compat._core.basis.links import MISSING, Fetch, Link, Route
-from compat._core.basis.reach import Reach
-from compat._core.basis.summaries import holds_module
+from compat._core.captures import links
+from compat._core.captures.links import MISSING, Fetch, Link, Route
+from compat._core.captures.reach import Reach
+from compat._core.captures.summaries import holds_module
 from compat_engine.objects import statics
 from compat_engine.plan import native
 from compat_engine.plan.contents import CONTAINERS

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, ClassVar, TypeVar, cast
 
-from compat._core.scoped import setting
+from compat._core.modes.scoped import setting
 from compat_engine.errors import ArgumentError
 
 F = TypeVar("F", bound=Callable[..., Any])

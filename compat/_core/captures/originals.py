@@ -5,8 +5,8 @@ import threading
 import traceback
 from typing import Any
 
-from compat._core.basis.origins import is_users_code
-from compat._core.basis.reach import Reach
+from compat._core.captures.origins import is_users_code
+from compat._core.captures.reach import Reach
 from compat_engine.changes.snapshot import forget_cached, holds_tracer
 from compat_engine.objects import kinds, statics
 

@@ -6,8 +6,8 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from compat._core.basis.overlap import StoredReads
-from compat._core.basis.recording import Recording
+from compat._core.captures.overlap import StoredReads
+from compat._core.captures.watch import Recording
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.changes.changes import Changes
 from compat_engine.changes.snapshot import OpaqueGuard, holds_tracer

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from compat._core.basis.links import Fetch, Link, Route
+from compat._core.captures.links import Fetch, Link, Route
 from compat_engine.adapters import flax_adapter
 from compat_engine.objects import statics
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
-from compat._core.basis.origins import is_users_code
-from compat._core.basis.traces import Staleness
-from compat._core.modes import Mode
+from compat._core.captures.origins import is_users_code
+from compat._core.captures.traces import Staleness
+from compat._core.modes.choice import Mode
 from compat_engine.adapters import jax_adapter
 from compat_engine.errors import CaptureWarning, RetraceWarning, TraceLimitError
 from compat_engine.objects.differences import Difference, differences

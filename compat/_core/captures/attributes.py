@@ -4,8 +4,8 @@ import threading
 import types
 from typing import Any
 
-from compat._core.basis import links
-from compat._core.basis.links import Fetch
+from compat._core.captures import links
+from compat._core.captures.links import Fetch
 from compat_engine.adapters import flax_adapter
 
 

@@ -20,10 +20,10 @@ from typing import Any
 
 import numpy as np
 
-from compat._core.basis import attributes, links, origins, summaries
-from compat._core.basis.link_graph import LinkGraph
-from compat._core.basis.links import Fetch
-from compat._core.basis.names import Chain, Names, names_in
+from compat._core.captures import attributes, links, origins, summaries
+from compat._core.captures.link_graph import LinkGraph
+from compat._core.captures.links import Fetch
+from compat._core.captures.names import Chain, Names, names_in
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.objects import statics
 from compat_engine.plan.contents import CONTAINERS

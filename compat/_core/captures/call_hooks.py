@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from compat._core.basis.origins import ORIGINS, Origin
+from compat._core.captures.origins import ORIGINS, Origin
 
 Handler = Callable[[FrameType, Origin], None]
 _LIBRARY = Origin.LIBRARY

@@ -6,15 +6,15 @@ import types
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from compat._core import boundary, observer, surprises
-from compat._core.basis.traces import Traces
-from compat._core.boundary import Body, Outcome
-from compat._core.callee import Cache, Callee
+from compat._core.call import boundary, difference_warnings, observer
+from compat._core.call.boundary import Body, Outcome
+from compat._core.call.callee import Cache, Callee
+from compat._core.call.lifting import Bound, TransformedModule, lift
+from compat._core.call.parameters import CallPattern, Parameters, Selection
+from compat._core.call.tracebacks import drop_our_frames
+from compat._core.captures.traces import Traces
 from compat._core.function import Function
-from compat._core.lifting import Bound, TransformedModule, lift
-from compat._core.modes import Flags, Mode
-from compat._core.parameters import CallPattern, Parameters, Selection
-from compat._core.tracebacks import drop_our_frames
+from compat._core.modes.choice import Flags, Mode
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.backend import Placement
 from compat_engine.errors import CompatError, PrefixError
@@ -158,7 +158,7 @@ class Transformed(flax_adapter.Method):
 
     def _admit(self, call: Call) -> None:
         """The checks that hold for every call with this layout."""
-        surprises.tell_of_flax_switches(self._callee.function, self._flags)
+        difference_warnings.tell_of_flax_switches(self._callee.function, self._flags)
         for prefix in self._prefixes:
             call.mode.backend.check_prefix(prefix)
         call.mode.backend.check_inputs(call.flat.layout)

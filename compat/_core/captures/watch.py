@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import TypeVar
 
-from compat._core.basis import call_hooks
-from compat._core.basis.names import SHAPE_NAMES, shape_reads
-from compat._core.basis.originals import Originals
-from compat._core.basis.origins import Origin, is_users_code
-from compat._core.basis.reach import Reach
+from compat._core.captures import call_hooks
+from compat._core.captures.names import SHAPE_NAMES, shape_reads
+from compat._core.captures.originals import Originals
+from compat._core.captures.origins import Origin, is_users_code
+from compat._core.captures.reach import Reach
 from compat._core.function import Function
 from compat_engine.adapters import access, flax_adapter, jax_adapter
 from compat_engine.objects import statics

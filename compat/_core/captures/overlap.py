@@ -5,9 +5,9 @@ It is given copies of its arguments, so what it reads from outside does not show
 
 from collections import defaultdict
 
-from compat._core.basis import links
-from compat._core.basis.links import Link, Route
-from compat._core.basis.recording import Recording, Use
+from compat._core.captures import links
+from compat._core.captures.links import Link, Route
+from compat._core.captures.watch import Recording, Use
 from compat_engine.adapters import flax_adapter
 from compat_engine.changes.changes import Changes
 from compat_engine.changes.write_back import plan_of

@@ -4,10 +4,10 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from compat._core import observer
-from compat._core.basis.traces import Traces
+from compat._core.call import observer
+from compat._core.call.history import History
+from compat._core.captures.traces import Traces
 from compat._core.function import Function
-from compat._core.history import History
 from compat_engine.adapters import access
 from compat_engine.objects.layout import Flat
 

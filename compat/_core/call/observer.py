@@ -7,10 +7,10 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from compat._core.boundary import Outcome
-    from compat._core.by_value import Copying
+    from compat._core.call.boundary import Outcome
+    from compat._core.call.by_value import Copying
     from compat._core.function import Function
-    from compat._core.modes import Mode
+    from compat._core.modes.choice import Mode
     from compat_engine.changes.changes import Changes
     from compat_engine.objects.layout import Flat
     from compat_engine.prefixes.specs import Prefix

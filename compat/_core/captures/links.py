@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
-from compat._core.basis import summaries
-from compat._core.basis.summaries import SEQUENCES, members, plain_base
+from compat._core.captures import summaries
+from compat._core.captures.summaries import SEQUENCES, members, plain_base
 from compat_engine.adapters import flax_adapter, jax_adapter
 from compat_engine.objects import statics
 

@@ -1,0 +1,1 @@
+"""The switches, and the choice of a backend. Only `choice` imports JAX."""
