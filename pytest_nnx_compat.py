@@ -34,7 +34,7 @@ def _checked(names: Sequence[Any], source: str) -> list[str]:
     if not names or any(name not in MODES for name in names):
         raise pytest.UsageError(f"{source} takes some of {', '.join(MODES)}, not {list(names)}")
     try:
-        import compat._tools.mode_flags  # noqa: F401
+        import compat._tools.running.mode_flags  # noqa: F401
     except ImportError as error:
         raise pytest.UsageError(
             f"{source} needs nnx-compat's `compat` package: {error}. If the project has a module "
@@ -121,6 +121,6 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, None]:
 
 
 def _entered(mode: Any) -> AbstractContextManager[None]:
-    from compat._tools.mode_flags import entered
+    from compat._tools.running.mode_flags import entered
 
     return entered(mode)

@@ -2,7 +2,7 @@
 
 import sys
 
-from compat._tools.cli import main
+from compat._tools.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

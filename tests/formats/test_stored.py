@@ -23,7 +23,7 @@ from formats.samples import (
 from support import contents, get
 
 import compat
-from compat._tools.report import read_report, to_json
+from compat._tools.findings.report import read_report, to_json
 
 HERE = Path(__file__).parent
 

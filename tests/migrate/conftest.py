@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from compat._tools import report
-from compat._tools.cli import main
+from compat._tools.cli.main import main
+from compat._tools.findings import report
 
 
 def pytest_itemcollected(item):

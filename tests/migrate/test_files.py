@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from compat._tools.migrate import plan, runner
+from compat._tools.migrate import migrator, runner
 
 OLD = "from flax import nnx\nif nnx.Param:\n\tf = 'é', nnx.jit(f)   # é\n"
 NEW = "import compat\n" + OLD.replace("nnx.jit", "compat.jit")
@@ -89,7 +89,7 @@ BAD_FILES = {
     "is nested deeper than the limit of 200": b"import flax\nx = 1" + b" + 1" * 300,
     "is nested deeper than the limit": b"import flax\nx = " + b"-" * 100_000 + b"1",
     "is nested deeper": b"import flax\nx = a" + b" or a" * 30_000,
-    "has more code than the limit": b"import flax\n#" + b"x" * plan.MAX_CODE_CHARACTERS,
+    "has more code than the limit": b"import flax\n#" + b"x" * migrator.MAX_CODE_CHARACTERS,
 }
 
 

@@ -1,4 +1,4 @@
-from compat._tools.report import Finding, GradFacts, Site
+from compat._tools.findings.report import Finding, GradFacts, Site
 
 MIXED = """\
 import compat

@@ -1,6 +1,6 @@
 import pytest
 
-from compat._tools.report import GradFacts, Site
+from compat._tools.findings.report import GradFacts, Site
 
 HEAD = "import compat\nfrom flax import nnx\nclass Net(nnx.Module): ...\n"
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from compat._tools.report import Finding, Site
+from compat._tools.findings.report import Finding, Site
 
 HEAD = "import compat, functools\nfrom flax import nnx\nnnx.Param\n"
 SHIM = "compat.with_jax_containers"

@@ -7,7 +7,7 @@ from pathlib import Path
 import libcst as cst
 import pytest
 
-from compat._tools import report
+from compat._tools.findings import report
 
 NNX = "from flax import nnx\nnnx.jit(f)\n"
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from compat._tools.report import LayerRecord
+from compat._tools.findings.report import LayerRecord
 
 HEAD = "import compat, functools\nfrom flax import nnx\ndef build(self, rngs):\n"
 NOTE = ["a.py:4: NC207"]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from compat._tools.report import LayerRecord, OptimizerRecord, Site
+from compat._tools.findings.report import LayerRecord, OptimizerRecord, Site
 
 MODULE = "from flax import nnx\nstep = nnx.jit(f)\n"
 

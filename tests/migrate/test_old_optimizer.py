@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from compat._tools.report import GraphCall, Location, OptimizerRecord, OptimizerUse, Site
+from compat._tools.findings.report import GraphCall, Location, OptimizerRecord, OptimizerUse, Site
 
 NNX = "from flax import nnx; import optax\n"
 PROGRAM = f"""\

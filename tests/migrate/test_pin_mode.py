@@ -1,6 +1,6 @@
 import pytest
 
-from compat._tools.report import Finding, GraphCall, Site
+from compat._tools.findings.report import Finding, GraphCall, Site
 
 HEAD = "import functools, compat\nfrom flax import nnx\nnnx.Param\n"
 LEGACY = "graph=True, graph_updates=True"

@@ -1,6 +1,6 @@
 import pytest
 
-from compat._tools.report import ContainerRecord
+from compat._tools.findings.report import ContainerRecord
 
 HEAD = """\
 from flax import nnx

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from compat._tools import report as r
-from compat._tools.codes import Code, parse_codes
 from compat._tools.errors import ToolError
+from compat._tools.findings import report as r
+from compat._tools.findings.codes import Code, parse_codes
 
 AT = {"file": "src/train.py", "line": 3, "column": 5}
 REPORT = r.Report(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from compat._tools.report import Finding, Site
+from compat._tools.findings.report import Finding, Site
 
 HEAD = """\
 import jax

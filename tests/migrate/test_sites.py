@@ -1,8 +1,8 @@
 import pytest
 
 from compat._tools.api_names import Origin
-from compat._tools.sites import Form, find_sites
-from compat._tools.source import Source
+from compat._tools.syntax.sites import Form, find_sites
+from compat._tools.syntax.source import Source
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import libcst as cst
 import pytest
 from libcst import metadata
 
-from compat._tools.sites import imported_references, is_target, references
-from compat._tools.source import MAX_DEPTH, Source, SourceError, check_syntax, imported_path
+from compat._tools.syntax.sites import imported_references, is_target, references
+from compat._tools.syntax.source import MAX_DEPTH, Source, SourceError, check_syntax, imported_path
 
 ROOT = Path(__file__).parents[2]
 
@@ -184,7 +184,9 @@ def test_agrees_with_libcst_on_type_parameters():
     assert_agrees(TYPE_PARAMETERS)
 
 
-@pytest.mark.parametrize("name", ["examples/legacy/train.py", "compat/_tools/migrate/imports.py"])
+@pytest.mark.parametrize(
+    "name", ["examples/legacy/train.py", "compat/_tools/migrate/editing/imports.py"]
+)
 def test_agrees_with_libcst_on_real_code(name):
     assert_agrees((ROOT / name).read_text("utf-8"))
 

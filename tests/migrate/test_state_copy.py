@@ -1,6 +1,6 @@
 import pytest
 
-from compat._tools.report import GraphCall
+from compat._tools.findings.report import GraphCall
 
 PROGRAM = "X.state(m{0})\nX.split(m, ...{0})\nX.merge(*parts{0})\nX.state(m, copy=False)\n"
 

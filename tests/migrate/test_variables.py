@@ -1,6 +1,6 @@
 import pytest
 
-from compat._tools.report import Site, VariableUse
+from compat._tools.findings.report import Site, VariableUse
 
 HEAD = """\
 import compat

@@ -12,8 +12,8 @@ from flax import nnx
 import compat
 from compat._core.call import observer
 from compat._tools.api_names import FUNCTIONS
-from compat._tools.audit.variables import IN_PLACE
-from compat._tools.cli import main
+from compat._tools.audit.watchers.variables import IN_PLACE
+from compat._tools.cli.main import main
 from compat_engine.adapters import flax_adapter
 
 PRELUDE = "import functools, jax, jax.numpy as jnp, optax, compat; from flax import nnx; "

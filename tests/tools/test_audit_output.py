@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from compat._tools.audit import runner
-from compat._tools.codes import Code
-from compat._tools.report import content_hash, read_report
+from compat._tools.findings.codes import Code
+from compat._tools.findings.report import content_hash, read_report
 
 MIXED = """
     nnx.jit(lambda m: 1)(Gain())

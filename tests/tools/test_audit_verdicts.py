@@ -2,7 +2,7 @@
 
 import pytest
 
-from compat._tools.report import MODES
+from compat._tools.findings.report import MODES
 from compat_engine.adapters import flax_adapter
 
 CASES = {

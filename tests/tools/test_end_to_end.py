@@ -13,9 +13,9 @@ from legacy import legacy_python
 from support import using
 
 import compat
-from compat._tools.cli import main
-from compat._tools.codes import Code
-from compat._tools.report import Report, read_report
+from compat._tools.cli.main import main
+from compat._tools.findings.codes import Code
+from compat._tools.findings.report import Report, read_report
 
 pytestmark = [
     pytest.mark.slow,

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 
-from compat._tools.verify.fingerprint import Fingerprint, length
-from compat._tools.verify.reduction import fingerprints
+from compat._tools.verify.recording.fingerprint import Fingerprint, length
+from compat._tools.verify.recording.reduction import fingerprints
 from compat_engine.adapters import jax_adapter
 
 VALUES = np.random.default_rng(0).normal(size=(12, 6)).astype(np.float32)

@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 from compat._tools.errors import ToolError
-from compat._tools.verify.storage import Baseline
+from compat._tools.verify.recording.storage import Baseline
 
 LOOP = """
     @compat.jit

@@ -8,7 +8,7 @@ import jax
 import pytest
 from legacy import legacy_python
 
-from compat._tools.cli import main
+from compat._tools.cli.main import main
 from compat_engine.adapters import flax_adapter
 
 pytestmark = [

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from compat._tools.verify.comparison import Comparison
-from compat._tools.verify.events import Event, Kind, Leaf, Role, Subject
+from compat._tools.verify.comparing.comparison import Comparison
 from compat._tools.verify.options import RTOL, Tolerance
-from compat._tools.verify.reduction import fingerprints
-from compat._tools.verify.storage import Header, Writer
+from compat._tools.verify.recording.events import Event, Kind, Leaf, Role, Subject
+from compat._tools.verify.recording.reduction import fingerprints
+from compat._tools.verify.recording.storage import Header, Writer
 
 pytestmark = pytest.mark.slow  # No Flax takes part.
 ROLES = {"m.w": Role.WEIGHT, "m.bias": Role.WEIGHT}

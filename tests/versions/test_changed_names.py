@@ -7,7 +7,7 @@ import flax
 import pytest
 from flax import nnx
 
-from compat._tools.migrate.flax_changes import CHANGES
+from compat._tools.migrate.rules.changed_api.flax_changes import CHANGES
 
 NEWEST, *NEWEST_NAMES = Path(__file__).with_name("newest_names.txt").read_text().split()
 GONE = {name for change in CHANGES if change.is_gone for name in change.names.split()}

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from compat._tools.codes import Code
-from compat._tools.frames import Spot
-from compat._tools.report import GradFacts, ModeName
+from compat._tools.findings.codes import Code
+from compat._tools.findings.report import GradFacts, ModeName
+from compat._tools.running.frames import Spot
 
 
 class Observation(NamedTuple):

@@ -9,18 +9,18 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from compat._tools import frames
 from compat._tools.api_names import TRANSFORMS
 from compat._tools.atomic import require_writable
 from compat._tools.audit.journal import Journal
-from compat._tools.ending import Ending
 from compat._tools.errors import ToolError
-from compat._tools.import_hook import observe_from_import
-from compat._tools.mode_flags import make_default
+from compat._tools.findings.report import MODES, ModeName, Report, to_json, write_report
 from compat._tools.output import count, say
-from compat._tools.program import UserProgram
-from compat._tools.report import MODES, ModeName, Report, to_json, write_report
-from compat._tools.streams import lent_streams
+from compat._tools.running import frames
+from compat._tools.running.ending import Ending
+from compat._tools.running.import_hook import observe_from_import
+from compat._tools.running.mode_flags import make_default
+from compat._tools.running.program import UserProgram
+from compat._tools.running.stdio import lent_streams
 
 HEARTBEAT_SECONDS = 30.0
 
@@ -84,7 +84,7 @@ def _main_files(program: UserProgram) -> list[str]:
 
 def _watch_from_import(journal: Journal, running: contextlib.ExitStack) -> None:
     def install() -> None:
-        importlib.import_module("compat._tools.audit.watch").install(journal, running)
+        importlib.import_module("compat._tools.audit.watchers.installing").install(journal, running)
 
     observe_from_import(install)
 
@@ -112,7 +112,7 @@ def _heartbeat(journal: Journal) -> Iterator[None]:
 def _report(
     journal: Journal, program: UserProgram, root: Path, started: float, *, completed: bool
 ) -> Report:
-    from compat._tools.audit.assembly import Assembly
+    from compat._tools.audit.reporting.assembly import Assembly
 
     assembly = Assembly(journal, root, started)
     for file in assembly.files.values():
@@ -124,7 +124,7 @@ def _report(
 
 
 def _show(report: Report, style: str) -> None:
-    from compat._tools.audit import rendering
+    from compat._tools.audit.reporting import rendering
 
     if style == "json":
         sys.stdout.write(to_json(report))

@@ -6,9 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from compat._tools.codes import Code
-from compat._tools.report import FileRecord, GraphCall, Hazard, Location, Report, Site, content_hash
-from compat._tools.sites import SourceSite
+from compat._tools.findings.codes import Code
+from compat._tools.findings.report import (
+    FileRecord,
+    GraphCall,
+    Hazard,
+    Location,
+    Report,
+    Site,
+    content_hash,
+)
+from compat._tools.syntax.sites import SourceSite
 
 LocationT = TypeVar("LocationT", bound=Location)
 

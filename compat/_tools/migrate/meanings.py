@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import libcst as cst
 
-from compat._tools import inference
-from compat._tools.codes import Code, Severity
+from compat._tools.findings.codes import Code, Severity
 from compat._tools.flax_options import ARGUMENT_NUMBERS, renumber
-from compat._tools.migrate.edits import Edit, insertion
-from compat._tools.migrate.imports import root_name
+from compat._tools.migrate.editing.edits import Edit, insertion
+from compat._tools.migrate.editing.imports import root_name
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.sites import Form, SourceSite
+from compat._tools.syntax import inference
+from compat._tools.syntax.sites import Form, SourceSite
 
 _FIRST_FLAT_STATE = (0, 10, 4)
 

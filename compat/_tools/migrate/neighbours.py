@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from compat._tools.api_names import FUNCTIONS
-from compat._tools.inference import VARIABLE_CLASSES
+from compat._tools.syntax.inference import VARIABLE_CLASSES
 
 _FROM_IMPORT = re.compile(
     rb"from(?<!\wfrom)[ \t]+[\w.]*?(\w+)[ \t]+import\b[ \t]*(\([^()]*\)|(?:\\\r?\n|[^\r\n#])*)"

@@ -8,16 +8,16 @@ from pathlib import Path
 import libcst as cst
 
 from compat._tools.api_names import DECORATOR_FACTORIES, Origin
-from compat._tools.codes import Code, Severity
-from compat._tools.migrate.arguments import append_arguments
-from compat._tools.migrate.edits import Edit, insertion
+from compat._tools.findings.codes import Code, Severity
+from compat._tools.findings.report import Location
+from compat._tools.migrate.editing.arguments import append_arguments
+from compat._tools.migrate.editing.edits import Edit, insertion
+from compat._tools.migrate.editing.imports import Imports
 from compat._tools.migrate.evidence import Evidence
-from compat._tools.migrate.imports import Imports
 from compat._tools.migrate.neighbours import Neighbours
 from compat._tools.migrate.written_for import WrittenFor
-from compat._tools.report import Location
-from compat._tools.sites import Form, SourceSite, find_sites
-from compat._tools.source import Position, Source, SourceError, Span
+from compat._tools.syntax.sites import Form, SourceSite, find_sites
+from compat._tools.syntax.source import Position, Source, SourceError, Span
 
 _IGNORE = re.compile(r"#\s*compat:\s*ignore\b")
 # Where a `functools.partial` can stand in for the function itself.

@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import TypeVar
 
 from compat._tools.atomic import write_atomically
-from compat._tools.codes import Code
 from compat._tools.errors import EXIT_ERROR
-from compat._tools.migrate import findings
-from compat._tools.migrate.discovery import find_files
+from compat._tools.findings.codes import Code
+from compat._tools.findings.report import Location, read_report
+from compat._tools.migrate import summary
 from compat._tools.migrate.evidence import place
-from compat._tools.migrate.interrupts import uninterrupted
-from compat._tools.migrate.optimizer_survey import OptimizerSurvey
-from compat._tools.migrate.plan import Migrator, Plan
-from compat._tools.migrate.shadowing import refuse_shadowing
+from compat._tools.migrate.files.discovery import find_files
+from compat._tools.migrate.files.interrupts import uninterrupted
+from compat._tools.migrate.files.shadowing import refuse_shadowing
+from compat._tools.migrate.migrator import Migrator, Plan
+from compat._tools.migrate.rules.old_optimizer.optimizer_survey import OptimizerSurvey
 from compat._tools.migrate.written_for import find_written_for
 from compat._tools.output import count, say, with_progress
-from compat._tools.report import Location, read_report
-from compat._tools.source import SourceError
+from compat._tools.syntax.source import SourceError
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ class _Run:
     def __init__(self, options: Options) -> None:
         self.changed = 0
         self.failures: dict[Path, str] = {}
-        self._findings: list[findings.Finding] = []
+        self._findings: list[summary.Finding] = []
         self._options = options
         self._report = report = read_report(options.audit) if options.audit else None
         self._codes = options.codes
@@ -95,17 +95,17 @@ class _Run:
 
     def conclude(self, total: int, opening: str = "") -> None:
         stream = sys.stderr if self._options.diff else sys.stdout  # Or stdout is only the patch.
-        for line in findings.lines(self._findings, fold=self._options.fold):
+        for line in summary.lines(self._findings, fold=self._options.fold):
             say(line, stream)
         for path, cause in self.failures.items():
             say(f"{path}: error: {cause}", sys.stderr)
         done = "rewritten" if self._options.writes else "would be rewritten"
-        summary = [f"{opening}{self.changed} of {count(total, 'file')} {done}"]
+        parts = [f"{opening}{self.changed} of {count(total, 'file')} {done}"]
         if self._findings:
-            summary.append(findings.tally(self._findings))
+            parts.append(summary.tally(self._findings))
         if self.failures:
-            summary.append(count(len(self.failures), "error"))
-        say(", ".join(summary) + ".", sys.stderr)
+            parts.append(count(len(self.failures), "error"))
+        say(", ".join(parts) + ".", sys.stderr)
 
     def _plans(self, files: list[Path], held: dict[Location, str]) -> Iterator[Plan]:
         plan = partial(self._planner.plan, held_optimizers=held)
@@ -124,7 +124,7 @@ class _Run:
                 told = {}  # once for a line, in however many columns
                 for note in plan.notes:
                     line = plan.document.label(note.position, plan.edits if writes else [])
-                    finding = findings.Finding(f"{plan.path}:{line}", note)
+                    finding = summary.Finding(f"{plan.path}:{line}", note)
                     told[line, note.code, note.problem] = finding
                 self._findings += told.values()
                 if plan.document.unread:

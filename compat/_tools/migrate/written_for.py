@@ -5,7 +5,7 @@ from typing import NamedTuple
 from packaging.version import InvalidVersion, Version
 
 from compat._tools.errors import ToolError
-from compat._tools.report import Report
+from compat._tools.findings.report import Report
 
 
 class WrittenFor(NamedTuple):

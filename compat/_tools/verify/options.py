@@ -3,9 +3,9 @@
 import argparse
 from typing import NamedTuple
 
-from compat._tools import program
-from compat._tools.mode_flags import FLAGS
-from compat._tools.report import ModeName
+from compat._tools.findings.report import ModeName
+from compat._tools.running import program
+from compat._tools.running.mode_flags import FLAGS
 
 RTOL, ATOL = 1e-4, 1e-6
 

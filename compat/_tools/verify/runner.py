@@ -9,25 +9,25 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from compat._core.function import Function
-from compat._tools import frames
 from compat._tools.atomic import require_writable
-from compat._tools.ending import Ending
 from compat._tools.errors import ToolError
-from compat._tools.import_hook import NNX, after_import, observe_from_import
-from compat._tools.mode_flags import make_default
 from compat._tools.output import say
-from compat._tools.patching import patch
-from compat._tools.stand_ins import stand_in
-from compat._tools.streams import lent_streams
-from compat._tools.verify import rendering
-from compat._tools.verify.comparison import Comparison
-from compat._tools.verify.events import Listener
+from compat._tools.running import frames
+from compat._tools.running.ending import Ending
+from compat._tools.running.import_hook import NNX, after_import, observe_from_import
+from compat._tools.running.mode_flags import make_default
+from compat._tools.running.patching import patch
+from compat._tools.running.stand_ins import stand_in
+from compat._tools.running.stdio import lent_streams
+from compat._tools.verify.comparing import rendering
+from compat._tools.verify.comparing.comparison import Comparison
 from compat._tools.verify.options import Run, Tolerance
-from compat._tools.verify.recorder import Recorder
-from compat._tools.verify.storage import refuse_to_overwrite
+from compat._tools.verify.recording.events import Listener
+from compat._tools.verify.recording.recorder import Recorder
+from compat._tools.verify.recording.storage import refuse_to_overwrite
 
 if TYPE_CHECKING:
-    from compat._tools.verify.witness import Witness
+    from compat._tools.verify.recording.witness import Witness
 
 _OF_JAX = ("grad", "jit", "pmap", "value_and_grad", "vmap")
 """Programs call these on a `State`."""
@@ -79,7 +79,7 @@ def _watch(run: Run, listener: Listener, conclude: Conclude, *, hide_output: boo
         make_default(run.mode)
 
     def watch_flax() -> None:
-        from compat._tools.verify import watching, witness
+        from compat._tools.verify.recording import watching, witness
 
         witnesses.append(witness.Witness(listener, root))
         watching.install(witnesses[0], running)
@@ -118,6 +118,6 @@ def _if_the_users(name: str, transform: Function, caller: FrameType) -> Function
     if not frames.is_users(caller.f_code.co_filename):
         return transform
     importlib.import_module(NNX)
-    from compat._tools.verify.watching import watch
+    from compat._tools.verify.recording.watching import watch
 
     return watch(name, transform)

@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from functools import partial
 
-from compat._tools.codes import Code
+from compat._tools.findings.codes import Code
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.migrate.rules import (
     changed_api,
     changed_results,
+    dropped_write,
     eager_sharding,
     flax_mode_api,
     frozen_module,
     grad_wrt,
     hazards,
-    jax_containers,
     layer_rngs,
     module_as_leaf,
     old_optimizer,
@@ -46,7 +46,7 @@ RULES: dict[Code, Callable[[Rewrite], None]] = {
     Code.UNBUILT_CLASS: unbuilt_class.apply,
     Code.SAVED_STATE: saved_state.apply,
     Code.FLAX_MODE_API: flax_mode_api.apply,
-    Code.DROPPED_WRITE: jax_containers.apply,
+    Code.DROPPED_WRITE: dropped_write.apply,
     Code.DICT_ORDER: partial(changed_results.apply, code=Code.DICT_ORDER),
     Code.FROZEN_MODULE: frozen_module.apply,
 }

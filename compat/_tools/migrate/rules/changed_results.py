@@ -1,6 +1,6 @@
 """Report the calls for which `compat` and Flax's own function may give different results."""
 
-from compat._tools.codes import Code
+from compat._tools.findings.codes import Code
 from compat._tools.flax_options import PLAIN_CONTAINER
 from compat._tools.migrate.rewrite import Rewrite
 

@@ -2,14 +2,14 @@
 
 import libcst as cst
 
-from compat._tools import inference
 from compat._tools.api_names import VALUE_NAMES
-from compat._tools.codes import Code, Severity
-from compat._tools.migrate.arguments import append_arguments
+from compat._tools.findings.codes import Code, Severity
+from compat._tools.migrate.editing.arguments import append_arguments
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.migrate.written_for import WrittenFor
-from compat._tools.sites import is_target
-from compat._tools.source import Source
+from compat._tools.syntax import inference
+from compat._tools.syntax.sites import is_target
+from compat._tools.syntax.source import Source
 
 _NO_VARIABLES = ("args", "cfg", "config", *VALUE_NAMES)
 

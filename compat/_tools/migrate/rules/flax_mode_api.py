@@ -1,8 +1,8 @@
 """Report Flax's mode switches, which stop applying to a call once it has moved to `compat`."""
 
-from compat._tools.codes import Code
+from compat._tools.findings.codes import Code
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.sites import imported_references
+from compat._tools.syntax.sites import imported_references
 
 
 def apply(rewrite: Rewrite) -> None:

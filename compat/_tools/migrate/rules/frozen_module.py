@@ -2,14 +2,14 @@
 
 import libcst as cst
 
-from compat._tools import inference
 from compat._tools.api_names import WRAPPING_TRANSFORMS
-from compat._tools.codes import STORED_TRANSFORM, STORED_TRANSFORM_FIX, Code
-from compat._tools.migrate.imports import root_name
+from compat._tools.findings.codes import STORED_TRANSFORM, STORED_TRANSFORM_FIX, Code
+from compat._tools.migrate.editing.imports import root_name
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.migrate.rules import changed_results
-from compat._tools.sites import Form, SourceSite
-from compat._tools.source import Source
+from compat._tools.syntax import inference
+from compat._tools.syntax.sites import Form, SourceSite
+from compat._tools.syntax.source import Source
 
 
 def apply(rewrite: Rewrite) -> None:

@@ -2,12 +2,12 @@
 
 import libcst as cst
 
-from compat._tools import inference
 from compat._tools.api_names import GRAD_TRANSFORMS
-from compat._tools.codes import Code
+from compat._tools.findings.codes import Code
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.sites import Form, SourceSite
-from compat._tools.source import Source
+from compat._tools.syntax import inference
+from compat._tools.syntax.sites import Form, SourceSite
+from compat._tools.syntax.source import Source
 
 
 def apply(rewrite: Rewrite) -> None:

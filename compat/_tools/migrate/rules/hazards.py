@@ -1,9 +1,9 @@
 """Report what the audit saw on a line, in the audit's words."""
 
-from compat._tools.codes import Code, Severity
+from compat._tools.findings.codes import Code, Severity
+from compat._tools.findings.report import Hazard
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.report import Hazard
-from compat._tools.source import Position
+from compat._tools.syntax.source import Position
 
 
 def apply(rewrite: Rewrite, code: Code) -> None:

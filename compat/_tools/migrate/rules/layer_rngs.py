@@ -8,13 +8,13 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from compat._tools import inference
-from compat._tools.codes import Code, Severity
-from compat._tools.migrate.edits import insertion
+from compat._tools.findings.codes import Code, Severity
+from compat._tools.findings.report import LayerRecord
+from compat._tools.migrate.editing.edits import insertion
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.report import LayerRecord
-from compat._tools.sites import references
-from compat._tools.source import Position, Source
+from compat._tools.syntax import inference
+from compat._tools.syntax.sites import references
+from compat._tools.syntax.source import Position, Source
 
 _CELLS = {"SimpleCell", "GRUCell", "LSTMCell", "OptimizedLSTMCell"}
 _LAYERS = {"Dropout", "MultiHeadAttention", *_CELLS, "RNN", "Bidirectional"}

@@ -2,11 +2,11 @@
 
 import libcst as cst
 
-from compat._tools import inference
-from compat._tools.codes import Code, Severity
+from compat._tools.findings.codes import Code, Severity
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.migrate.rules import hazards
-from compat._tools.source import Source
+from compat._tools.syntax import inference
+from compat._tools.syntax.source import Source
 
 _LEAF_PARAMETER = {"map": 0, "map_with_path": 1, "reduce": 1}
 _GUARDS = (cst.If, cst.IfExp, cst.BooleanOperation, cst.Try, cst.Match)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import libcst as cst
 
 from compat._tools.api_names import GRAD_TRANSFORMS, MODELESS_FUNCTIONS, OPTIMIZER, TRANSFORMS
-from compat._tools.codes import ADVISORY, Code, Severity
+from compat._tools.findings.codes import ADVISORY, Code, Severity
+from compat._tools.findings.report import GraphCall, ModeName, Site, widest
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.report import GraphCall, ModeName, Site, widest
-from compat._tools.sites import Form, SourceSite
+from compat._tools.syntax.sites import Form, SourceSite
 
 _CODES = {code.id: code for code in Code}
 

@@ -2,11 +2,11 @@
 
 import libcst as cst
 
-from compat._tools import inference
-from compat._tools.codes import Code
+from compat._tools.findings.codes import Code
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.migrate.rules import hazards
-from compat._tools.source import Source
+from compat._tools.syntax import inference
+from compat._tools.syntax.source import Source
 
 _FUNCTIONS = {
     "flax.serialization": {"to_bytes", "from_bytes", "msgpack_serialize", "msgpack_restore"},

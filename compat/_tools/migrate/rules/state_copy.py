@@ -1,7 +1,7 @@
 """`state`, `split` and `merge` keep copying, if they did on the code's own Flax."""
 
 from compat._tools.api_names import COPYING_FUNCTIONS
-from compat._tools.codes import Code
+from compat._tools.findings.codes import Code
 from compat._tools.migrate.rewrite import Rewrite
 
 

@@ -5,12 +5,12 @@ from collections import defaultdict
 
 import libcst as cst
 
-from compat._tools import inference
-from compat._tools.codes import Code, Severity
-from compat._tools.migrate import dataclass_fields
-from compat._tools.migrate.container_contents import shows_state
+from compat._tools.findings.codes import Code, Severity
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.migrate.rules import hazards
+from compat._tools.migrate.rules.plain_container import dataclass_fields
+from compat._tools.migrate.rules.plain_container.container_contents import shows_state
+from compat._tools.syntax import inference
 
 
 def apply(rewrite: Rewrite) -> None:

@@ -4,13 +4,13 @@ import re
 
 import libcst as cst
 
-from compat._tools import inference
-from compat._tools.codes import Code, Severity
+from compat._tools.findings.codes import Code, Severity
 from compat._tools.flax_options import FUNCTION_PARAMETERS
-from compat._tools.migrate.edits import Edit, insertion
+from compat._tools.migrate.editing.edits import Edit, insertion
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.sites import imported_references, is_target
-from compat._tools.source import Source, Span
+from compat._tools.syntax import inference
+from compat._tools.syntax.sites import imported_references, is_target
+from compat._tools.syntax.source import Source, Span
 
 _LIKE_A_STATE = re.compile(r"state|params|grads")
 

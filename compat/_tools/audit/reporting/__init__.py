@@ -1,0 +1,1 @@
+"""From the journal to the report, and from that to text."""

@@ -1,0 +1,1 @@
+"""What the audit reads from the source, once the program has ended."""

@@ -1,0 +1,120 @@
+"""Tie the spots of running frames to the names in the source."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import libcst as cst
+
+from compat._tools.api_names import FUNCTIONS, OPTIMIZER
+from compat._tools.findings.report import Location, content_hash
+from compat._tools.running.frames import Spot
+from compat._tools.syntax import inference
+from compat._tools.syntax.inference import last_name
+from compat._tools.syntax.sites import Form, SourceSite, find_sites
+from compat._tools.syntax.source import Source, SourceError, decode
+
+_MENTIONS = [
+    re.compile(rf"\b(?:{'|'.join(words)})\b".encode())
+    for words in (("flax", "compat"), (*FUNCTIONS, OPTIMIZER))
+]
+"""A file without both has no site, and is spared the parsing."""
+
+
+def report_name(path: str, root: Path) -> str:
+    is_near = Path(path).drive == root.drive
+    return Path(os.path.relpath(path, root) if is_near else path).as_posix()
+
+
+class File:
+    """One of the user's files, as it is when the program ends."""
+
+    def __init__(self, path: str, root: Path, started: float, has_records: bool) -> None:
+        self.name = report_name(path, root)
+        self.sha256, self.problem = "", ""
+        self.source: Source | None = None
+        try:
+            content = Path(path).read_bytes()
+            if os.path.getmtime(path) > started and os.path.getctime(path) > started:
+                raise SourceError("changed while the program ran")
+            self.sha256 = content_hash(content)
+            if has_records or all(words.search(content) for words in _MENTIONS):
+                self.source = Source(decode(content)[0])
+        except (SourceError, OSError) as error:
+            self.problem = getattr(error, "strerror", None) or str(error)
+        self.sites = find_sites(self.source) if self.source else []
+
+    def location(self, site: SourceSite) -> Location:
+        return Location(file=self.name, line=site.line, column=site.column)
+
+    def line(self, spot: Spot) -> Location:
+        return Location(file=self.name, line=spot.line)
+
+    def sites_at(self, spot: Spot, name: str) -> list[SourceSite]:
+        """The site that the frame was calling. Python 3.10 gives every such site of the line."""
+        sites = [s for s in self.sites if s.name == name and (s.call or s.decorated)]
+        found = []
+        for site in sites:
+            node: cst.CSTNode = site.call or site.node
+            if site.form is Form.PARTIAL and not site.decorated:
+                assert self.source is not None
+                if not (call := inference.call_of(self.source, node)):
+                    continue
+                node = call
+            # Python 3.10 applies a decorator on the line of the `def`.
+            is_applied = site.form is not Form.CALL and site.decorated
+            if self._is_at(spot, node, site.line) or (
+                is_applied and spot.end is None and self._is_header(spot, site)
+            ):
+                found.append(site)
+        return found
+
+    def aliases(self, name: str) -> list[tuple[str | None, SourceSite]]:
+        """The sites that hand the function on, each with the name that it is given, if any."""
+        source = self.source
+        sites = (s for s in self.sites if s.name == name and s.form is not Form.CALL)
+        return [
+            (last_name(inference.assigned_target(source, site.call or site.node)), site)
+            for site in sites
+            if source and not site.decorated
+        ]
+
+    def words(self, spot: Spot) -> set[str]:
+        """The names on the spot's line, and in the decorators of a function defined there."""
+        if self.source is None:
+            return set()
+        lines = self.source.lines[spot.line - 1 : spot.line]
+        for function in self.source.nodes(cst.FunctionDef):
+            if self.source.name_position(function.name)[0] == spot.line:
+                lines += [self.source.text(d.decorator) for d in function.decorators]
+        return set(re.findall(r"\w+", " ".join(lines)))
+
+    def attributes_at(self, spot: Spot, name: str, *, called: bool = False) -> list[Location]:
+        """Of `x.name`, or of the function in `x.name(...)` or `name(...)`."""
+        if self.source is None:
+            return [self.line(spot)]
+        nodes: Iterable[tuple[cst.CSTNode, cst.CSTNode]] = (
+            ((call, call.func) for call in self.source.nodes(cst.Call))
+            if called
+            else ((node, node) for node in self.source.nodes(cst.Attribute))
+        )
+        found = []
+        for whole, named in nodes:
+            line, column = self.source.name_position(named)
+            if last_name(named) == name and self._is_at(spot, whole, line):
+                found.append(Location(file=self.name, line=line, column=column))
+        # Of several on a line, Python 3.10 does not say which one ran.
+        return found if len(found) == 1 else [self.line(spot)]
+
+    def _is_at(self, spot: Spot, node: cst.CSTNode, name_line: int) -> bool:
+        assert self.source is not None
+        start, end = self.source.span(node)
+        if spot.end is None:
+            return start.line <= spot.line <= name_line
+        return spot.end == (end.line, len(self.source.lines[end.line - 1][: end.offset].encode()))
+
+    def _is_header(self, spot: Spot, site: SourceSite) -> bool:
+        assert self.source is not None and site.decorated is not None
+        first = self.source.span(site.decorated.decorators[0]).start.line
+        return first <= spot.line <= self.source.name_position(site.decorated.name)[0]

@@ -1,0 +1,39 @@
+"""Note which of the user's module classes the run defines, and which it builds."""
+
+import os
+import sys
+from collections.abc import Iterator
+from types import FunctionType
+
+from compat._tools.audit.journal import ClassName, Journal
+from compat._tools.running import frames
+from compat_engine.adapters import flax_adapter
+
+
+class ClassWatcher:
+    def __init__(self, journal: Journal) -> None:
+        self._classes: dict[ClassName, bool] = {}
+        self._built: set[type] = set()
+        journal.module_classes = self._classes
+
+    def note_built(self, cls: type) -> None:
+        if cls not in self._built:
+            self._built.add(cls)
+            self._classes.update({name: True for base in cls.__mro__ for name in _names(base)})
+
+    def note_defined(self) -> None:
+        pending = {flax_adapter.nnx.Module}
+        while pending:
+            cls = pending.pop()
+            pending.update(type.__subclasses__(cls))
+            for name in _names(cls):
+                self._classes.setdefault(name, False)
+
+
+def _names(cls: type) -> Iterator[ClassName]:
+    """Its methods know the file too, which matters for one that is not in `sys.modules`."""
+    methods = (value for value in vars(cls).values() if isinstance(value, FunctionType))
+    files = {method.__code__.co_filename for method in methods}
+    files.add(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
+    for file in filter(frames.is_users, files):
+        yield ClassName(os.path.realpath(file), cls.__qualname__)

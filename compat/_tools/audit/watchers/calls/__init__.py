@@ -1,0 +1,1 @@
+"""What a call of a transform or graph function shows."""

@@ -1,0 +1,181 @@
+"""Decide, across files, which audited optimizers must go on holding their models."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+import libcst as cst
+
+from compat._tools.api_names import GRAPH_FUNCTIONS, OPTIMIZER, Origin
+from compat._tools.findings.report import Location, OptimizerRecord, Report
+from compat._tools.migrate.evidence import place
+from compat._tools.migrate.rewrite import Rewrite
+from compat._tools.migrate.rules.old_optimizer import optimizer_tx, optimizer_uses
+from compat._tools.syntax import inference
+from compat._tools.syntax.inference import last_name
+from compat._tools.syntax.sites import SourceSite, is_target
+from compat._tools.syntax.source import Source, import_aliases
+
+_ANY_NAME = "*"
+_KNOWN_PACKAGES = frozenset({"compat", "flax", "functools", "jax"})
+_SAVING = frozenset({"flatten", "split", "state", "update"})
+
+
+class OptimizerSurvey:
+    """Give it each file with `add`, and then ask for `held`."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        files = (PurePosixPath(record.file) for record in report.optimizers)
+        self.modules = {f.parent.name if f.stem == "__init__" else f.stem for f in files}
+        """Those that make optimizers. A file that was not audited counts only if it imports one."""
+        self._obstacles: dict[Location, str | None] = {}
+        """For each constructor and use that was found: why it cannot change, or None if it can."""
+        self._names: dict[Location, set[str | None]] = defaultdict(set)
+        """What the source calls each optimizer."""
+        self._renamings: set[optimizer_uses.Renaming] = set()
+        self._suspects: list[tuple[str | None, str]] = []
+        """Uses that the audit does not vouch for: the name of the object, and a description."""
+        self._handed_over: list[tuple[str | None, str | None, str]] = []
+        """Arguments of imported functions: the names of the object and the function, and where."""
+        self._defined: set[str] = set()
+
+    def add(self, path: str, rewrite: Rewrite) -> None:
+        assert rewrite.evidence is not None
+        if rewrite.evidence.file is None and not self._imports_audited_file(rewrite.source):
+            return
+        self._add_constructors(rewrite)
+        self._add_uses(rewrite)
+        self._renamings.update(optimizer_uses.renamings(rewrite.source))
+        for name, node, what in _suspects(rewrite):
+            line, _ = rewrite.source.name_position(node)
+            self._suspects.append((name, f"{path}:{line} {what}"))
+        source = rewrite.source
+        self._defined |= {function.name.value for function in source.nodes(cst.FunctionDef)}
+        self._defined |= {cls.name.value for cls in source.nodes(cst.ClassDef)}
+        for call in _imported_calls(source):
+            where = f"{path}:{source.name_position(call.func)[0]}"
+            self._handed_over += [
+                (last_name(a.value), last_name(call.func), where) for a in call.args
+            ]
+
+    def held(self, failed_files: set[str]) -> dict[Location, str]:
+        """The optimizers that cannot become a `compat.Optimizer`, each with a reason."""
+        records = self._report.optimizers
+        held = {place(r): why for r in records if (why := next(self._reasons(r, failed_files), ""))}
+        # Optimizers that reach the same update stand or fall together.
+        for _ in records:
+            stuck = {place(u): held[place(r)] for r in records if place(r) in held for u in r.uses}
+            for record in records:
+                for use in record.uses:
+                    if place(use) in stuck:
+                        reason = f"{use.file}:{use.line} also serves one that holds its model"
+                        held.setdefault(place(record), reason)
+        return held
+
+    def _reasons(self, record: OptimizerRecord, failed_files: set[str]) -> Iterator[str]:
+        if record.subclass:
+            yield f"it is of the subclass {record.subclass}"
+        for part in (record, *record.uses):
+            where = f"{part.file}:{part.line}"
+            if getattr(part, "kind", None) == "carrier":
+                yield f"{where} reaches the model through it"
+            elif part.file in failed_files or place(part) not in self._obstacles:
+                yield f"its use at {where} cannot be rewritten in this run"
+            elif obstacle := self._obstacles[place(part)]:
+                yield f"{where} {obstacle}"
+        names = optimizer_uses.aliases({*self._names[place(record)], _ANY_NAME}, self._renamings)
+        yield from (what for name, what in self._suspects if name in names)
+        for name, function, where in self._handed_over:
+            if name in names and function not in self._defined:
+                yield f"{where} hands it to code that this run does not read"
+
+    def _imports_audited_file(self, source: Source) -> bool:
+        return any(
+            name.value in self.modules
+            and (source.enclosing(name, cst.Import) or source.enclosing(name, cst.ImportFrom))
+            for name in source.nodes(cst.Name)
+        )
+
+    def _add_constructors(self, rewrite: Rewrite) -> None:
+        evidence = rewrite.evidence
+        assert evidence is not None
+        for site in filter(optimizer_uses.is_plain_constructor, rewrite.all_sites):
+            assert site.call is not None
+            for record in evidence.at(self._report.optimizers, site.line, site.column):
+                self._obstacles[place(record)] = _constructor_obstacle(rewrite, site)
+                target = inference.assigned_target(rewrite.source, site.call)
+                self._names[place(record)].add(last_name(target))
+
+    def _add_uses(self, rewrite: Rewrite) -> None:
+        evidence, source = rewrite.evidence, rewrite.source
+        assert evidence is not None
+        matches: Counter[Location] = Counter()
+        for node, records in optimizer_uses.audited_uses(rewrite).items():
+            for record in records:
+                self._names[place(record)].add(last_name(node.value))
+            uses = (use for record in records for use in record.uses)
+            for location in set(map(place, evidence.at(uses, *source.name_position(node)))):
+                matches[location] += 1
+                is_ambiguous = matches[location] > 1
+                obstacle = "has several uses" if is_ambiguous else _obstacle(rewrite, node)
+                self._obstacles[location] = obstacle
+
+
+def _constructor_obstacle(rewrite: Rewrite, site: SourceSite) -> str | None:
+    if site not in rewrite.sites:
+        return "is marked to ignore"
+    is_blind = optimizer_tx.is_blind(rewrite.source, site)
+    return None if is_blind else "has a transformation that may look at the parameters' tree"
+
+
+def _obstacle(rewrite: Rewrite, use: cst.Attribute) -> str | None:
+    source = rewrite.source
+    if rewrite.is_ignored(use, inference.call_of(source, use) or use):
+        return "is marked to ignore"
+    if use.attr.value == "update" and not optimizer_uses.plain_update_call(source, use):
+        return "is not a plain update(grads)"
+    if getattr(source.parent(use), "target", None) is use:
+        return "assigns its model"
+    return None if optimizer_uses.model_name(rewrite, use) else "has no name for its model"
+
+
+def _imported_calls(source: Source) -> Iterator[cst.Call]:
+    for call in source.nodes(cst.Call):
+        packages = {path.partition(".")[0] for path in source.paths(call.func)}
+        if any(map(import_aliases, source.bindings(call.func))) and packages - _KNOWN_PACKAGES:
+            yield call
+
+
+def _suspects(rewrite: Rewrite) -> Iterator[tuple[str | None, cst.CSTNode, str]]:
+    source, evidence = rewrite.source, rewrite.evidence
+    assert evidence is not None
+    audited = optimizer_uses.audited_uses(rewrite)
+    for use in optimizer_uses.possible_old_uses(source):
+        origin = inference.definition(source, use.value)
+        is_declared = optimizer_uses.is_declared_optimizer(source, use.value)
+        if isinstance(origin, cst.Call) and is_declared:
+            position = source.name_position(origin.func)
+            if not evidence.at(evidence.report.optimizers, *position):
+                continue  # It belongs to an optimizer that was never made.
+        if use not in audited:
+            is_parameter = is_declared and isinstance(origin, cst.Param)
+            name = _ANY_NAME if is_parameter else last_name(use.value)
+            yield name, use, "may use it, but the audit did not see that"
+    for node in source.nodes(cst.Attribute):
+        if node.attr.value == "tx" and is_target(source, node):
+            yield last_name(node.value), node, "replaces its transformation"
+    uses = (use for record in evidence.report.optimizers for use in record.uses)
+    models = {name.rpartition(".")[2] for use in uses for name in use.model_names}
+    for site in rewrite.all_sites:
+        if site.name in GRAPH_FUNCTIONS and (given := inference.positional(site.arguments)):
+            name = last_name(given[0])
+            yield name, site.node, "reaches the model through it"
+            # As the code that saves a checkpoint, which a short run may not reach.
+            is_unseen = site.name in _SAVING and not evidence.graph_calls(site)
+            if is_unseen and name not in models:
+                yield _ANY_NAME, site.node, "may take the state of something that holds it"
+        elif (site.name, site.origin) == (OPTIMIZER, Origin.NNX) and not site.call:
+            is_annotation = source.enclosing(site.node, cst.Annotation)
+            if not is_annotation and not optimizer_uses.subclass_at(source, site):
+                yield _ANY_NAME, site.node, "refers to Flax's class"

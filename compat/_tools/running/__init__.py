@@ -1,0 +1,1 @@
+"""Starting and patching the user's program."""

@@ -1,0 +1,1 @@
+"""Reading source, for `audit` and `migrate` alike."""

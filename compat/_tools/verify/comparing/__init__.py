@@ -1,0 +1,1 @@
+"""Judging the events of a run against the recorded ones."""

@@ -1,0 +1,1 @@
+"""Turning a run into events, and keeping those in a file."""
