@@ -1,6 +1,6 @@
 """Public names that are defined elsewhere. Flax's are here so that `compat.` can replace `nnx.`."""
 
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.changes.write_back import CapturedWriteError as CapturedWriteError
 from graph_mode.tree_state import TreeState as TreeState
 

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import jax
 
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.backend import Backend, Placement
 from compat_engine.changes.changes import Changes
 from compat_engine.objects.layout import Flat, Layout

@@ -1,6 +1,6 @@
 """In legacy mode the gradient of a module is a `State` of its parameters."""
 
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.objects.paths import Path
 from compat_engine.prefixes.rules import Differentiated
 

@@ -2,7 +2,7 @@
 
 import enum
 
-from compat_engine.adapters.flax_adapter import nnx
+from compat_engine.adapters.flax import nnx
 from compat_engine.objects.paths import Path
 from compat_engine.prefixes.specs import Branch, Spec
 from graph_mode.filters import FilterRule

@@ -13,7 +13,7 @@ import sys
 import jax
 import pytest
 
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 
 
 def require_flax_transforms():

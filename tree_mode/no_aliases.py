@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 
-from compat_engine.adapters.flax_adapter import nnx
+from compat_engine.adapters.flax import nnx
 from compat_engine.changes.changes import Changes
 from compat_engine.errors import AliasError
 from compat_engine.objects import kinds

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from compat_engine.adapters.flax_adapter import nnx
+from compat_engine.adapters.flax import nnx
 from compat_engine.changes.changes import Changes
 from compat_engine.errors import StructureError
 from compat_engine.objects import kinds

@@ -15,7 +15,7 @@ from compat._checkpoints.keys import VALUE, Key
 from compat._checkpoints.object_tree import ObjectTree, Part
 from compat._checkpoints.plain_values import InlineArray
 from compat._checkpoints.sources import InFile, Source
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.errors import CheckpointError
 from compat_engine.objects.layout import listing
 

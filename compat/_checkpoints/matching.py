@@ -9,7 +9,7 @@ from compat._checkpoints.keys import Key, after, show, split, without_value, wit
 from compat._checkpoints.object_tree import ObjectTree, Part, Reached
 from compat._checkpoints.report import Report
 from compat._checkpoints.sources import Source
-from compat_engine.adapters.flax_adapter import nnx
+from compat_engine.adapters.flax import nnx
 from compat_engine.errors import CheckpointError
 from compat_engine.objects import kinds
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from compat._checkpoints import plain_values
 from compat._checkpoints.arrays import ArrayType
 from compat._checkpoints.keys import VALUE, WRAPPER, Key, split
-from compat_engine.adapters import access, flax_adapter, jax_adapter
-from compat_engine.adapters.flax_adapter import nnx
+from compat_engine.adapters import access, flax as flax_adapter, jax_adapter
+from compat_engine.adapters.flax import nnx
 from compat_engine.changes.write_back import despite_interrupts
 from compat_engine.errors import AliasError, ArgumentError, CheckpointError
 from compat_engine.objects import kinds, layout, statics, walk

@@ -8,7 +8,7 @@ import jax
 
 from compat._core.call.public import public
 from compat._graph import flax_graphs
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import CheckpointError
 
 

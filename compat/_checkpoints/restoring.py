@@ -28,7 +28,7 @@ from compat._checkpoints.report import Report
 from compat._checkpoints.sources import Rename, Source
 from compat._core.call.public import public
 from compat._graph import flax_graphs
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.errors import ArgumentError, CheckpointError
 from compat_engine.objects.layout import listing
 

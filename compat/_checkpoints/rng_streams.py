@@ -18,8 +18,8 @@ from compat._checkpoints.keys import VALUE, Key, show, without_value
 from compat._checkpoints.object_tree import ObjectTree, Part, Reached
 from compat._checkpoints.report import Report
 from compat._checkpoints.sources import Source
-from compat_engine.adapters import flax_adapter, jax_adapter
-from compat_engine.adapters.flax_adapter import nnx
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
+from compat_engine.adapters.flax import nnx
 
 _recurrent = nnx.nn.recurrent
 _KEPT_RNGS = (

@@ -13,7 +13,7 @@ from compat._checkpoints import arrays, plain_values
 from compat._checkpoints.arrays import ArrayType, Form
 from compat._checkpoints.keys import VALUE, Key, after, show, split, without_value
 from compat._graph import flax_graphs, nodes
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.errors import ArgumentError, CheckpointError
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import jax
 
-from compat_engine.adapters import flax_adapter, jax_adapter
-from compat_engine.adapters.flax_adapter import Node, Variable
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
+from compat_engine.adapters.flax import Node, Variable
 
 
 def data(value: object) -> Any:

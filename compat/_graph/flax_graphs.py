@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from compat_engine.adapters import flax_adapter
-from compat_engine.adapters.flax_adapter import Variable, graphlib, nnx
+from compat_engine.adapters import flax as flax_adapter
+from compat_engine.adapters.flax import Variable, graphlib, nnx
 from compat_engine.errors import UnsupportedError
 from compat_engine.objects.paths import Path
 from compat_engine.objects.rebuild import rebuild_around

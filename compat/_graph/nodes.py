@@ -6,7 +6,7 @@ from typing import Any
 from compat._core.modes.choice import Flags
 from compat._graph import attributes, flax_graphs
 from compat._graph.planned_flatten import Flattened
-from compat_engine.adapters import access, flax_adapter, jax_adapter
+from compat_engine.adapters import access, flax as flax_adapter, jax_adapter
 from compat_engine.errors import ArgumentError
 from compat_engine.objects import kinds, statics
 from compat_engine.objects.layout import ATTRIBUTE, Flat

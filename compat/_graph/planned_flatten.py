@@ -5,7 +5,7 @@ from typing import Any
 
 from compat._graph import flax_graphs
 from compat._graph.recent import Recent, held_by, is_eager, require
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.objects import kinds, statics
 from compat_engine.objects.layout import ROOT, Flat, Layout
 from compat_engine.objects.paths import state_paths

@@ -6,7 +6,7 @@ from typing import Any
 from compat._graph import flax_graphs
 from compat._graph.recent import Recent, held_by, is_eager, require
 from compat._graph.state_outline import StateOutline
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.objects import kinds
 from compat_engine.objects.layout import Layout
 from compat_engine.objects.paths import state_paths

@@ -8,7 +8,7 @@ from compat._graph import nodes
 from compat._graph.planned_flatten import Flattened
 from compat._graph.recent import Recent, require
 from compat._graph.state_outline import StateOutline
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.changes.write_back import despite_interrupts, set_fields
 from compat_engine.objects import kinds
 from compat_engine.objects.layout import Flat

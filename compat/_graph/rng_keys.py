@@ -16,7 +16,7 @@ from compat._transforms._shared.rng_streams import (
     restore,
     streams_in,
 )
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import ArgumentError
 from compat_engine.objects.paths import Path
 

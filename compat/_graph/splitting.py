@@ -15,8 +15,8 @@ from compat._graph import flax_graphs, nodes, planned_merge
 from compat._graph.planned_flatten import Flattened
 from compat._transforms._shared import stored_layers
 from compat._transforms.eval_shape import eval_shape
-from compat_engine.adapters import flax_adapter, jax_adapter
-from compat_engine.adapters.flax_adapter import AnyState, GraphDef
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
+from compat_engine.adapters.flax import AnyState, GraphDef
 from compat_engine.errors import ArgumentError, StructureError
 from compat_engine.objects import kinds
 from compat_engine.objects.layout import Flat, listing

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from compat_engine.adapters.flax_adapter import nnx
+from compat_engine.adapters.flax import nnx
 
 
 def _dropout_view(self: Any, deterministic: bool | None = None) -> None:

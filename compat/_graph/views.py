@@ -10,7 +10,7 @@ from compat._core.call.public import public
 from compat._graph import nodes, view_setters
 from compat._graph.splitting import clone
 from compat._graph.visiting import iter_graph
-from compat_engine.adapters.flax_adapter import Variable
+from compat_engine.adapters.flax import Variable
 from compat_engine.errors import ArgumentError
 from compat_engine.objects import statics
 

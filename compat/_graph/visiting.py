@@ -6,7 +6,7 @@ from typing import Any
 from compat._core.call.public import public
 from compat._graph import flax_graphs, nodes
 from compat._graph.splitting import clone
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.errors import AliasError, ArgumentError
 from compat_engine.objects import kinds
 from compat_engine.objects.paths import Path, path_name

@@ -6,8 +6,8 @@ from typing import Any, overload
 
 from compat._core.call.public import public
 from compat._graph import flax_graphs, nodes, planned_update
-from compat_engine.adapters import access, flax_adapter, jax_adapter
-from compat_engine.adapters.flax_adapter import AnyState
+from compat_engine.adapters import access, flax as flax_adapter, jax_adapter
+from compat_engine.adapters.flax import AnyState
 from compat_engine.changes.write_back import check_trace_level, despite_interrupts
 from compat_engine.errors import ArgumentError, StructureError
 from compat_engine.objects import kinds

@@ -15,7 +15,7 @@ from itertools import filterfalse
 from typing import Any, SupportsIndex, TypeVar, overload
 
 from compat._graph import attributes, flax_graphs
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import ArgumentError
 
 A = TypeVar("A")

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, overload
 
 from compat._core.call.public import Omitted
 from compat._graph import attributes
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import ArgumentError
 
 A = TypeVar("A")

@@ -5,7 +5,7 @@ import warnings
 from typing import Any
 
 from compat._core.call.tracebacks import user_facing
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import ArgumentError
 
 

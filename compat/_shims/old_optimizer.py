@@ -20,7 +20,7 @@ from compat._shims.stepping import (
     take_step,
 )
 from compat._shims.surgery import updates_of
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 
 Model = TypeVar("Model", default=Any)
 _SOURCE_TYPE = "source_type"

@@ -11,8 +11,8 @@ from typing import Any, TypeVar, cast
 import jax
 
 from compat._graph.attributes import set_attribute
-from compat_engine.adapters import flax_adapter
-from compat_engine.adapters.flax_adapter import nnx
+from compat_engine.adapters import flax as flax_adapter
+from compat_engine.adapters.flax import nnx
 
 F = TypeVar("F", bound=Callable[..., Any])
 

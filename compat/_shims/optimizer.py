@@ -21,7 +21,7 @@ from compat._shims.stepping import (
 )
 from compat._shims.surgery import updates_of
 from compat._transforms._shared import stored_layers
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.errors import ArgumentError, StructureError
 from compat_engine.objects.paths import Path, path_name, state_paths
 

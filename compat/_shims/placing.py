@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from compat._graph import nodes
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 
 
 def as_annotated(value: Any, variable: object, unannotated: Any = None) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, cast
 from compat._core.call.tracebacks import user_facing
 from compat._graph.splitting import clone
 from compat._shims.metadata import set_metadata
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import ArgumentError
 
 Variable = flax_adapter.Variable

@@ -11,7 +11,7 @@ import optax
 from compat._graph import attributes, nodes
 from compat._graph.writing import Writes
 from compat._shims.placing import placed_like
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.objects.walk import walk
 
 # From the submodule, because `compat run` replaces names on `flax.nnx`.

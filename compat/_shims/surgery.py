@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from compat._shims.stepping import pure
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import StructureError
 from compat_engine.objects.layout import listing
 from compat_engine.objects.paths import Path, path_name

@@ -9,7 +9,7 @@ from compat._core.call.public import public
 from compat._core.call.transformed import Call
 from compat._core.modes.choice import Flags
 from compat._transforms._shared.tracing import Tracing, abstract_result
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.adapters.jax_adapter import to_abstract
 from compat_engine.objects import kinds
 from compat_engine.objects.walk import walk

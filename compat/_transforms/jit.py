@@ -17,7 +17,7 @@ from compat._core.modes.choice import Flags
 from compat._transforms._shared import stages
 from compat._transforms._shared.decorators import Compiles, transform
 from compat._transforms._shared.partitioned import Direct, Partition, Partitioned, Variant
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.backend import Placement
 from compat_engine.changes.changes import Changes
 from compat_engine.changes.write_back import plan_of

@@ -19,7 +19,7 @@ from compat._transforms._shared.axes import Axes
 from compat._transforms._shared.decorators import SameType, transform
 from compat._transforms._shared.replacements import after_loop
 from compat._transforms._shared.write_set import WriteSet, anew, check_loop_edits
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import ControlFlowError, PrefixError
 from compat_engine.objects.rebuild import with_new_containers, with_states_copied
 from compat_engine.prefixes.annotations import is_axis

@@ -18,7 +18,7 @@ from compat._core.call.transformed import Call, Transformed
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
 from compat._transforms._shared.refs import RefsByValue
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.changes.changes import Changes
 from compat_engine.errors import ArgumentError, StructureError
 from compat_engine.objects import kinds

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.changes.changes import Changes
 from compat_engine.changes.snapshot import Snapshot, same_metadata
 from compat_engine.errors import ControlFlowError

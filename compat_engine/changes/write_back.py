@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from compat_engine.adapters import access, flax_adapter, jax_adapter
+from compat_engine.adapters import access, flax as flax_adapter, jax_adapter
 from compat_engine.changes.changes import Changes
 from compat_engine.errors import AliasError, CompatError
 from compat_engine.objects import kinds

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.objects import statics
 
 Parts = tuple[Any, tuple[Any, ...], Sequence[Any]]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 
 TEXT_LIKE = frozenset({type(None), str, bytes, type, types.FunctionType, type(Ellipsis)})
 """Types whose values equal no value of another common type."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from compat_engine.adapters import access, flax_adapter, jax_adapter
+from compat_engine.adapters import access, flax as flax_adapter, jax_adapter
 from compat_engine.errors import AliasError, UnsupportedError
 from compat_engine.objects import kinds, statics
 from compat_engine.objects.layout import (

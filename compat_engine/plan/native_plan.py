@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.objects import kinds, statics, walk
 from compat_engine.objects.layout import Entry, Flat, Layout, Slot, by_identity
 from compat_engine.plan import native

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.objects import statics
 from compat_engine.objects.layout import Layout
 from compat_engine.plan.contents import Changeable

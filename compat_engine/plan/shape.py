@@ -12,7 +12,7 @@ from functools import reduce
 from operator import iadd
 from typing import Any, NamedTuple
 
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.objects import kinds, statics, walk
 from compat_engine.objects.layout import ARRAYS, NUMBERS, Context, Entry, Flat
 from compat_engine.plan import native

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import PrefixError
 from compat_engine.objects import kinds, statics
 from compat_engine.objects.layout import Flat

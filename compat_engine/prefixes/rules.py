@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import PrefixError
 from compat_engine.objects import statics
 from compat_engine.objects.paths import Path

@@ -10,7 +10,7 @@ from flax import nnx
 from support import Box, Gain, contents, get, refused
 
 import compat
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 
 later_flax = pytest.mark.skipif(
     not flax_adapter.STATE_HOLDS_VARIABLES, reason="the layers of this Flax have the old paths"

@@ -17,7 +17,7 @@ from hypothesis import given, settings, strategies as st
 from support import Box, Gain, Tally, get, refused
 
 import compat
-from compat_engine.adapters.flax_adapter import raw_value
+from compat_engine.adapters.flax import raw_value
 
 Pair = collections.namedtuple("Pair", "left right")
 Phase = enum.IntEnum("Phase", "WARM COLD")

@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec as P
 from support import Box, close, get, put
 
 import compat
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.adapters.jax_adapter import use_mesh
 
 ONES, TX = jnp.ones((4, 4)), optax.sgd(0.1, momentum=0.9)

@@ -14,7 +14,7 @@ from compat._core.call import observer
 from compat._tools.api_names import FUNCTIONS
 from compat._tools.audit.watchers.variables import IN_PLACE
 from compat._tools.cli.main import main
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 
 PRELUDE = "import functools, jax, jax.numpy as jnp, optax, compat; from flax import nnx; "
 PRELUDE += "from support import *"

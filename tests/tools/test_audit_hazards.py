@@ -8,7 +8,7 @@ import jax
 import pytest
 from flax import nnx
 
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 
 sees_containers = not hasattr(nnx, "List")
 

@@ -3,7 +3,7 @@
 import pytest
 
 from compat._tools.findings.report import MODES
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 
 CASES = {
     "writes": ("nnx.jit(lambda m: m(1.0))(Meter())", "tree"),

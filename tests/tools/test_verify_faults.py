@@ -9,7 +9,7 @@ import pytest
 from legacy import legacy_python
 
 from compat._tools.cli.main import main
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 
 pytestmark = [
     pytest.mark.slow,

@@ -14,7 +14,7 @@ from jax.experimental.serialize_executable import serialize
 from support import Box, Meter, Tally, Tied, X, close, contents, get, needs_refs, put, refused
 
 import compat
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 
 
 class Net(nnx.Module):

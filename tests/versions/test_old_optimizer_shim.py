@@ -8,7 +8,7 @@ from flax import nnx
 from support import Box, Gain, Meter, Tally, Tied, X, close, contents, get, refused, using
 
 import compat
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 
 ADAM = optax.adam(0.1)
 

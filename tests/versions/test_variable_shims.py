@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from support import get, line_mesh
 
 import compat
-from compat_engine.adapters.flax_adapter import leaf_value
+from compat_engine.adapters.flax import leaf_value
 
 
 class Bounded(nnx.Param):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from compat._core.function import Function
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.objects import statics
 
 

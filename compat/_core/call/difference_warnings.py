@@ -10,7 +10,7 @@ from compat._core.call.history import levels_to_user
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
 from compat._core.modes.switches import set_graph_mode, set_graph_updates
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.changes.changes import Changes
 from compat_engine.changes.write_back import plan_of
 from compat_engine.errors import ContainerWarning, ModeWarning

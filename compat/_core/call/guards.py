@@ -8,7 +8,7 @@ from typing import Any
 
 from compat._core.captures.overlap import StoredReads
 from compat._core.captures.watch import Recording
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.changes.changes import Changes
 from compat_engine.changes.snapshot import OpaqueGuard, holds_tracer
 from compat_engine.changes.write_back import CapturedWriteError

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from compat._core.call.by_value import ByValue
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import ArgumentError
 from compat_engine.objects import recipes, statics
 

@@ -15,7 +15,7 @@ from compat._core.call.tracebacks import drop_our_frames
 from compat._core.captures.traces import Traces
 from compat._core.function import Function
 from compat._core.modes.choice import Flags, Mode
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.backend import Placement
 from compat_engine.errors import CompatError, PrefixError
 from compat_engine.objects import statics

@@ -6,7 +6,7 @@ from typing import Any
 
 from compat._core.captures import links
 from compat._core.captures.links import Fetch
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 
 
 def has_dict(cls: type) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from compat._core.captures import summaries
 from compat._core.captures.summaries import SEQUENCES, members, plain_base
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.objects import statics
 
 MISSING = object()

@@ -8,7 +8,7 @@ from collections import defaultdict
 from compat._core.captures import links
 from compat._core.captures.links import Link, Route
 from compat._core.captures.watch import Recording, Use
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.changes.changes import Changes
 from compat_engine.changes.write_back import plan_of
 from compat_engine.errors import CaptureError

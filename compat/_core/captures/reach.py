@@ -24,7 +24,7 @@ from compat._core.captures import attributes, links, origins, summaries
 from compat._core.captures.link_graph import LinkGraph
 from compat._core.captures.links import Fetch
 from compat._core.captures.names import Chain, Names, names_in
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.objects import statics
 from compat_engine.plan.contents import CONTAINERS
 

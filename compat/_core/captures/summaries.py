@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from compat._core.captures.origins import is_users_class
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.objects import statics
 from compat_engine.plan.contents import CONTAINERS, Contents, referents
 

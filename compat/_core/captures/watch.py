@@ -13,7 +13,7 @@ from compat._core.captures.originals import Originals
 from compat._core.captures.origins import Origin, is_users_code
 from compat._core.captures.reach import Reach
 from compat._core.function import Function
-from compat_engine.adapters import access, flax_adapter, jax_adapter
+from compat_engine.adapters import access, flax as flax_adapter, jax_adapter
 from compat_engine.objects import statics
 from compat_engine.objects.layout import Flat
 

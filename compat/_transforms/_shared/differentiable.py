@@ -8,7 +8,7 @@ from compat._core.call.transformed import Call
 from compat._core.function import Function
 from compat._transforms._shared import stored_layers, tangents
 from compat._transforms._shared.refs import RefsByValue
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.changes.snapshot import holds_tracer
 from compat_engine.errors import ArgumentError, PrefixError, UnsupportedError
 from compat_engine.objects.layout import ARGUMENT, Layout, Slot

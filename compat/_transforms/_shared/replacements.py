@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from compat._core.call.boundary import Outcome
-from compat_engine.adapters.flax_adapter import nnx
+from compat_engine.adapters.flax import nnx
 from compat_engine.errors import ControlFlowError
 from compat_engine.objects import kinds
 from compat_engine.objects.layout import PLAIN, Layout, listing

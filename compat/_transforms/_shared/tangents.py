@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.errors import ArgumentError
 from compat_engine.objects import kinds
 from compat_engine.objects.layout import ATTRIBUTE, PLAIN, Layout, Slot

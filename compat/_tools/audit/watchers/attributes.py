@@ -18,7 +18,7 @@ from compat._tools.audit.watchers.construction import Listener
 from compat._tools.running import frames
 from compat._tools.running.frames import Spot
 from compat._tools.running.stand_ins import is_internal
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import CompatError
 from compat_engine.objects import kinds
 from compat_engine.objects.layout import ATTRIBUTE

@@ -7,7 +7,7 @@ from types import FunctionType
 
 from compat._tools.audit.journal import ClassName, Journal
 from compat._tools.running import frames
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 
 
 class ClassWatcher:

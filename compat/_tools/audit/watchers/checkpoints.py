@@ -13,7 +13,7 @@ from compat._tools.findings.codes import Code
 from compat._tools.running import frames
 from compat._tools.running.import_hook import after_import
 from compat._tools.running.patching import patch
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.objects import kinds
 
 _Path = tuple[str, ...]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 
 Listener = Callable[[type, Any, FrameType], None]
 """Is given the class, the new module and the frame that asked for it."""

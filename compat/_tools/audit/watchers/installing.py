@@ -25,7 +25,7 @@ from compat._tools.findings.codes import Code
 from compat._tools.running import frames
 from compat._tools.running.frames import Spot
 from compat._tools.running.stand_ins import is_internal, replace_in_flax
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 
 _MAKERS = ("merge", "get_abstract_model")
 """The graph functions whose node is their result."""

@@ -13,7 +13,7 @@ from compat._tools.audit.watchers.calls.arguments import ArgumentWatcher
 from compat._tools.running import frames
 from compat._tools.running.frames import Spot
 from compat._tools.running.stand_ins import is_internal
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 
 
 class OptimizerWatcher:

@@ -9,7 +9,7 @@ from compat._tools.audit.journal import Hazard, Journal
 from compat._tools.findings.codes import Code
 from compat._tools.running import frames
 from compat._tools.running.patching import patch
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 
 _OBJECTS = "a State, Variable, GraphDef or module"
 _DUMP = f"this pickles {_OBJECTS}, and the newest Flax cannot load what the audited one wrote"

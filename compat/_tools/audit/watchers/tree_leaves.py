@@ -16,7 +16,7 @@ from compat._tools.audit.journal import Hazard, Journal
 from compat._tools.findings.codes import Code
 from compat._tools.running import frames
 from compat._tools.running.patching import patch
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 
 _TREES = frozenset({"tree", "prefix_tree", "full_tree", "pytree_to_transpose", "iterable"})
 """The parameters that are flattened. The further trees of `map` only follow the first."""

@@ -8,7 +8,7 @@ from compat._core.function import Function
 from compat._tools.api_names import VALUE_NAMES
 from compat._tools.audit.journal import Journal
 from compat._tools.running import frames
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow lshift rshift and xor or"
 IN_PLACE = frozenset(f"__i{name}__" for name in _OPERATORS.split())

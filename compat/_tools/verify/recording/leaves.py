@@ -12,7 +12,7 @@ import numpy as np
 
 from compat._tools.verify.recording.events import Leaf, Reading, Role
 from compat._tools.verify.recording.reduction import fingerprints
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.objects import kinds, statics
 
 nnx = flax_adapter.nnx

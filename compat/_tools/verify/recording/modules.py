@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from compat._tools.verify.recording.events import Kind, Reading, Role, Subject
 from compat._tools.verify.recording.leaves import Leaves
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 
 nnx = flax_adapter.nnx
 _CONTAINERS = ("Dict", "List", "_NumberedDict")

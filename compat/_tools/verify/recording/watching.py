@@ -18,7 +18,7 @@ from compat._tools.running.patching import patch
 from compat._tools.running.stand_ins import is_internal, stand_in_for_flax
 from compat._tools.verify.recording.events import Kind
 from compat._tools.verify.recording.witness import Witness
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 
 _COMPUTE_NOTHING = {"cached_partial", "eval_shape", "make_jaxpr", "transform_metadata"}
 _COMPUTE_NOTHING |= {"fork_rngs", "split_rngs", "with_rngs"}

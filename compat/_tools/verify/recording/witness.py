@@ -26,7 +26,7 @@ from compat._tools.verify.recording.events import (
 )
 from compat._tools.verify.recording.leaves import Leaves
 from compat._tools.verify.recording.modules import Modules, Tracked
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 
 
 class _Thread(threading.local):

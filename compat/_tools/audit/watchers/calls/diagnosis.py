@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from compat._shims.old_optimizer import OldOptimizer
 from compat._tools.audit.journal import Observation
 from compat._tools.findings.codes import Code
-from compat_engine.adapters import flax_adapter, jax_adapter
+from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.changes.changes import Changes, EditedKey
 from compat_engine.objects import kinds
 from compat_engine.objects.layout import PLAIN, Flat, Layout

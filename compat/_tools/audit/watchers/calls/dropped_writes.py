@@ -7,7 +7,7 @@ from compat._tools.audit.journal import Observation
 from compat._tools.audit.watchers.calls import plain_containers, state_leaves
 from compat._tools.findings.codes import Code
 from compat._tools.flax_options import PLAIN_CONTAINER
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.objects import kinds
 from compat_engine.objects.layout import Layout
 from compat_engine.prefixes.specs import ANY

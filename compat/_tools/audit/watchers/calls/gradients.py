@@ -6,7 +6,7 @@ from typing import Any
 from compat._tools.audit.journal import Observation
 from compat._tools.findings.codes import Code
 from compat._tools.findings.report import GradFacts
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.objects import kinds
 from compat_engine.objects.layout import Flat, Layout
 

@@ -7,7 +7,7 @@ from compat._core.call.by_value import Copying
 from compat._tools.audit.journal import Observation
 from compat._tools.audit.watchers.calls import plain_containers
 from compat._tools.findings.codes import Code
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.changes.changes import Changes
 from compat_engine.objects.layout import PLAIN, Flat, Layout
 

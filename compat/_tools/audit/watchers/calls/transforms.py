@@ -26,7 +26,7 @@ from compat._tools.audit.watchers.calls import (
 from compat._tools.audit.watchers.calls.arguments import ArgumentWatcher
 from compat._tools.findings.codes import Code
 from compat._tools.running.frames import Spot
-from compat_engine.adapters import flax_adapter
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.changes.changes import Changes
 from compat_engine.objects.layout import Flat, Layout
 from compat_engine.objects.walk import walk
