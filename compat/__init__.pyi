@@ -4,7 +4,10 @@ from ._checkpoints.manager import CheckpointManager as CheckpointManager
 from ._checkpoints.pickles import unpickle_state as unpickle_state
 from ._checkpoints.restoring import restore as restore
 from ._checkpoints.saving import save as save
-from ._core.switches import set_graph_mode as set_graph_mode, set_graph_updates as set_graph_updates
+from ._core.modes.switches import (
+    set_graph_mode as set_graph_mode,
+    set_graph_updates as set_graph_updates,
+)
 from ._errors import (
     AliasError as AliasError,
     ArgumentError as ArgumentError,

@@ -8,7 +8,8 @@ from compat._core.call.public import public
 from compat._graph import flax_graphs, nodes, planned_update
 from compat_engine.adapters import access, flax as flax_adapter, jax_adapter
 from compat_engine.adapters.flax import AnyState
-from compat_engine.changes.write_back import check_trace_level, despite_interrupts
+from compat_engine.changes.targets import check_trace_level
+from compat_engine.changes.write_back import despite_interrupts
 from compat_engine.errors import ArgumentError, StructureError
 from compat_engine.objects import kinds
 from compat_engine.objects.paths import Path, path_name, state_paths

@@ -20,7 +20,6 @@ from compat._transforms._shared.partitioned import Direct, Partition, Partitione
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.backend import Placement
 from compat_engine.changes.changes import Changes
-from compat_engine.changes.write_back import plan_of
 from compat_engine.errors import ArgumentError, PrefixError, StructureError
 from compat_engine.objects import kinds
 from compat_engine.objects.layout import PLAIN
@@ -56,7 +55,7 @@ def _for_jax(shardings: Iterable[Spec]) -> tuple[Spec, ...]:
 def _refuse_lost_edits(changes: Changes) -> None:
     """`nnx.cached_partial` passes copies of the modules. Only their Variables are the caller's."""
     layout = changes.before
-    for index in plan_of(changes).targets.all:
+    for index in changes.destinations.targets.all:
         entry = layout.entries[index]
         if entry.kind is kinds.MODULE or not (entry.kind.is_node or entry.context & PLAIN):
             raise StructureError(

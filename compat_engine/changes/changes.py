@@ -3,13 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Hashable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from compat_engine.changes.destinations import Destinations
 from compat_engine.objects import kinds, statics
 from compat_engine.objects.layout import Layout, Slot
-
-if TYPE_CHECKING:
-    from compat_engine.changes.write_back import WritePlan
 
 
 @dataclasses.dataclass(eq=False)
@@ -25,7 +23,10 @@ class Changes:
     """Containers that gave way to a new one of the same shape."""
     edits: dict[int, list[Any]] = dataclasses.field(default_factory=dict)
     """The entries whose structure changed, each with the keys that lead somewhere new."""
-    write_plan: "WritePlan | None" = None
+
+    @functools.cached_property
+    def destinations(self) -> Destinations:
+        return Destinations(self.before, self.after, self.writes, self.renewed, self.edits.keys())
 
     @property
     def result(self) -> Slot:

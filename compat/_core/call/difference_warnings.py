@@ -12,7 +12,6 @@ from compat._core.modes.choice import Flags
 from compat._core.modes.switches import set_graph_mode, set_graph_updates
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.changes.changes import Changes
-from compat_engine.changes.write_back import plan_of
 from compat_engine.errors import ContainerWarning, ModeWarning
 from compat_engine.objects.layout import PLAIN
 
@@ -38,7 +37,9 @@ def container_writes() -> int:
 
 def tell_of_container_writes(callee: Callee, changes: Changes, seen_before: int) -> None:
     layout = changes.before
-    written = [i for i in plan_of(changes).targets.containers if layout.entries[i].context & PLAIN]
+    written = [
+        i for i in changes.destinations.targets.containers if layout.entries[i].context & PLAIN
+    ]
     if not written or _thread.container_writes != seen_before:
         return
     _thread.container_writes += 1

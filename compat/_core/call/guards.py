@@ -11,7 +11,7 @@ from compat._core.captures.watch import Recording
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.changes.changes import Changes
 from compat_engine.changes.snapshot import OpaqueGuard, holds_tracer
-from compat_engine.changes.write_back import CapturedWriteError
+from compat_engine.changes.targets import CapturedWriteError
 from compat_engine.errors import ArgumentError, CaptureError, StructureError
 from compat_engine.objects import kinds, statics
 from compat_engine.objects.layout import Flat, Layout

@@ -10,7 +10,6 @@ from compat._core.captures.links import Link, Route
 from compat._core.captures.watch import Recording, Use
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.changes.changes import Changes
-from compat_engine.changes.write_back import plan_of
 from compat_engine.errors import CaptureError
 from compat_engine.objects import kinds
 from compat_engine.objects.layout import Flat, Layout
@@ -66,7 +65,7 @@ class WrittenReads:
         for link in reach.links.values():
             if link.owner in within and is_read(link):
                 self._reads[link.owner][link.key] = link.route
-        targets = plan_of(changes).targets.all if self._reads else ()
+        targets = changes.destinations.targets.all if self._reads else ()
         # A mapped argument is a slice, which the whole outside is not expected to follow.
         self._targets = [i for i in targets if not (prefixes and is_axis(prefixes.specs[i]))]
         self._pick_targets = picker(self._targets)
@@ -89,7 +88,7 @@ class WrittenReads:
         changes = self._changes
         old, new = changes.before.entries[index], changes.after.entries[index]
         now = dict(zip(new.keys, new.slots, strict=True))
-        replaced = {*changes.writes, *plan_of(changes).replaced}
+        replaced = {*changes.writes, *changes.destinations.replaced}
         pairs = zip(old.keys, old.slots, strict=True)
         changed = {key for key, slot in pairs if now.get(key) != slot or slot in replaced}
         return changed | now.keys() - set(old.keys)

@@ -72,5 +72,5 @@ def run_one(
 
 def _union(outcomes: list[Outcome]) -> Outcome:
     writes = tuple(sorted({index for outcome in outcomes for index in outcome.changes.writes}))
-    changes = dataclasses.replace(outcomes[0].changes, writes=writes, write_plan=None)
+    changes = dataclasses.replace(outcomes[0].changes, writes=writes)
     return Outcome(changes, notes=[note for outcome in outcomes for note in outcome.notes])

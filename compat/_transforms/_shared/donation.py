@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from compat_engine.adapters import access, jax_adapter
-from compat_engine.changes.write_back import Targets
+from compat_engine.changes.targets import Targets
 from compat_engine.objects.layout import Flat
 from compat_engine.plan.picking import picker
 from compat_engine.plan.shape import distinct

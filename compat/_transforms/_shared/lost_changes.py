@@ -13,7 +13,7 @@ from compat._core.call.boundary import Body
 from compat._core.captures.origins import is_users_code
 from compat_engine.adapters import jax_adapter
 from compat_engine.changes.changes import Changes
-from compat_engine.changes.write_back import CapturedWriteError
+from compat_engine.changes.targets import CapturedWriteError
 from compat_engine.errors import BackwardRuleError
 from compat_engine.objects import kinds, statics
 

@@ -12,7 +12,8 @@ from compat._transforms._shared.donation import Donation, sized_like
 from compat._transforms._shared.retry import Retry, settle
 from compat_engine.adapters import jax_adapter
 from compat_engine.backend import Placement
-from compat_engine.changes.write_back import Targets, despite_interrupts, plan_of
+from compat_engine.changes.targets import Targets
+from compat_engine.changes.write_back import despite_interrupts
 from compat_engine.objects.layout import PLAIN, Flat
 
 T = TypeVar("T")
@@ -148,5 +149,5 @@ class Partitioned(Direct):
         positions = tuple(layout.leaf_numbers[index] for index in changes.writes)
         watched = tuple(sized_like(leaves, positions, self._only_read(positions)))
         return partition._replace(
-            written=positions, watched=watched, targets=plan_of(changes).targets
+            written=positions, watched=watched, targets=changes.destinations.targets
         )

@@ -44,7 +44,7 @@ def after_one_of(
             )
     if renewed == outcome.changes.renewed:
         return outcome
-    changes = dataclasses.replace(outcome.changes, renewed=renewed, write_plan=None)
+    changes = dataclasses.replace(outcome.changes, renewed=renewed)
     return dataclasses.replace(outcome, changes=changes)
 
 

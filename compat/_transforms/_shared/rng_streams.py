@@ -14,7 +14,7 @@ from compat._core.call.tracebacks import user_facing
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
-from compat_engine.changes.write_back import check_trace_level
+from compat_engine.changes.targets import check_trace_level
 from compat_engine.errors import ArgumentError
 from compat_engine.objects import kinds
 from compat_engine.objects.layout import Flat
