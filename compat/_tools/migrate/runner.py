@@ -20,7 +20,7 @@ from compat._tools.migrate.files.discovery import find_files
 from compat._tools.migrate.files.interrupts import uninterrupted
 from compat._tools.migrate.files.shadowing import refuse_shadowing
 from compat._tools.migrate.migrator import Migrator, Plan
-from compat._tools.migrate.rules.old_optimizer.optimizer_survey import OptimizerSurvey
+from compat._tools.migrate.rules.old_optimizer.survey import OptimizerSurvey
 from compat._tools.migrate.written_for import find_written_for
 from compat._tools.output import count, say, with_progress
 from compat._tools.syntax.source import SourceError

@@ -6,6 +6,7 @@ from functools import partial
 from compat._tools.findings.codes import Code
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.migrate.rules import (
+    _audited,
     changed_api,
     changed_results,
     dropped_write,
@@ -13,7 +14,6 @@ from compat._tools.migrate.rules import (
     flax_mode_api,
     frozen_module,
     grad_wrt,
-    hazards,
     layer_rngs,
     module_as_leaf,
     old_optimizer,
@@ -41,8 +41,8 @@ RULES: dict[Code, Callable[[Rewrite], None]] = {
     Code.EAGER_SHARDING: eager_sharding.apply,
     Code.CHANGED_API: changed_api.apply,
     Code.MODULE_AS_LEAF: module_as_leaf.apply,
-    Code.CAPTURED_WRITE: partial(hazards.apply, code=Code.CAPTURED_WRITE),
-    Code.PICKLED_STATE: partial(hazards.apply, code=Code.PICKLED_STATE),
+    Code.CAPTURED_WRITE: partial(_audited.apply, code=Code.CAPTURED_WRITE),
+    Code.PICKLED_STATE: partial(_audited.apply, code=Code.PICKLED_STATE),
     Code.UNBUILT_CLASS: unbuilt_class.apply,
     Code.SAVED_STATE: saved_state.apply,
     Code.FLAX_MODE_API: flax_mode_api.apply,

@@ -4,7 +4,7 @@ import libcst as cst
 
 from compat._tools.findings.codes import Code, Severity
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.migrate.rules import hazards
+from compat._tools.migrate.rules import _audited
 from compat._tools.syntax import inference
 from compat._tools.syntax.source import Source
 
@@ -14,10 +14,10 @@ _GUARDS = (cst.If, cst.IfExp, cst.BooleanOperation, cst.Try, cst.Match)
 
 def apply(rewrite: Rewrite) -> None:
     source = rewrite.source
-    for hazard in hazards.audited(rewrite, Code.MODULE_AS_LEAF):
+    for hazard in _audited.audited(rewrite, Code.MODULE_AS_LEAF):
         calls = (c for c in source.nodes(cst.Call) if source.span(c).start.line == hazard.line)
         fails = any(_needs_module(source, call) for call in calls)
-        hazards.note(rewrite, hazard, Code.MODULE_AS_LEAF, Severity.WILL_FAIL if fails else None)
+        _audited.note(rewrite, hazard, Code.MODULE_AS_LEAF, Severity.WILL_FAIL if fails else None)
 
 
 def _needs_module(source: Source, call: cst.Call) -> bool:

@@ -4,7 +4,7 @@ import libcst as cst
 
 from compat._tools.findings.codes import Code
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.migrate.rules import hazards
+from compat._tools.migrate.rules import _audited
 from compat._tools.syntax import inference
 from compat._tools.syntax.source import Source
 
@@ -21,10 +21,10 @@ _PROBLEM = (
 
 def apply(rewrite: Rewrite) -> None:
     source, evidence = rewrite.source, rewrite.evidence
-    hazards.apply(rewrite, Code.SAVED_STATE)
+    _audited.apply(rewrite, Code.SAVED_STATE)
     if rewrite.written_for.copies_state is False or not _may_change(rewrite):
         return
-    seen = {hazard.line for hazard in hazards.audited(rewrite, Code.SAVED_STATE)}
+    seen = {hazard.line for hazard in _audited.audited(rewrite, Code.SAVED_STATE)}
     if evidence:
         seen |= {save.line for save in evidence.report.stable_saves if save.file == evidence.file}
     for call in source.nodes(cst.Call):

@@ -7,14 +7,14 @@ import libcst as cst
 
 from compat._tools.findings.codes import Code, Severity
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.migrate.rules import hazards
+from compat._tools.migrate.rules import _audited
 from compat._tools.migrate.rules.plain_container import dataclass_fields
-from compat._tools.migrate.rules.plain_container.container_contents import shows_state
+from compat._tools.migrate.rules.plain_container.contents import shows_state
 from compat._tools.syntax import inference
 
 
 def apply(rewrite: Rewrite) -> None:
-    source, found = rewrite.source, hazards.audited(rewrite, Code.UNBUILT_CLASS)
+    source, found = rewrite.source, _audited.audited(rewrite, Code.UNBUILT_CLASS)
     uses: dict[tuple[int, str], list[cst.Attribute]] = defaultdict(list)
     for node in source.nodes(cst.Attribute) if found else ():
         owner = source.enclosing(node, cst.ClassDef)
@@ -43,7 +43,7 @@ def apply(rewrite: Rewrite) -> None:
         if left:
             severity = Severity.WILL_FAIL if likely else Severity.ADVICE
             narrowed = dataclasses.replace(hazard, paths=likely or left)
-            hazards.note(rewrite, narrowed, Code.UNBUILT_CLASS, severity)
+            _audited.note(rewrite, narrowed, Code.UNBUILT_CLASS, severity)
 
 
 def _is_wrapped(rewrite: Rewrite, uses: list[cst.Attribute]) -> bool:

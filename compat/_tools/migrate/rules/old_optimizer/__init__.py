@@ -14,8 +14,8 @@ from compat._tools.migrate.editing.arguments import prepend_argument
 from compat._tools.migrate.editing.edits import Edit, insertion
 from compat._tools.migrate.evidence import place
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.migrate.rules.old_optimizer import optimizer_tx, optimizer_uses
-from compat._tools.migrate.rules.old_optimizer.optimizer_age import Age, ages
+from compat._tools.migrate.rules.old_optimizer import transformations, uses
+from compat._tools.migrate.rules.old_optimizer.age import Age, ages
 from compat._tools.syntax import inference
 from compat._tools.syntax.sites import Form, SourceSite, is_target
 from compat._tools.syntax.source import Position, Source, Span
@@ -55,11 +55,11 @@ def _is_type_test(source: Source, site: SourceSite) -> bool:
 def _apply_audited_uses(rewrite: Rewrite) -> set[str | None]:
     """Returns the classes that the audited uses in this file are now for."""
     classes: set[str | None] = set()
-    for node, records in optimizer_uses.audited_uses(rewrite).items():
+    for node, records in uses.audited_uses(rewrite).items():
         if any(place(record) in rewrite.held_optimizers for record in records):
             classes.add(OLD_OPTIMIZER)
         else:
-            model = optimizer_uses.model_name(rewrite, node)
+            model = uses.model_name(rewrite, node)
             assert model is not None
             _pass_model(rewrite, node, model)
             classes.add(OPTIMIZER)
@@ -116,7 +116,7 @@ def _construct(rewrite: Rewrite, site: SourceSite) -> None:
 
 
 def _pass_model(rewrite: Rewrite, use: cst.Attribute, model: str) -> None:
-    if call := optimizer_uses.old_update_call(rewrite.source, use):
+    if call := uses.old_update_call(rewrite.source, use):
         source, grads = rewrite.source, call.args[0]
         rewrite.edits += prepend_argument(source, call, model)
         if grads.keyword:  # It has become positional-only.
@@ -129,9 +129,9 @@ def _pass_model(rewrite: Rewrite, use: cst.Attribute, model: str) -> None:
 def _local_updates(rewrite: Rewrite, site: SourceSite) -> tuple[str, list[cst.Attribute]] | None:
     """The model's name and every update, if the optimizer never leaves the scope that makes it."""
     source = rewrite.source
-    if site.call is None or not optimizer_uses.is_plain_constructor(site):
+    if site.call is None or not uses.is_plain_constructor(site):
         return None
-    if not optimizer_tx.is_blind(source, site):
+    if not transformations.is_blind(source, site):
         return None
     target = inference.assigned_target(source, site.call)
     keyword = site.keyword("model")
@@ -141,14 +141,14 @@ def _local_updates(rewrite: Rewrite, site: SourceSite) -> tuple[str, list[cst.At
     if not optimizer or not model or isinstance(optimizer.scope, metadata.ClassScope):
         return None
     in_loop = any(isinstance(a, cst.For | cst.While) for a in source.ancestors(model.node))
-    if in_loop or optimizer_uses.is_hidden(rewrite, optimizer.name):
+    if in_loop or uses.is_hidden(rewrite, optimizer.name):
         return None
     updates = []
     for access in optimizer.references:
         use = source.parent(access.node)
         if not isinstance(use, cst.Attribute) or access.scope is not optimizer.scope:
             return None
-        call = optimizer_uses.plain_update_call(source, use)
+        call = uses.plain_update_call(source, use)
         if call and not rewrite.is_ignored(use, call):
             updates.append(use)
         elif use.attr.value not in _KEPT_ATTRIBUTES or is_target(source, use):

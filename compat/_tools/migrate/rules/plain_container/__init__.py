@@ -11,7 +11,7 @@ import libcst as cst
 from compat._tools.findings.codes import Code
 from compat._tools.findings.report import ContainerRecord
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.migrate.rules.plain_container import container_contents, dataclass_fields
+from compat._tools.migrate.rules.plain_container import contents, dataclass_fields
 from compat._tools.syntax import inference
 from compat._tools.syntax.source import Position, Source
 
@@ -26,7 +26,7 @@ _SHARED_BUILTINS = frozenset(
 
 
 def apply(rewrite: Rewrite) -> None:
-    kinds = dict(container_contents.proved(rewrite))
+    kinds = dict(contents.proved(rewrite))
     fields = list(dataclass_fields.proved(rewrite))
     audited: dict[cst.Attribute, str] = {}
     for target, kind in _audited(rewrite):

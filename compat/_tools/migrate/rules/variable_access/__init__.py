@@ -10,7 +10,7 @@ from compat._tools.api_names import VALUE_NAMES
 from compat._tools.findings.codes import Code, Severity
 from compat._tools.migrate.editing.edits import Edit, insertion
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.migrate.rules.variable_access import variable_doubts
+from compat._tools.migrate.rules.variable_access import doubts
 from compat._tools.syntax import inference
 from compat._tools.syntax.source import Position, Source, Span
 
@@ -36,7 +36,7 @@ def apply(rewrite: Rewrite) -> None:
     for target in dict.fromkeys(assigned):
         _set_metadata(rewrite, target)
     _note_values(rewrite, held)
-    variable_doubts.note(rewrite, {node.attr.value for node in held}, {*operators, *assigned})
+    doubts.note(rewrite, {node.attr.value for node in held}, {*operators, *assigned})
 
 
 def _through_other_names(source: Source, held: set[str]) -> Iterator[cst.AugAssign]:

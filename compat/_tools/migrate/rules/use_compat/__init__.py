@@ -4,9 +4,9 @@ import libcst as cst
 
 from compat._tools.api_names import FUNCTIONS, MODELESS_FUNCTIONS, Origin, split_path
 from compat._tools.findings.codes import Code
-from compat._tools.migrate.meanings import Obstacle, adapt
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.migrate.rules.pin_mode import pin
+from compat._tools.migrate.rules.use_compat.options import Obstacle, adapt
 from compat._tools.syntax.sites import Form, imported_references, is_target
 from compat._tools.syntax.source import Position
 

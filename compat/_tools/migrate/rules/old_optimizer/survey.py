@@ -10,7 +10,7 @@ from compat._tools.api_names import GRAPH_FUNCTIONS, OPTIMIZER, Origin
 from compat._tools.findings.report import Location, OptimizerRecord, Report
 from compat._tools.migrate.evidence import place
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.migrate.rules.old_optimizer import optimizer_tx, optimizer_uses
+from compat._tools.migrate.rules.old_optimizer import transformations, uses
 from compat._tools.syntax import inference
 from compat._tools.syntax.inference import last_name
 from compat._tools.syntax.sites import SourceSite, is_target
@@ -33,7 +33,7 @@ class OptimizerSurvey:
         """For each constructor and use that was found: why it cannot change, or None if it can."""
         self._names: dict[Location, set[str | None]] = defaultdict(set)
         """What the source calls each optimizer."""
-        self._renamings: set[optimizer_uses.Renaming] = set()
+        self._renamings: set[uses.Renaming] = set()
         self._suspects: list[tuple[str | None, str]] = []
         """Uses that the audit does not vouch for: the name of the object, and a description."""
         self._handed_over: list[tuple[str | None, str | None, str]] = []
@@ -46,7 +46,7 @@ class OptimizerSurvey:
             return
         self._add_constructors(rewrite)
         self._add_uses(rewrite)
-        self._renamings.update(optimizer_uses.renamings(rewrite.source))
+        self._renamings.update(uses.renamings(rewrite.source))
         for name, node, what in _suspects(rewrite):
             line, _ = rewrite.source.name_position(node)
             self._suspects.append((name, f"{path}:{line} {what}"))
@@ -84,7 +84,7 @@ class OptimizerSurvey:
                 yield f"its use at {where} cannot be rewritten in this run"
             elif obstacle := self._obstacles[place(part)]:
                 yield f"{where} {obstacle}"
-        names = optimizer_uses.aliases({*self._names[place(record)], _ANY_NAME}, self._renamings)
+        names = uses.aliases({*self._names[place(record)], _ANY_NAME}, self._renamings)
         yield from (what for name, what in self._suspects if name in names)
         for name, function, where in self._handed_over:
             if name in names and function not in self._defined:
@@ -100,7 +100,7 @@ class OptimizerSurvey:
     def _add_constructors(self, rewrite: Rewrite) -> None:
         evidence = rewrite.evidence
         assert evidence is not None
-        for site in filter(optimizer_uses.is_plain_constructor, rewrite.all_sites):
+        for site in filter(uses.is_plain_constructor, rewrite.all_sites):
             assert site.call is not None
             for record in evidence.at(self._report.optimizers, site.line, site.column):
                 self._obstacles[place(record)] = _constructor_obstacle(rewrite, site)
@@ -111,11 +111,11 @@ class OptimizerSurvey:
         evidence, source = rewrite.evidence, rewrite.source
         assert evidence is not None
         matches: Counter[Location] = Counter()
-        for node, records in optimizer_uses.audited_uses(rewrite).items():
+        for node, records in uses.audited_uses(rewrite).items():
             for record in records:
                 self._names[place(record)].add(last_name(node.value))
-            uses = (use for record in records for use in record.uses)
-            for location in set(map(place, evidence.at(uses, *source.name_position(node)))):
+            seen = (use for record in records for use in record.uses)
+            for location in set(map(place, evidence.at(seen, *source.name_position(node)))):
                 matches[location] += 1
                 is_ambiguous = matches[location] > 1
                 obstacle = "has several uses" if is_ambiguous else _obstacle(rewrite, node)
@@ -125,7 +125,7 @@ class OptimizerSurvey:
 def _constructor_obstacle(rewrite: Rewrite, site: SourceSite) -> str | None:
     if site not in rewrite.sites:
         return "is marked to ignore"
-    is_blind = optimizer_tx.is_blind(rewrite.source, site)
+    is_blind = transformations.is_blind(rewrite.source, site)
     return None if is_blind else "has a transformation that may look at the parameters' tree"
 
 
@@ -133,11 +133,11 @@ def _obstacle(rewrite: Rewrite, use: cst.Attribute) -> str | None:
     source = rewrite.source
     if rewrite.is_ignored(use, inference.call_of(source, use) or use):
         return "is marked to ignore"
-    if use.attr.value == "update" and not optimizer_uses.plain_update_call(source, use):
+    if use.attr.value == "update" and not uses.plain_update_call(source, use):
         return "is not a plain update(grads)"
     if getattr(source.parent(use), "target", None) is use:
         return "assigns its model"
-    return None if optimizer_uses.model_name(rewrite, use) else "has no name for its model"
+    return None if uses.model_name(rewrite, use) else "has no name for its model"
 
 
 def _imported_calls(source: Source) -> Iterator[cst.Call]:
@@ -150,10 +150,10 @@ def _imported_calls(source: Source) -> Iterator[cst.Call]:
 def _suspects(rewrite: Rewrite) -> Iterator[tuple[str | None, cst.CSTNode, str]]:
     source, evidence = rewrite.source, rewrite.evidence
     assert evidence is not None
-    audited = optimizer_uses.audited_uses(rewrite)
-    for use in optimizer_uses.possible_old_uses(source):
+    audited = uses.audited_uses(rewrite)
+    for use in uses.possible_old_uses(source):
         origin = inference.definition(source, use.value)
-        is_declared = optimizer_uses.is_declared_optimizer(source, use.value)
+        is_declared = uses.is_declared_optimizer(source, use.value)
         if isinstance(origin, cst.Call) and is_declared:
             position = source.name_position(origin.func)
             if not evidence.at(evidence.report.optimizers, *position):
@@ -165,8 +165,8 @@ def _suspects(rewrite: Rewrite) -> Iterator[tuple[str | None, cst.CSTNode, str]]
     for node in source.nodes(cst.Attribute):
         if node.attr.value == "tx" and is_target(source, node):
             yield last_name(node.value), node, "replaces its transformation"
-    uses = (use for record in evidence.report.optimizers for use in record.uses)
-    models = {name.rpartition(".")[2] for use in uses for name in use.model_names}
+    seen = (use for record in evidence.report.optimizers for use in record.uses)
+    models = {name.rpartition(".")[2] for use in seen for name in use.model_names}
     for site in rewrite.all_sites:
         if site.name in GRAPH_FUNCTIONS and (given := inference.positional(site.arguments)):
             name = last_name(given[0])
@@ -177,5 +177,5 @@ def _suspects(rewrite: Rewrite) -> Iterator[tuple[str | None, cst.CSTNode, str]]
                 yield _ANY_NAME, site.node, "may take the state of something that holds it"
         elif (site.name, site.origin) == (OPTIMIZER, Origin.NNX) and not site.call:
             is_annotation = source.enclosing(site.node, cst.Annotation)
-            if not is_annotation and not optimizer_uses.subclass_at(source, site):
+            if not is_annotation and not uses.subclass_at(source, site):
                 yield _ANY_NAME, site.node, "refers to Flax's class"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import libcst as cst
 
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.migrate.rules.old_optimizer import optimizer_uses
+from compat._tools.migrate.rules.old_optimizer import uses
 from compat._tools.syntax import inference
 from compat._tools.syntax.inference import last_name
 from compat._tools.syntax.sites import Form, SourceSite
@@ -29,11 +29,11 @@ def ages(rewrite: Rewrite, sites: list[SourceSite]) -> dict[SourceSite, Age]:
     # Later releases require the keyword.
     plainly_old = {site for site in sites if any(map(_lacks_wrt, makers[site]))}
     # A subclass may give its own `update` any signature, so calls of that say nothing.
-    classes = {site: optimizer_uses.subclass_at(source, site) for site in sites}
+    classes = {site: uses.subclass_at(source, site) for site in sites}
     overriding = {site for site, cls in classes.items() if cls and _defines(source, cls, "update")}
     calls = (call for site in sites if site not in overriding for call in makers[site])
     targets = (last_name(inference.assigned_target(source, call)) for call in calls)
-    names = optimizer_uses.aliases(targets, set(optimizer_uses.renamings(source)))
+    names = uses.aliases(targets, set(uses.renamings(source)))
     sure, likely = set[Age](), set[Age]()
     for use, age in _updates(source):
         name = last_name(use.value)
@@ -62,7 +62,7 @@ def _makers(source: Source, site: SourceSite) -> Iterator[cst.Call]:
     """The calls in this file whose arguments reach Flax's `__init__` through the site."""
     if site.form is Form.CALL and site.call:
         yield site.call
-    elif cls := optimizer_uses.subclass_at(source, site):
+    elif cls := uses.subclass_at(source, site):
         inherits_init = not _defines(source, cls, "__init__") and not cls.decorators
         for call in source.nodes(cst.Call):
             if last_name(call.func) == "__init__":
@@ -88,9 +88,9 @@ def _updates(source: Source) -> Iterator[tuple[cst.Attribute, Age]]:
         call = inference.call_of(source, node) if node.attr.value == "update" else None
         if call is None or source.nnx_name(node.value):  # `Optimizer.update(self, grads)`
             continue
-        if optimizer_uses.count_update_arguments(call) == 2:
+        if uses.count_update_arguments(call) == 2:
             yield node, Age.NEW
-        elif optimizer_uses.old_update_call(source, node):
+        elif uses.old_update_call(source, node):
             yield node, Age.OLD
 
 
@@ -98,7 +98,7 @@ def _is_optimizer(source: Source, node: cst.CSTNode) -> bool:
     """Whether it is annotated as Flax's class, or is `super()` in a direct subclass."""
     if isinstance(node, cst.Call) and last_name(node.func) == "super":
         cls = source.enclosing(node, cst.ClassDef)
-        return bool(cls and any(optimizer_uses.is_flax_class(source, b.value) for b in cls.bases))
+        return bool(cls and any(uses.is_flax_class(source, b.value) for b in cls.bases))
     origin = inference.definition(source, node)
     annotation = origin.annotation if isinstance(origin, cst.Param) else None
-    return bool(annotation and optimizer_uses.is_flax_class(source, annotation.annotation))
+    return bool(annotation and uses.is_flax_class(source, annotation.annotation))
