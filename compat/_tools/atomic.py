@@ -5,7 +5,9 @@ import errno
 import os
 import shutil
 import uuid
+from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
 from compat._tools.errors import ToolError
 
@@ -40,8 +42,15 @@ def _copy_owner_and_mode(source: Path, destination: Path) -> None:
     shutil.copymode(source, destination)
 
 
-def require_writable(path: Path, what: str) -> None:
-    """Before a run, which may take hours."""
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        cause = "it is a folder" if path.is_dir() else "its folder is missing or read-only"
-        raise ToolError(f"{path}: cannot write the {what}: {cause}")
+def require_writable(path: Path, what: str, is_earlier_one: Callable[[BinaryIO], bool]) -> None:
+    """Before a run, which may take hours. Only an empty file or an earlier one is replaced."""
+    try:
+        if path.is_dir() or not os.access(path.parent, os.W_OK):
+            cause = "it is a folder" if path.is_dir() else "its folder is missing or read-only"
+            raise OSError(errno.EINVAL, cause)
+        if path.is_file() and path.stat().st_size:
+            with path.open("rb") as file:
+                if not is_earlier_one(file):
+                    raise ToolError(f"{path} exists and is no {what}, so it is not overwritten")
+    except OSError as error:
+        raise ToolError(f"{path}: cannot write the {what}: {error.strerror}") from error

@@ -1,8 +1,12 @@
 """Print messages and progress."""
 
+import contextlib
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from typing import TextIO, TypeVar
+
+from compat._tools.errors import EXIT_ERROR, ToolError
 
 T = TypeVar("T")
 
@@ -12,7 +16,32 @@ MANY_FILES = 100
 def say(message: str, stream: TextIO) -> None:
     """Print, even if the stream's encoding lacks a character of a path or of the user's code."""
     encoding = stream.encoding or "utf-8"
-    print(message.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    with writing_to(stream):
+        print(message.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+
+
+@contextlib.contextmanager
+def writing_to(stream: TextIO) -> Iterator[None]:
+    """Flushes it. Raises ToolError if nothing reads it any more, as after `| head`."""
+    try:
+        yield
+        stream.flush()
+    except BrokenPipeError:
+        discard(stream.fileno())
+        raise ToolError("stopped, because the output was closed") from None
+
+
+def discard(descriptor: int) -> None:
+    """What is still to be written there. Python would try again at exit, and complain."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), descriptor)
+
+
+def fail(error: ToolError) -> int:
+    """Print it, and return the exit status."""
+    with contextlib.suppress(ToolError):
+        say(f"error: {error}", sys.stderr)
+    return EXIT_ERROR
 
 
 def count(number: int, noun: str) -> str:

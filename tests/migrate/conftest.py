@@ -8,11 +8,6 @@ from compat._tools.cli.main import main
 from compat._tools.findings import report
 
 
-def pytest_itemcollected(item):
-    """Migrate never imports Flax, so the rows of the matrix that skip slow tests lose nothing."""
-    item.add_marker(pytest.mark.slow)
-
-
 @dataclass
 class Result:
     status: int

@@ -86,9 +86,9 @@ BAD_FILES = {
     "cannot be decoded": b"import flax\n\n# \xe9\n",
     "cannot be decoded: unknown encoding": b"# coding: nonsense\nimport flax\n",
     "does not parse": OLD.encode("utf-16-le").replace(b"\xe9", b"e"),
-    "is nested deeper than the limit of 200": b"import flax\nx = 1" + b" + 1" * 300,
+    "is nested deeper than the limit of 200": b"import flax.nnx\nx = 1" + b" + 1" * 300,
     "is nested deeper than the limit": b"import flax\nx = " + b"-" * 100_000 + b"1",
-    "is nested deeper": b"import flax\nx = a" + b" or a" * 30_000,
+    "is nested deeper": b"import flax.nnx\nx = a" + b".b" * 30_000,
     "has more code than the limit": b"import flax\n#" + b"x" * migrator.MAX_CODE_CHARACTERS,
 }
 
@@ -105,6 +105,30 @@ def test_a_bad_file_is_named_and_the_run_goes_on(project, cause):
 def test_code_near_the_nesting_limit_is_rewritten(project):
     deep = "x = 1" + " + 1" * 190 + "\n"
     assert project.rewrite(OLD + deep).text == NEW + deep
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="this Python knows the syntax")
+def test_newer_syntax_is_named_as_a_cause(project):
+    project.write(OLD + "type Batch = dict\n")
+    assert f"syntax is newer than Python 3.{sys.version_info.minor}" in project.run(".").err
+
+
+@pytest.mark.parametrize(
+    ("name", "first_line"),
+    [("app.wsgi", ""), ("a.pyw", ""), ("train.v2", "#!/usr/bin/env python3\n"), ("train", "")],
+)
+def test_what_the_hook_selects_is_taken(project, name, first_line):
+    path = project.write(first_line + OLD, name)
+    assert (project.run(name).status, path.read_bytes()) == (1, (first_line + NEW).encode())
+
+
+def test_without_git_nothing_is_ignored(project, monkeypatch):
+    project.write("a.py\n", ".gitignore")
+    project.write("", "src/env/pyvenv.cfg")
+    for name in ("a.py", "src/deep/b.py", "src/env/c.py"):
+        project.write(OLD, name)
+    monkeypatch.setenv("PATH", "")
+    assert project.run(".").out == f"Rewrote a.py\nRewrote {Path('src/deep/b.py')}\n"
 
 
 def test_bad_paths_are_named(project):
@@ -124,7 +148,6 @@ def test_files_that_never_mention_flax_are_not_parsed(project):
 
 
 def test_gitignore_is_honoured_unless_a_file_is_named(project):
-    Path(".git").mkdir()
     project.write("build/\ngen_*.py\n/top.py\n!\n", ".gitignore")
     project.write("!gen_keep.py\n", "src/deep/.gitignore")
     project.write("", "src/env/pyvenv.cfg")

@@ -46,9 +46,8 @@ def test_an_import_that_ends_a_cell_can_go(project):
     assert path.read_text() == notebook("import compat\n", "compat.jit(f)")
 
 
-def test_findings_and_diffs_name_the_cell(project):
+def test_findings_name_the_cell(project):
     project.write(notebook("from flax import nnx", "x = 1\nnnx.state(m)"), "n.ipynb")
-    assert "--- n.ipynb:cell 2\n" in project.run(".", "--diff").out
     assert project.run(".").notes == ["n.ipynb:cell 2:2: NC203"]
 
 

@@ -7,6 +7,8 @@ import pytest
 from compat._tools.errors import ToolError
 from compat._tools.findings import report as r
 from compat._tools.findings.codes import Code, parse_codes
+from compat._tools.migrate.evidence import Records
+from compat._tools.syntax.positions import Position
 
 AT = {"file": "src/train.py", "line": 3, "column": 5}
 REPORT = r.Report(
@@ -41,7 +43,8 @@ def test_unknown_keys_are_ignored_and_the_column_is_optional(tmp_path):
     document = json.loads(r.to_json(REPORT)) | {"later": 1}
     del document["sites"][0]["column"]
     (tmp_path / "a.json").write_text(json.dumps(document))
-    assert r.read_report(tmp_path / "a.json").sites[0].covers("src/train.py", 3, 40)
+    sites = Records(r.read_report(tmp_path / "a.json").sites, "src/train.py")
+    assert [len(sites.at(Position(line, 40))) for line in (3, 4)] == [1, 0]
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ from compat._tools.syntax.source import Source
 )
 def test_every_spelling_is_one_site(imports, spelling, origin):
     (site,) = find_sites(Source(f"{imports}\n{spelling}(f)\n"))
-    assert (site.name, site.origin, site.line) == ("jit", origin, 2)
+    assert (site.name, site.origin, site.position.line) == ("jit", origin, 2)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,9 @@ from flax import nnx
     nnx.vmap, in_axes=0)
 def f(é): return é, nnx.jit(nnx.jit(g)), nnx.grad
 """
-    assert [(s.name, s.form, s.line, s.column) for s in find_sites(Source(text))] == [
+    assert [
+        (s.name, s.form, s.position.line, s.position.offset + 1) for s in find_sites(Source(text))
+    ] == [
         ("jit", Form.DECORATOR, 3, 6),
         ("vmap", Form.PARTIAL, 5, 9),
         ("jit", Form.CALL, 6, 25),

@@ -1,5 +1,8 @@
 import json
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -37,7 +40,7 @@ def test_paths_and_names_stay_text(shell):
     shell.write("\nnnx.jit(lambda d: 1)(dict.fromkeys(['[red]', '%\\n'], Gain()))", "[b]a,b.py")
     text = shell.compat("audit", "[b]a,b.py").out
     assert "[b]a,b.py:2" in text and "d['[red]']" in text
-    annotation, _ = shell.compat("audit", "--format=github", "[b]a,b.py").out.splitlines()
+    _, annotation, _ = shell.compat("audit", "--format=github", "[b]a,b.py").out.splitlines()
     assert annotation.startswith("::warning file=[b]a%2Cb.py,line=2,title=Needs shared mode::")
     assert "d['%25\\n']" in annotation
 
@@ -61,12 +64,65 @@ def test_the_program_may_move_and_edit_itself(shell):
     assert "main.py: changed while the program ran" in result.err
 
 
-@pytest.mark.parametrize("output", ["missing/audit.json", ".", "main.py"])
+@pytest.mark.parametrize("output", ["missing/audit.json", "."])
 def test_a_bad_output_is_refused_before_the_run(shell, output):
     shell.write(MIXED)
     result = shell.compat("audit", "--output", output, "main.py")
     assert (result.status, result.out) == (2, "")
-    assert "the audit" in result.err
+    assert "cannot write the audit" in result.err
+
+
+@pytest.mark.parametrize("output", ["main.py", "train.py", "config.json"])
+def test_only_an_earlier_report_is_overwritten(shell, output):
+    shell.audit(MIXED)
+    shell.write("print('my work')", "train.py")
+    Path("config.json").write_text('{"version": 1}')
+    before = Path(output).read_bytes()
+    result = shell.compat("audit", "--output", output, "main.py")
+    assert (result.status, result.out, Path(output).read_bytes()) == (2, "", before)
+    assert "exists and is no audit" in result.err
+    assert shell.audit("\nnnx.jit(abs)(1)").verdicts == [(2, "jit", "tree")]
+
+
+def test_a_file_that_the_program_writes_is_kept_and_so_is_the_report(shell):
+    shell.audit(f"{MIXED}    open('audit.json', 'w').write('my results')", status=2)
+    (spare,) = Path().glob("audit-*.json")
+    assert (Path("audit.json").read_text(), len(read_report(spare).sites)) == ("my results", 2)
+
+
+@pytest.mark.parametrize("marker", [".git", "GITHUB_WORKSPACE"])
+def test_an_annotation_has_its_own_line_and_the_path_from_the_root(shell, monkeypatch, marker):
+    shell.write(MIXED + "    print('50%', end='')", "models/main.py")
+    if marker == ".git":
+        Path(marker).mkdir()
+    else:
+        monkeypatch.setenv(marker, str(Path.cwd()))
+    monkeypatch.chdir("models")
+    lines = shell.compat("audit", "--format=github", "main.py").out.splitlines()
+    assert lines[1] == "50%"
+    assert lines[2].startswith("::warning file=models/main.py,line=3,")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "printed"),
+    [
+        ("audit --output=audit.json main.py", 0),
+        ("audit --output=audit.json main.py", 100_000),
+        ("audit --format=json main.py", 0),
+        ("verify --against=before.rec main.py", 0),
+        ("migrate --diff .", 0),
+    ],
+)
+def test_a_closed_pipe_gives_no_traceback(shell, command, printed):
+    shell.record(f"\ncompat.jit(abs)(1.0), nnx.clone(Gain()); print(end='x' * {printed})")
+    read, write = os.pipe()
+    os.close(read)
+    words = [sys.executable, "-m", "compat", *command.split()]
+    done = subprocess.run(words, stdout=write, stderr=subprocess.PIPE, text=True)
+    os.close(write)
+    assert (done.returncode, "Error" in done.stderr) == (2, False), done.stderr
+    assert Path("audit.json").exists() == ("--output" in command)
 
 
 def test_a_long_run_shows_that_it_is_audited(shell, monkeypatch):

@@ -40,7 +40,7 @@ def test_a_missing_program_is_named(shell, command, arguments, cause):
 def test_help_imports_no_jax(shell):
     result = shell.python("-X", "importtime", "-m", "compat", "--help")
     assert all(command in result.out for command in ("run", "audit", "migrate"))
-    assert " jax" not in result.err and " libcst" not in result.err
+    assert " jax" not in result.err and "syntax.source" not in result.err
 
 
 def test_every_spelling_is_replaced(shell):

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from compat._tools.api_names import TRANSFORMS
 from compat._tools.atomic import require_writable
 from compat._tools.audit.journal import Journal
 from compat._tools.errors import ToolError
-from compat._tools.findings.report import MODES, ModeName, Report, to_json, write_report
+from compat._tools.findings.report import MODES, ModeName, Report, is_report, to_json, write_report
 from compat._tools.output import count, say
 from compat._tools.running import frames
 from compat._tools.running.ending import Ending
@@ -30,11 +31,9 @@ def audit(program: UserProgram, output: Path | None, style: str, require: ModeNa
     root, journal = Path.cwd().resolve(), Journal()
     output = output and output.absolute()  # the program may change the working directory
     if output:
-        require_writable(output, "audit")
+        require_writable(output, "audit", is_report)
     program.prepare()
     journal.files.update(_main_files(program))
-    if output and os.path.realpath(output) in journal.files:
-        raise ToolError(f"{output}: the audit would overwrite the program")
     make_default("legacy")
     running = contextlib.ExitStack()
     _watch_from_import(journal, running)
@@ -49,7 +48,7 @@ def audit(program: UserProgram, output: Path | None, style: str, require: ModeNa
             _show(report, style)
         finally:  # The run may have taken hours, so a closed pipe must not lose it.
             if output:
-                write_report(report, output)
+                _write(report, output)
         if failure:
             raise ToolError(failure)
         return _verdict(report, require)
@@ -62,6 +61,16 @@ def audit(program: UserProgram, output: Path | None, style: str, require: ModeNa
         running.enter_context(lent_streams(hide_output=style == "json"))
         running.enter_context(_heartbeat(journal))
         return ending.after(program.run())
+
+
+def _write(report: Report, output: Path) -> None:
+    try:
+        require_writable(output, "audit", is_report)
+    except ToolError as error:  # The program has made a file of that name.
+        spare = output.with_name(f"{output.stem}-{uuid.uuid4().hex[:8]}{output.suffix}")
+        write_report(report, spare)
+        raise ToolError(f"{error}; the audit is in {spare}") from error
+    write_report(report, output)
 
 
 def _verdict(report: Report, require: ModeName | None) -> int:
@@ -113,6 +122,7 @@ def _report(
     journal: Journal, program: UserProgram, root: Path, started: float, *, completed: bool
 ) -> Report:
     from compat._tools.audit.reporting.assembly import Assembly
+    from compat._tools.audit.reporting.source_changes import with_source_changes
 
     assembly = Assembly(journal, root, started)
     for file in assembly.files.values():
@@ -120,16 +130,15 @@ def _report(
             say(
                 f"warning: {file.name}: {file.problem}, so its sites are not all listed", sys.stderr
             )
-    return assembly.build(program.command, completed=completed)
+    return with_source_changes(assembly.build(program.command, completed=completed))
 
 
 def _show(report: Report, style: str) -> None:
     from compat._tools.audit.reporting import rendering
 
     if style == "json":
-        sys.stdout.write(to_json(report))
+        say(to_json(report).removesuffix("\n"), sys.stdout)
     elif style == "github":
         rendering.print_github(report)
     else:
         rendering.print_text(report)
-    sys.stdout.flush()

@@ -1,14 +1,14 @@
 """The `compat` command."""
 
 import argparse
-import os
 import re
 import sys
 from collections.abc import Sequence
 
 import compat
 from compat._tools.cli import audit, migrate, record, run, verify
-from compat._tools.errors import EXIT_ERROR, ToolError
+from compat._tools.errors import ToolError
+from compat._tools.output import fail
 from compat_engine.plan import native
 
 COMMANDS = {"run": run, "record": record, "audit": audit, "migrate": migrate, "verify": verify}
@@ -48,16 +48,11 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one subcommand and return its exit status."""
-    args = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
+        args = _parse(list(sys.argv[1:] if argv is None else argv))
         status: int = COMMANDS[args.command].run(args)
     except ToolError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return EXIT_ERROR
-    except BrokenPipeError:  # as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes stdout again at exit.
-        print("error: stopped, because the output was closed", file=sys.stderr)
-        return EXIT_ERROR
+        return fail(error)
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED
     return status

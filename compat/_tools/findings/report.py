@@ -12,7 +12,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, Literal
 
 import msgspec
 
@@ -41,9 +41,6 @@ class Location:
     column: int | None = None
     """Of the name's first character, in characters from 1. It tells apart two uses of one name on
     a line. Without it, the record is about every such use on the line."""
-
-    def covers(self, file: str | None, line: int, column: int) -> bool:
-        return (self.file, self.line) == (file, line) and self.column in (None, column)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,6 +167,12 @@ class Hazard(Finding, Location):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SourceChange(Finding, Location):
+    """A line that a later Flax breaks or changes, as the source shows. Migrate does not read these:
+    its rules are what found them."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class FileRecord:
     sha256: str
     """`content_hash` of the file's bytes. Empty if the file changed while the program ran."""
@@ -203,6 +206,7 @@ class Report:
     rng_layers: list[LayerRecord] = field(default_factory=list)
     variable_uses: list[VariableUse] = field(default_factory=list)
     hazards: list[Hazard] = field(default_factory=list)
+    source_changes: list[SourceChange] = field(default_factory=list)
     stable_saves: list[Location] = field(default_factory=list)
     """The lines that saved or loaded state whose paths no later Flax changes."""
     files: dict[str, FileRecord]
@@ -221,6 +225,7 @@ class Report:
         """Every record that names a file."""
         yield from (*self.sites, *self.not_exercised, *self.graph_calls, *self.containers)
         yield from (*self.rng_layers, *self.variable_uses, *self.hazards, *self.stable_saves)
+        yield from self.source_changes
         for optimizer in self.optimizers:
             yield from (optimizer, *optimizer.uses)
 
@@ -231,6 +236,17 @@ def content_hash(content: bytes) -> str:
 
 def to_json(report: Report) -> str:
     return json.dumps(dataclasses.asdict(report), indent=2) + "\n"
+
+
+def is_report(file: BinaryIO) -> bool:
+    """Of any version."""
+    if file.read(1) != b"{":  # so that a large file of another kind is not read
+        return False
+    try:
+        document = json.loads(b"{" + file.read())
+    except (ValueError, RecursionError):
+        return False
+    return {"version", "sites", "files"}.issubset(document)
 
 
 def write_report(report: Report, path: Path) -> None:

@@ -1,1 +1,1 @@
-"""`compat migrate`. LibCST finds what to change, and text edits change only that."""
+"""`compat migrate`. `ast` finds what to change, and edits of the text change only that."""

@@ -1,10 +1,10 @@
 """What an audit says about one file."""
 
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from compat._tools.findings.codes import Code
 from compat._tools.findings.report import (
@@ -12,10 +12,13 @@ from compat._tools.findings.report import (
     GraphCall,
     Hazard,
     Location,
+    OptimizerRecord,
+    OptimizerUse,
     Report,
     Site,
     content_hash,
 )
+from compat._tools.syntax.positions import Position
 from compat._tools.syntax.sites import SourceSite
 
 LocationT = TypeVar("LocationT", bound=Location)
@@ -49,43 +52,68 @@ def _is_unchanged(path: Path, record: FileRecord) -> bool:
         return False
 
 
-@dataclass(frozen=True)
+class Records(Generic[LocationT]):
+    """Those of one kind that are about one file."""
+
+    def __init__(self, records: Iterable[LocationT], file: str | None) -> None:
+        self._all = [record for record in records if record.file == file]
+        self._by_place: dict[tuple[int, int | None], list[LocationT]] = defaultdict(list)
+        for record in self._all:
+            self._by_place[record.line, record.column].append(record)
+
+    def __iter__(self) -> Iterator[LocationT]:
+        return iter(self._all)
+
+    def at(self, position: Position) -> list[LocationT]:
+        """A record without a column is about its whole line."""
+        places = (position.line, position.offset + 1), (position.line, None)
+        return [record for key in places for record in self._by_place.get(key, ())]
+
+    def apart_from(self, sites: Iterable[SourceSite]) -> list[LocationT]:
+        matched = {id(record) for site in sites for record in self.at(site.position)}
+        return [record for record in self._all if id(record) not in matched]
+
+
 class Evidence:
-    report: Report
-    listed_as: str | None
-    """The file's key in `Report.files`, if it has one."""
+    """`listed_as` is the file's key in `Report.files`, if it has one."""
 
-    @property
-    def file(self) -> str | None:
+    def __init__(self, report: Report, listed_as: str | None) -> None:
+        self.report, self._listed_as = report, listed_as
+        self.file = listed_as if listed_as is not None and report.files[listed_as].loaded else None
         """The file's name in the report, or None if the audited run never loaded it."""
-        name = self.listed_as
-        return name if name is not None and self.report.files[name].loaded else None
+        self.sites = self.own(report.sites)
+        self.calls = self.own(report.graph_calls)
+        self.containers = self.own(report.containers)
+        self.optimizers = self.own(report.optimizers)
+        self.optimizer_uses = self.own(use for record in report.optimizers for use in record.uses)
 
-    def at(self, records: Iterable[LocationT], line: int, column: int) -> list[LocationT]:
-        return [record for record in records if record.covers(self.file, line, column)]
-
-    def elsewhere(self, records: Iterable[LocationT], sites: list[SourceSite]) -> list[LocationT]:
-        """The records in this file that are about none of `sites`."""
-        return [
-            record
-            for record in records
-            if record.file == self.file
-            and not any(record.covers(self.file, site.line, site.column) for site in sites)
-        ]
+    def own(self, records: Iterable[LocationT]) -> Records[LocationT]:
+        return Records(records, self.file)
 
     def transform_runs(self, site: SourceSite) -> list[Site]:
-        records = self.at(self.report.sites, site.line, site.column)
-        return [record for record in records if record.transform == site.name]
+        return [record for record in self.sites.at(site.position) if record.transform == site.name]
 
     def graph_calls(self, site: SourceSite) -> list[GraphCall]:
-        records = self.at(self.report.graph_calls, site.line, site.column)
-        return [record for record in records if record.name == site.name]
+        return [record for record in self.calls.at(site.position) if record.name == site.name]
+
+    def optimizer_of(self, use: OptimizerUse) -> OptimizerRecord:
+        return self._optimizers_by_use[id(use)]
+
+    @functools.cached_property
+    def _optimizers_by_use(self) -> dict[int, OptimizerRecord]:
+        return {id(use): record for record in self.report.optimizers for use in record.uses}
 
     def hazards(self, code: Code) -> list[Hazard]:
-        return [h for h in self.report.hazards if (h.file, h.code) == (self.listed_as, code.id)]
+        return self._hazards.get(code.id, [])
+
+    @functools.cached_property
+    def _hazards(self) -> dict[str, list[Hazard]]:
+        found = defaultdict(list)
+        for hazard in Records(self.report.hazards, self._listed_as):
+            found[hazard.code].append(hazard)
+        return found
 
     def ready_calls(self) -> Counter[str]:
         """For each function, the number of its sites in the file that can run in tree mode."""
-        sites = (s for s in self.report.sites if s.file == self.file and s.needs == "tree")
-        calls = (c for c in self.report.graph_calls if c.file == self.file and not c.needs_graph)
-        return Counter(s.transform for s in sites) + Counter(call.name for call in calls)
+        transforms = Counter(site.transform for site in self.sites if site.needs == "tree")
+        return transforms + Counter(call.name for call in self.calls if not call.needs_graph)

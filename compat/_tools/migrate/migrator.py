@@ -10,7 +10,7 @@ from pathlib import Path
 from compat._tools.findings.codes import Code
 from compat._tools.findings.report import Location, Report, content_hash
 from compat._tools.migrate.editing.edits import Edit
-from compat._tools.migrate.evidence import Evidence, audited_names
+from compat._tools.migrate.evidence import Evidence, audited_names, place
 from compat._tools.migrate.files.document import Document, PythonFile
 from compat._tools.migrate.files.notebook import Notebook
 from compat._tools.migrate.neighbours import Neighbours
@@ -20,7 +20,8 @@ from compat._tools.migrate.rules.changed_api.flax_changes import CHANGES
 from compat._tools.migrate.rules.eager_sharding import reads_annotations
 from compat._tools.migrate.rules.pin_mode import open_sites
 from compat._tools.migrate.written_for import WrittenFor
-from compat._tools.syntax.source import Source, SourceError, check_syntax
+from compat._tools.syntax.source import Source
+from compat._tools.syntax.tree import SourceError, parse
 
 MAX_FILE_BYTES = 200_000_000
 """A notebook's outputs can be large."""
@@ -42,7 +43,9 @@ _MAY_USE_NNX = re.compile(rf"\b(?:nnx|compat|{'|'.join(_ATTRIBUTES)})\b")
 
 
 @dataclass(frozen=True)
-class Plan:
+class Migration:
+    """Of one file."""
+
     path: Path
     document: Document
     edits: list[Edit]
@@ -68,7 +71,7 @@ class Migrator:
         return self._names.get(path.resolve())
 
     def is_relevant(self, path: Path) -> bool:
-        """Whether the file is worth parsing. Ask it of every file before planning any."""
+        """Whether the file is worth parsing. Ask it of every file before anything else."""
         # So that a file saved as UTF-16, and a line inside JSON, match too.
         text = _read(path).replace(b"\0", b"").replace(b"\\n", b"\n")
         self._neighbours.add(path, text)
@@ -96,33 +99,43 @@ class Migrator:
             return None
         return self._start(path, document, self._evidence(path), {})
 
-    def plan(self, path: Path, held_optimizers: Mapping[Location, str]) -> Plan:
+    def work_out(self, path: Path, held_optimizers: Mapping[Location, str]) -> Migration:
         old = _read(path)
         document = _open(path, old)
         reads = self._neighbours.has_annotations and self._may_read_annotations(old)
         if self._report is None and not reads and not _MAY_USE_NNX.search(document.code):
             _check_size(document)
-            check_syntax(document.code)
-            return Plan(path, document, [], [], old, old)
+            parse(document.code)
+            return Migration(path, document, [], [], old, old)
         is_stale = self._is_stale(path, old)
         evidence = None if is_stale else self._evidence(path)
         rewrite = self._start(path, document, evidence, held_optimizers)
-        for code, rule in RULES.items():
-            if code in self._codes:
-                rule(rewrite)
+        self._apply_rules(rewrite)
         edits = rewrite.finish(may_prune=not self._neighbours.exports_everything(path))
         if is_stale:  # As it is after an earlier run with the same audit.
             if edits or self._lacks_pins(path, rewrite):
                 raise SourceError("has changed since the audit; run `compat audit` again")
-            return Plan(path, document, [], [], old, old)
-        rewrite.source.close()
+            return Migration(path, document, [], [], old, old)
         new = document.edited(edits) if edits else old
         if edits:
             try:
-                check_syntax(_open(path, new).code)
+                parse(_open(path, new).code)
             except SourceError as error:
                 raise SourceError(f"was not rewritten, because the result {error}") from error
-        return Plan(path, document, edits, sorted(rewrite.notes), old, new)
+        return Migration(path, document, edits, sorted(rewrite.notes), old, new)
+
+    def findings(self, path: Path) -> list[Note]:
+        """What the rules say of an audited file, whether they would mend it or not."""
+        assert self._report is not None
+        held = {place(record): "nothing is rewritten" for record in self._report.optimizers}
+        rewrite = self._start(path, _open(path, _read(path)), self._evidence(path), held)
+        self._apply_rules(rewrite)
+        return sorted(rewrite.notes | rewrite.mended)
+
+    def _apply_rules(self, rewrite: Rewrite) -> None:
+        for code, rule in RULES.items():
+            if code in self._codes:
+                rule.apply(rewrite)
 
     def _evidence(self, path: Path) -> Evidence | None:
         return Evidence(self._report, self.audited_name(path)) if self._report else None

@@ -1,11 +1,10 @@
 """One file while the rules work on it: what they may ask, and what they decide."""
 
+import ast
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-
-import libcst as cst
 
 from compat._tools.api_names import DECORATOR_FACTORIES, Origin
 from compat._tools.findings.codes import Code, Severity
@@ -13,20 +12,22 @@ from compat._tools.findings.report import Location
 from compat._tools.migrate.editing.arguments import append_arguments
 from compat._tools.migrate.editing.edits import Edit, insertion
 from compat._tools.migrate.editing.imports import Imports
+from compat._tools.migrate.editing.labels import keep_labels
 from compat._tools.migrate.evidence import Evidence
 from compat._tools.migrate.neighbours import Neighbours
 from compat._tools.migrate.written_for import WrittenFor
+from compat._tools.syntax import inference
+from compat._tools.syntax.positions import Position, Span
 from compat._tools.syntax.sites import Form, SourceSite, find_sites
-from compat._tools.syntax.source import Position, Source, SourceError, Span
+from compat._tools.syntax.source import Source
+from compat._tools.syntax.tree import Located
 
 _IGNORE = re.compile(r"#\s*compat:\s*ignore\b")
-# Where a `functools.partial` can stand in for the function itself.
-_HANDING_ON = cst.Arg | cst.Assign | cst.Element | cst.IfExp | cst.Param | cst.Return
 
 
 @dataclass(frozen=True, order=True)
 class Note:
-    """Something that is left for the user to do."""
+    """A finding in one file."""
 
     position: Position
     code: str
@@ -53,76 +54,76 @@ class Rewrite:
         self.written_for = written_for
         self.held_optimizers = held_optimizers
         """The audited optimizers that must stay as they are, each with the reason."""
-        self.hidden_code = hidden_code
+        self.hidden_names = set(re.findall(r"\w+", hidden_code))
+        """Those in code that runs too, but that rules cannot see: a notebook's magics."""
         self.path, self.neighbours = path, neighbours
         self.imports = Imports(
             source,
-            {*re.findall(r"\w+", hidden_code), *neighbours.imported_from(path)},
+            self.hidden_names | neighbours.imported_from(path),
             neighbours.reserved_names(path),
             neighbours.others_need_nnx(path) or "flax.nnx" in hidden_code,
         )
         self.edits: list[Edit] = []
         self.notes: set[Note] = set()
+        """What is left for the user to do."""
+        self.mended: set[Note] = set()
+        """What a later Flax would have broken, but for the edits. The audit lists these too."""
         self.all_sites = find_sites(source)
         self._codes = codes
-        self._ignored_lines = {
-            source.span(comment).start.line
-            for comment in source.nodes(cst.Comment)
-            if _IGNORE.search(comment.value)
-        }
+        marked = (number for number, line in enumerate(source.lines, 1) if _IGNORE.search(line))
+        comments = filter(None, map(source.comment, marked))
+        self._ignored_lines = {c.start[0] for c in comments if _IGNORE.search(c.string)}
         self.sites = [s for s in self.all_sites if not self.is_ignored(s.node, s.call or s.node)]
         self._keywords: dict[SourceSite, dict[str, str]] = {}
         self._moved: set[SourceSite] = set()
         self.has_jax_containers: set[SourceSite] = set()
 
-    def is_ignored(self, *nodes: cst.CSTNode) -> bool:
+    def is_ignored(self, *nodes: Located) -> bool:
         """Whether one of `nodes` starts or ends on a line with `# compat: ignore`."""
-        lines = (position.line for node in nodes for position in self.source.span(node))
-        return bool(self._ignored_lines) and not self._ignored_lines.isdisjoint(lines)
+        return any(not self._ignored_lines.isdisjoint((n.lineno, n.end_lineno)) for n in nodes)
 
     def note(
         self,
-        node: cst.CSTNode,
+        at: Located | Position,
         code: Code,
         problem: str = "",
         fix: str = "",
         *,
         severity: Severity | None = None,
-    ) -> None:
-        line, column = self.source.name_position(node)
-        self.note_at(Position(line, column - 1), code, problem, fix, severity=severity)
-
-    def note_at(
-        self,
-        position: Position,
-        code: Code,
-        problem: str = "",
-        fix: str = "",
-        *,
-        severity: Severity | None = None,
+        is_mended: bool = False,
     ) -> None:
         """What is not given is the code's."""
+        position = at if isinstance(at, Position) else self.source.name_position(at)
         if code in self._codes and position.line not in self._ignored_lines:
             problem, fix = problem or code.meaning, fix or code.fix
-            self.notes.add(Note(position, code.id, problem, fix, severity or code.severity))
+            note = Note(position, code.id, problem, fix, severity or code.severity)
+            (self.mended if is_mended else self.notes).add(note)
 
-    def replace(self, node: cst.CSTNode, text: str) -> None:
+    def replace(self, node: Located, text: str) -> None:
         self.edits.append(Edit(self.source.span(node), text))
 
-    def enclose(self, node: cst.BaseExpression, opening: str, closing: str) -> None:
+    def enclose(self, node: ast.expr, function: str, keyword: str = "") -> None:
+        """`node` becomes `function(node)` or `function(keyword=node)`."""
         start, end = self.source.outer_span(node)
+        opening, closing = f"{function}({keyword and keyword + '='}", ")"
+        if self.source.needs_parentheses(node):
+            opening, closing = opening + "(", "))"
         self.edits += [insertion(start, opening), insertion(end, closing)]
 
-    def replace_suffix(self, whole: cst.CSTNode, first: cst.BaseExpression, function: str) -> None:
+    def replace_suffix(self, whole: ast.expr, first: ast.expr, function: str) -> None:
         """`first.name` or `first.name()` becomes `function(first)`."""
         start, end = self.source.outer_span(first)
         rest = Span(end, self.source.span(whole).end)
         self.edits += [insertion(start, f"{function}("), Edit(rest, ")")]
 
-    def move(self, reference: cst.CSTNode, name: str) -> None:
+    def compat_name(self, name: str, beside: Located) -> str:
+        """`compat.NAME`, as it is spelled there. The import is added if it is missing."""
+        return f"{self.imports.spell('compat', beside)}.{name}"
+
+    def move(self, reference: ast.expr, name: str) -> None:
         """Put `compat.NAME` in the place of a name from Flax."""
         self.imports.drop(reference)
-        self.replace(reference, f"{self.imports.spell('compat', reference)}.{name}")
+        self.replace(reference, self.compat_name(name, reference))
 
     def move_to_compat(self, site: SourceSite) -> None:
         self.move(site.node, site.name)
@@ -140,13 +141,12 @@ class Rewrite:
 
     def keyword_obstacle(self, site: SourceSite) -> str | None:
         """Why no keyword can be added to the site, if none can."""
-        is_handed_on = isinstance(self.source.parent(site.node), _HANDING_ON)
-        if site.form is Form.REFERENCE and not is_handed_on:
+        if site.form is Form.REFERENCE and not inference.is_handed_on(self.source, site.node):
             return f"{site.name} is not called here"
         if site.form is Form.DECORATOR and site.name not in DECORATOR_FACTORIES:
             return f"@{site.name} takes no options"
         # Flax 0.10 would have refused any of the keywords that rules add.
-        if any(argument.star == "**" for argument in site.arguments) and not (
+        if site.arguments.hides_keywords and not (
             self.written_for.copies_state and site.origin is Origin.NNX
         ):
             return "its ** argument may hold the keyword already"
@@ -159,7 +159,7 @@ class Rewrite:
 
     def finish(self, *, may_prune: bool) -> list[Edit]:
         """All the edits, with those for keywords and imports."""
-        edits = list(self.edits)
+        closings, edits = [], list(self.edits)
         for site, keywords in self._keywords.items():
             arguments = [f"{name}={value}" for name, value in keywords.items()]
             if site.call:
@@ -169,10 +169,7 @@ class Rewrite:
             else:
                 functools = self.imports.spell("functools", site.node)
                 edits.append(insertion(site.span.start, f"{functools}.partial("))
-                edits.insert(0, insertion(site.span.end, f", {', '.join(arguments)})"))
+                closings.append(insertion(site.span.end, f", {', '.join(arguments)})"))
         edits += self.imports.edits(may_prune=may_prune, ignored_lines=self._ignored_lines)
-        edits = [edit for edit in edits if edit.text or edit.span.start != edit.span.end]
-        for line in sorted({edit.span.start.line for edit in edits}):
-            if not self.source.is_exact(line):
-                raise SourceError(f"has whitespace by line {line} that LibCST does not keep")
-        return edits
+        edits = [e for e in (*closings, *edits) if e.text or e.span.start != e.span.end]
+        return [*edits, *keep_labels(self.source, edits)]

@@ -18,12 +18,13 @@ from compat._tools.migrate import summary
 from compat._tools.migrate.evidence import place
 from compat._tools.migrate.files.discovery import find_files
 from compat._tools.migrate.files.interrupts import uninterrupted
+from compat._tools.migrate.files.patches import unified_diff
 from compat._tools.migrate.files.shadowing import refuse_shadowing
-from compat._tools.migrate.migrator import Migrator, Plan
+from compat._tools.migrate.migrator import Migration, Migrator
 from compat._tools.migrate.rules.old_optimizer.survey import OptimizerSurvey
 from compat._tools.migrate.written_for import find_written_for
-from compat._tools.output import count, say, with_progress
-from compat._tools.syntax.source import SourceError
+from compat._tools.output import count, say, with_progress, writing_to
+from compat._tools.syntax.tree import SourceError
 
 T = TypeVar("T")
 
@@ -60,7 +61,7 @@ class _Run:
         self._options = options
         self._report = report = read_report(options.audit) if options.audit else None
         self._codes = options.codes
-        self._planner = Migrator(report, self._codes, find_written_for(options.from_flax, report))
+        self._migrator = Migrator(report, self._codes, find_written_for(options.from_flax, report))
 
     def fail(self, path: Path, cause: str) -> None:
         self.failures.setdefault(path, cause)
@@ -76,22 +77,22 @@ class _Run:
         return None
 
     def migrate(self, files: list[Path]) -> None:
-        files = [f for f, relevant in self._each(files, self._planner.is_relevant) if relevant]
+        files = [f for f, relevant in self._each(files, self._migrator.is_relevant) if relevant]
         refuse_shadowing(files)
         self._warn_about_audit(files)
         # The uses of one optimizer can span the audited files, which then change together.
         has_optimizers = self._report and self._report.optimizers
-        tied = {file for file in files if has_optimizers and self._planner.audited_name(file)}
+        tied = {file for file in files if has_optimizers and self._migrator.audited_name(file)}
         find_held = self._survey(files)
         while True:
             held = find_held()
-            plans = list(self._plans([file for file in files if file in tied], held))
-            # A file that failed may hold a part of an optimizer that other plans rewrite.
+            migrations = list(self._migrations([file for file in files if file in tied], held))
+            # A file that failed may hold a part of an optimizer that other migrations rewrite.
             if find_held().keys() == held.keys():
                 break
-        self._carry_out(plans)
-        for plan in self._plans([file for file in files if file not in tied], held):
-            self._carry_out([plan])
+        self._carry_out(migrations)
+        for migration in self._migrations([file for file in files if file not in tied], held):
+            self._carry_out([migration])
 
     def conclude(self, total: int, opening: str = "") -> None:
         stream = sys.stderr if self._options.diff else sys.stdout  # Or stdout is only the patch.
@@ -107,28 +108,31 @@ class _Run:
             parts.append(count(len(self.failures), "error"))
         say(", ".join(parts) + ".", sys.stderr)
 
-    def _plans(self, files: list[Path], held: dict[Location, str]) -> Iterator[Plan]:
-        plan = partial(self._planner.plan, held_optimizers=held)
+    def _migrations(self, files: list[Path], held: dict[Location, str]) -> Iterator[Migration]:
+        work_out = partial(self._migrator.work_out, held_optimizers=held)
         # Names and patches would run through a bar on the same terminal.
-        planned = self._each(files, plan, "Migrating", bar=not sys.stdout.isatty())
-        return (plan for _, plan in planned if self._is_writable(plan))
+        found = self._each(files, work_out, "Migrating", bar=not sys.stdout.isatty())
+        return (migration for _, migration in found if self._is_writable(migration))
 
-    def _carry_out(self, plans: list[Plan]) -> None:
+    def _carry_out(self, migrations: list[Migration]) -> None:
         writes = self._options.writes
         with uninterrupted() if writes else contextlib.nullcontext():
-            done = [p for p in plans if not writes or self.attempt(p.path, partial(_write, p))]
-            for plan in done:
-                if plan.edits:
-                    self.changed += 1
-                    _name(plan, self._options)
-                told = {}  # once for a line, in however many columns
-                for note in plan.notes:
-                    line = plan.document.label(note.position, plan.edits if writes else [])
-                    finding = summary.Finding(f"{plan.path}:{line}", note)
-                    told[line, note.code, note.problem] = finding
-                self._findings += told.values()
-                if plan.document.unread:
-                    self.fail(plan.path, "; ".join(plan.document.unread))
+            done = [p for p in migrations if not writes or self.attempt(p.path, partial(_write, p))]
+            for migration in done:
+                self._tell(migration)
+
+    def _tell(self, migration: Migration) -> None:
+        if migration.edits:
+            self.changed += 1
+            _name(migration, self._options)
+        place_of = migration.document.places(migration.edits if self._options.writes else [])
+        told = {}  # once for a line, in however many columns
+        for note in migration.notes:
+            line = place_of(note.position)
+            told[line, note.code, note.problem] = summary.Finding(f"{migration.path}:{line}", note)
+        self._findings += told.values()
+        if migration.document.unread:
+            self.fail(migration.path, "; ".join(migration.document.unread))
 
     def _each(
         self,
@@ -144,15 +148,15 @@ class _Run:
             if result is not None:
                 yield path, result
 
-    def _is_writable(self, plan: Plan) -> bool:
-        target = plan.path.resolve()
+    def _is_writable(self, migration: Migration) -> bool:
+        target = migration.path.resolve()
         if (
             self._options.writes
-            and plan.edits
+            and migration.edits
             and not all(os.access(p, os.W_OK) for p in (target, target.parent))
         ):
-            self.fail(plan.path, "cannot be written: the file or its folder is read-only")
-        return plan.path not in self.failures
+            self.fail(migration.path, "cannot be written: the file or its folder is read-only")
+        return migration.path not in self.failures
 
     def _survey(self, files: list[Path]) -> Callable[[], dict[Location, str]]:
         report = self._report
@@ -161,12 +165,11 @@ class _Run:
         if Code.OLD_OPTIMIZER not in self._codes:
             return lambda: {place(record): "its rule is off" for record in report.optimizers}
         survey = OptimizerSurvey(report)
-        inspect = partial(self._planner.inspect, modules=survey.modules)
+        inspect = partial(self._migrator.inspect, modules=survey.modules)
         for path, rewrite in self._each(files, inspect, "Finding optimizers"):
             survey.add(str(path), rewrite)
-            rewrite.source.close()
         return lambda: survey.held(
-            set(filter(None, map(self._planner.audited_name, self.failures)))
+            set(filter(None, map(self._migrator.audited_name, self.failures)))
         )
 
     def _warn_about_audit(self, files: list[Path]) -> None:
@@ -174,7 +177,7 @@ class _Run:
             return
         if not self._report.completed:
             say("warning: the audited program failed, so its audit is partial", sys.stderr)
-        if files and not any(map(self._planner.audited_name, files)):
+        if files and not any(map(self._migrator.audited_name, files)):
             root = self._report.root
             say(f"warning: the audit, made in {root}, covers none of these files", sys.stderr)
 
@@ -191,17 +194,17 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _write(plan: Plan) -> bool:
-    if plan.edits:
-        if plan.path.read_bytes() != plan.old:
+def _write(migration: Migration) -> bool:
+    if migration.edits:
+        if migration.path.read_bytes() != migration.old:
             raise SourceError("was changed by something else during the run")
-        write_atomically(plan.path, plan.new)
+        write_atomically(migration.path, migration.new)
     return True
 
 
-def _name(plan: Plan, options: Options) -> None:
+def _name(migration: Migration, options: Options) -> None:
     if options.diff:
-        sys.stdout.buffer.write(plan.document.diff(plan.path.as_posix(), plan.edits))
-        sys.stdout.buffer.flush()
+        with writing_to(sys.stdout):
+            sys.stdout.buffer.write(unified_diff(migration.path, migration.old, migration.new))
     else:
-        say(f"{'Rewrote' if options.writes else 'Would rewrite'} {plan.path}", sys.stdout)
+        say(f"{'Rewrote' if options.writes else 'Would rewrite'} {migration.path}", sys.stdout)

@@ -1,14 +1,13 @@
 """Report once, however the program ends. `os._exit` and `os.exec*` do not come back to us."""
 
 import os
-import sys
 import threading
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from compat._tools.errors import EXIT_ERROR, ToolError
-from compat._tools.output import say
+from compat._tools.output import fail
 
 
 class Ending:
@@ -59,7 +58,7 @@ class Ending:
                 try:
                     self._status = self._conclude(failure)
                 except ToolError as error:
-                    say(f"error: {error}", sys.stderr)
+                    fail(error)
                 except Exception:
                     traceback.print_exc()
             return self._status

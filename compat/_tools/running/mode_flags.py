@@ -23,6 +23,6 @@ def entered(mode: ModeName) -> Iterator[None]:
 
 
 def make_default(mode: ModeName) -> None:
-    """Through the environment, which is where a new thread takes its mode from."""
+    """Through the environment, so that it holds in every thread and child process."""
     for name, flag in zip(("COMPAT_GRAPH_MODE", "COMPAT_GRAPH_UPDATES"), FLAGS[mode], strict=True):
         os.environ[name] = str(flag).lower()

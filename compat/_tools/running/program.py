@@ -6,6 +6,7 @@ import importlib.machinery
 import importlib.util
 import os
 import runpy
+import select
 import sys
 import traceback
 import types
@@ -16,6 +17,7 @@ from pathlib import Path
 import compat
 from compat._core import own_code
 from compat._tools.errors import ToolError
+from compat._tools.output import discard
 from compat_engine.adapters.versions import require_supported_versions
 from compat_engine.errors import VersionError
 
@@ -80,6 +82,9 @@ class UserProgram:
             print(stop.code, file=sys.stderr)
             return 1
         except BaseException as error:
+            if isinstance(error, BrokenPipeError) and _has_no_reader(1):  # as after `| head`
+                discard(1)
+                return 1
             trace = error.__traceback__
             while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
                 trace = trace.tb_next
@@ -100,6 +105,14 @@ class UserProgram:
             loader = importlib.machinery.SourceFileLoader("__main__", path)
             vars(main).update(__file__=path, __loader__=loader, __builtins__=builtins)
             exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+
+
+def _has_no_reader(descriptor: int) -> bool:
+    if sys.platform == "win32":  # It has no `poll`.
+        return False
+    poll = select.poll()
+    poll.register(descriptor, select.POLLERR | select.POLLHUP)
+    return bool(poll.poll(0))
 
 
 def _explain_if_flax_is_unusable(error: BaseException) -> None:

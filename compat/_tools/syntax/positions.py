@@ -1,13 +1,19 @@
-"""Where nodes are in the text. LibCST finds that out by printing them, at four times the cost of
-parsing, so only the statements that are asked about get printed."""
+"""Where nodes and comments stand in the text."""
 
+import ast
 import bisect
+import functools
+import io
+import itertools
+import re
+import tokenize
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import libcst as cst
-from libcst import metadata
+from compat._tools.syntax.tree import NEWLINE, Located, SourceError, Tree
 
-from compat._tools.syntax.tree import Tree
+_BLANK = " \t\f\\"
+_GAP = re.compile(r"[ \t\f\\]*(?:#.*)?")
 
 
 class Position(NamedTuple):
@@ -16,70 +22,125 @@ class Position(NamedTuple):
     offset: int
     """In characters from 0."""
 
+    def moved(self, characters: int) -> "Position":
+        return Position(self.line, self.offset + characters)
+
 
 class Span(NamedTuple):
     start: Position
     end: Position
 
 
-class Positions:
-    def __init__(self, tree: Tree) -> None:
-        self._tree = tree
-        self._statements = sorted(tree.lines, key=self._first_line)
-        self._ranges: dict[cst.CSTNode, tuple[metadata.CodeRange, int]] = {}
-        """Each with the number to add to its lines."""
-        self._printed: dict[int, str] = {}
+class PlacedTree(Tree):
+    """A tree with its text. `ast` counts UTF-8 bytes, and knows no comments or parentheses."""
 
-    def span(self, node: cst.CSTNode) -> Span:
-        if node not in self._ranges:
-            holders = (n for n in (node, *self._tree.ancestors(node)) if n in self._tree.lines)
-            module, shift = self._isolated(next(holders, None))
-            wrapper = metadata.MetadataWrapper(module, unsafe_skip_copy=True)
-            ranges = wrapper.resolve(metadata.PositionProvider)
-            self._ranges.update((inner, (found, shift)) for inner, found in ranges.items())
-        found, shift = self._ranges[node]
-        return Span(*(Position(p.line + shift, p.column) for p in (found.start, found.end)))
+    def __init__(self, text: str) -> None:
+        self.code = NEWLINE.sub("\n", text)
+        super().__init__(self.code)
+        self.lines = self.code.split("\n")
+        self._byte_ends: dict[int, list[int]] = {}
 
-    def printed_line(self, line: int) -> str | None:
-        """The line as LibCST prints it, or None past the end."""
-        if line not in self._printed:
-            statement = self._statement_at(line)
-            module, shift = self._isolated(statement)
-            self._printed.update(
-                (number, text)
-                for number, text in enumerate(module.code.split("\n"), 1 + shift)
-                if statement is None or number in self._tree.lines[statement]
-            )
-        return self._printed.get(line)
+    def position(self, line: int, byte: int) -> Position:
+        text = self.lines[line - 1]
+        if text.isascii():
+            return Position(line, byte)
+        if line not in self._byte_ends:
+            self._byte_ends[line] = list(itertools.accumulate(len(c.encode()) for c in text))
+        return Position(line, bisect.bisect(self._byte_ends[line], byte))
 
-    def _first_line(self, statement: cst.CSTNode) -> int:
-        return self._tree.lines[statement].start
+    def span(self, node: Located) -> Span:
+        """Without parentheses around it. Those of a tuple or a generator are a part of it."""
+        assert node.end_lineno is not None and node.end_col_offset is not None
+        start = self.position(node.lineno, node.col_offset)
+        return Span(start, self.position(node.end_lineno, node.end_col_offset))
 
-    def _statement_at(self, line: int) -> cst.CSTNode | None:
-        """The innermost one."""
-        started = bisect.bisect(self._statements, line, key=self._first_line)
-        if not started:
-            return None
-        last = self._statements[started - 1]
-        around = (last, *self._tree.ancestors(last))
-        return next((node for node in around if line in self._tree.lines.get(node, ())), None)
+    def outer_span(self, node: ast.expr) -> Span:
+        """With the parentheses around it."""
+        spans = [self.span(node)]
+        while self.character(closing := self.next_token(spans[-1].end)) == ")":
+            opening = self.previous_character(spans[-1].start)
+            if self.character(opening) != "(":
+                break
+            spans.append(Span(opening, closing.moved(1)))
+        return spans[-2] if spans[1:] and self._ends_a_list(node, spans[-1].end) else spans[-1]
 
-    def _isolated(self, statement: cst.CSTNode | None) -> tuple[cst.Module, int]:
-        """A module that prints the statement at its own columns, and by how many lines too early.
+    def _ends_a_list(self, node: ast.expr, end: Position) -> bool:
+        """As the last parenthesis of `f(node)` and of `class C(node)` does."""
+        owner = self.parent(node)
+        if isinstance(owner, ast.ClassDef):
+            return self.character(self.next_token(end)) == ":"
+        return isinstance(owner, ast.Call) and self.span(owner).end == end
 
-        For None, the whole module.
-        """
-        module = self._tree.module
-        if statement is None:
-            return module, 0
-        assert isinstance(statement, cst.SimpleStatementLine | cst.BaseCompoundStatement)
-        shift = self._first_line(statement) - 1
-        indents = [
-            module.default_indent if block.indent is None else block.indent
-            for block in self._tree.ancestors(statement)
-            if isinstance(block, cst.IndentedBlock | cst.Match)
-        ]
-        if indents:
-            block = cst.IndentedBlock([statement], indent="".join(reversed(indents)))
-            statement, shift = cst.If(cst.Name("True"), block), shift - 1
-        return cst.Module([statement], default_indent=module.default_indent), shift
+    def needs_parentheses(self, node: ast.expr) -> bool:
+        """Whether it cannot be an argument as it is written, or not one of several."""
+        span = self.span(node)
+        if isinstance(node, ast.GeneratorExp):
+            return self._ends_a_list(node, span.end)
+        if isinstance(node, ast.Tuple) and node.elts:
+            return self.outer_span(node.elts[0]).start == span.start
+        return isinstance(node, ast.Yield | ast.YieldFrom) and self.outer_span(node) == span
+
+    def name_position(self, node: Located) -> Position:
+        """Where a name starts, or the last part of a dotted name."""
+        start, end = self.span(node)
+        return end.moved(-len(node.attr)) if isinstance(node, ast.Attribute) else start
+
+    def text(self, node: ast.expr) -> str:
+        """The expression as it is written."""
+        return self.between(*self.outer_span(node))
+
+    def between(self, start: Position, end: Position) -> str:
+        if start.line == end.line:
+            return self.lines[start.line - 1][start.offset : end.offset]
+        first, *middle, last = self.lines[start.line - 1 : end.line]
+        return "\n".join([first[start.offset :], *middle, last[: end.offset]])
+
+    def character(self, position: Position) -> str:
+        return self.between(position, position.moved(1))
+
+    def indent_before(self, position: Position) -> str | None:
+        """None unless the line has only whitespace up to there."""
+        line = self.lines[position.line - 1]
+        indent = re.compile(r"[ \t\f]*").fullmatch(line, 0, position.offset)
+        return indent[0] if indent else None
+
+    def next_token(self, position: Position) -> Position:
+        """Past whitespace, line breaks and comments. `position` is in no string."""
+        line, offset = position
+        while True:
+            gap = _GAP.match(self.lines[line - 1], offset)
+            assert gap is not None
+            if gap.end() < len(self.lines[line - 1]) or line == len(self.lines):
+                return Position(line, gap.end())
+            line, offset = line + 1, 0
+
+    def previous_character(self, position: Position) -> Position:
+        """The same, backwards."""
+        line, offset = position
+        while True:
+            text = self.lines[line - 1]
+            while offset and text[offset - 1] in _BLANK:
+                offset -= 1
+            if offset or line == 1:
+                return Position(line, max(offset - 1, 0))
+            line -= 1
+            comment = self.comment(line)
+            offset = comment.start[1] if comment else len(self.lines[line - 1])
+
+    def comment(self, line: int) -> tokenize.TokenInfo | None:
+        return self._comments.get(line) if "#" in self.lines[line - 1] else None
+
+    def comments_within(self, node: Located) -> list[str]:
+        start, end = self.span(node)
+        return [c.string for line in range(start.line, end.line) if (c := self.comment(line))]
+
+    @functools.cached_property
+    def _comments(self) -> dict[int, tokenize.TokenInfo]:
+        return {token.start[0]: token for token in self.tokens() if token.type == tokenize.COMMENT}
+
+    def tokens(self) -> Iterator[tokenize.TokenInfo]:
+        """As slow as the parser, and needed for few files."""
+        try:
+            yield from tokenize.generate_tokens(io.StringIO(self.code).readline)
+        except (tokenize.TokenError, SyntaxError) as error:
+            raise SourceError(f"cannot be split into tokens: {error}") from error

@@ -1,289 +1,203 @@
-"""Fill LibCST's scopes with a module's bindings and reads, as its `ScopeProvider` would.
+"""What a name stands for, by Python's rules of scope. A name is worked out when it is asked for."""
 
-That provider builds every node anew in each of two passes, at six times the cost of parsing.
-"""
-
-import contextlib
+import ast
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import cast, get_args
 
-import libcst as cst
-from libcst import metadata
-from libcst.helpers import get_full_name_for_node
-from libcst.metadata.scope_provider import AnnotationScope
+from compat._tools.syntax.tree import Tree
 
-from compat._tools.syntax.tree import children
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+Scope = ast.Module | ast.ClassDef | ast.FunctionDef | ast.Lambda | Comprehension
+_SCOPES = frozenset(get_args(Scope))
 
-_TYPING = ("typing", "typing_extensions")
-_NAMELESS = {cst.Comma, cst.EmptyLine, cst.SimpleWhitespace, cst.TrailingWhitespace}
-"""The commonest nodes that hold no name. Skipping them only saves time."""
-_Comprehension = cst.ListComp | cst.SetComp | cst.DictComp | cst.GeneratorExp
+_Moment = tuple[int, int]
+"""A line and an offset. Within one scope, code is taken to run in the order of its text."""
+_AT_ONCE = (0, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    node: ast.AST
+    """A name that is assigned, a parameter, an import's alias, a `def`, a `class` and so on."""
+    since: _Moment
+    imported: str = ""
+    """The dotted name of what an import binds, with one leading dot if that is relative."""
+
+    @property
+    def path(self) -> str:
+        """`imported`, if that is absolute."""
+        return "" if self.imported.startswith(".") else self.imported
+
+
+@dataclass(eq=False)
+class Symbol:
+    """One name in one scope."""
+
+    name: str
+    scope: Scope
+    bindings: list[Binding] = field(default_factory=list)
+    """The earliest first."""
+    imports: list[Binding] = field(default_factory=list)
+    """Without those that only repeat an earlier one of their block, as a notebook's cells do."""
+
+    @functools.cached_property
+    def first_by_path(self) -> list[Binding]:
+        """All that tells where the name may come from, however often it is bound."""
+        return list({binding.path: binding for binding in reversed(self.bindings)}.values())
+
+
+def bound_name(alias: ast.alias) -> str:
+    """The name that an import binds: `flax` for `import flax.nnx`."""
+    return alias.asname or alias.name.partition(".")[0]
+
+
+def _end(node: ast.AST) -> _Moment:
+    return vars(node)["end_lineno"], vars(node)["end_col_offset"]
 
 
 class Scopes:
-    """Its dictionaries go by the `id` of a node."""
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._symbols: dict[str, dict[Scope, Symbol]] = {}
+        self._reads: dict[str, dict[Symbol | None, list[ast.Name]]] = {}
+        self._binders: dict[str, list[ast.AST]] = defaultdict(list)
+        """Apart from the names that are assigned."""
+        for name, node in _binders(tree):
+            if name:
+                self._binders[name].append(node)
+        declarations: list[ast.Global | ast.Nonlocal]
+        declarations = [*tree.unordered(ast.Global), *tree.unordered(ast.Nonlocal)]
+        self._declared = {(self.scope(d), name): d for d in declarations for name in d.names}
 
-    def __init__(self, module: cst.Module) -> None:
-        walk = _Walk(module)
-        self.entered = walk.entered
-        """The scope of each node that may be in another than its parent."""
-        self.accesses: dict[int, metadata.Access] = {}
-        alike = defaultdict(list)
-        for access, name, attribute, string in walk.reads:
-            if attribute and name in walk.packages:
-                name, access.node = _imported_prefix(attribute, access.scope) or (name, access.node)
-            access.node = string or access.node
-            access.record_assignments(name)
-            access.scope.record_access(name, access)
-            alike[access.scope, name].append(access)
-            self.accesses[id(access.node)] = access
-        for (scope, name), accesses in alike.items():
-            group = set(accesses)
-            for binding in scope[name]:
-                binding.record_accesses(group)
+    def scope(self, node: ast.AST) -> Scope:
+        """The one in which `node` is evaluated."""
+        inner = node
+        for outer in self._tree.ancestors(node):
+            if type(outer) in _SCOPES and self._opens_for(outer, inner, node):
+                return cast(Scope, outer)
+            inner = outer
+        return self._tree.module
 
-    def break_cycles(self) -> None:
-        """They hold the whole tree, which the garbage collector is slow to search."""
-        for scope in set(self.entered.values()):
-            for part in (*scope.assignments, scope):
-                vars(part).clear()
+    def _opens_for(self, scope: ast.AST, child: ast.AST, node: ast.AST) -> bool:
+        """Not for decorators, defaults, annotations, bases or the first iterable."""
+        if isinstance(scope, Comprehension):
+            return not self._tree.is_within(node, scope.generators[0].iter)
+        return child is scope.body if isinstance(scope, ast.Lambda) else isinstance(child, ast.stmt)
 
+    def symbols(self, name: str) -> dict[Scope, Symbol]:
+        if name not in self._symbols:
+            self._symbols[name] = self._bind(name)
+        return self._symbols[name]
 
-def _imported_prefix(node: cst.CSTNode, scope: metadata.Scope) -> tuple[str, cst.Attribute] | None:
-    """After `import a.b`, `a.b.c` reads a binding with the name `a.b`."""
-    prefixes = []
-    while isinstance(node, cst.Attribute):
-        prefixes.append(node)
-        node = node.value
-    named = ((get_full_name_for_node(prefix) or "", prefix) for prefix in prefixes)
-    return next((n for n in named if n[0] in scope), None) if isinstance(node, cst.Name) else None
+    def reads(self, symbol: Symbol) -> list[ast.Name]:
+        """From any scope. `del` counts too."""
+        if symbol.name not in self._reads:
+            found = self._reads.setdefault(symbol.name, defaultdict(list))
+            for node in self._tree.names(symbol.name):
+                if not isinstance(node.ctx, ast.Store):
+                    found[self.symbol(node)].append(node)
+        return self._reads[symbol.name][symbol]
 
+    def symbol(self, node: ast.Name) -> Symbol | None:
+        symbol = self.look_up(node.id, scope := self.scope(node))
+        is_read_in_class = isinstance(scope, ast.ClassDef) and isinstance(node.ctx, ast.Load)
+        if not (symbol and symbol.scope is scope and is_read_in_class):
+            return symbol
+        # Until a class body binds a name, it reads the global, as in `nnx = nnx`.
+        is_bound = self.reaching(node, symbol, symbol.bindings[:1])
+        return symbol if is_bound else self.look_up(node.id, self._tree.module)
 
-class _Walk:
-    """Binds names as it meets them. Reads wait, since a function sees later bindings too."""
+    def look_up(self, name: str, scope: Scope) -> Symbol | None:
+        """What `name` would be there. None for a builtin, or for what a star import binds."""
+        symbols = self.symbols(name)
+        return next(filter(None, map(symbols.get, self._searched(name, scope))), None)
 
-    def __init__(self, module: cst.Module) -> None:
-        self.entered: dict[int, metadata.Scope] = {}
-        self.reads: list[
-            tuple[metadata.Access, str, cst.Attribute | None, cst.BaseString | None]
-        ] = []
-        """Each with its name, and the outermost attribute and quoted type that it is part of."""
-        self.packages: set[str] = set()
-        """`a` for `import a.b`."""
-        self._scope: metadata.Scope = metadata.GlobalScope()
-        self._from_typing = set(_TYPING)
-        self._attribute: cst.Attribute | None = None
-        self._string: cst.BaseString | None = None
-        self._in_annotation = self._in_hint = self._in_literal = False
-        self._visit_in(self._scope, [module])
+    def reaching(self, node: ast.Name, symbol: Symbol, bindings: list[Binding]) -> list[Binding]:
+        """Those of the symbol's `bindings` that may have run before `node` does."""
+        if self.scope(node) is not symbol.scope:
+            return bindings
+        start = node.lineno, node.col_offset
+        return [binding for binding in bindings if binding.since <= start]
 
-    def _visit(self, nodes: Iterable[cst.CSTNode | None]) -> None:
-        for node in nodes:
-            if handler := _HANDLERS.get(type(node)):
-                handler(self, node)
-            elif node and type(node) not in _NAMELESS:
-                self._visit(children(node))
+    def _searched(self, name: str, scope: Scope) -> Iterator[Scope]:
+        first = scope
+        while not isinstance(scope, ast.Module):
+            if scope is first or not isinstance(scope, ast.ClassDef):
+                declaration = self._declared.get((scope, name))
+                if isinstance(declaration, ast.Global):
+                    break
+                if declaration is None:
+                    yield scope
+            scope = self.scope(scope)
+        yield self._tree.module
 
-    def _visit_in(self, scope: metadata.Scope, nodes: Sequence[cst.CSTNode | None]) -> None:
-        self.entered.update((id(node), scope) for node in nodes if node)
-        with self._inside(scope):
-            self._visit(nodes)
+    def _bind(self, name: str) -> dict[Scope, Symbol]:
+        assigned = (node for node in self._tree.names(name) if isinstance(node.ctx, ast.Store))
+        found = [self._binding(node) for node in (*assigned, *self._binders.get(name, ()))]
+        owners = {scope for scope, _ in found} | {self._tree.module}
+        symbols: dict[Scope, Symbol] = {}
+        for scope, binding in found:
+            home = next(s for s in self._searched(name, scope) if s in owners)
+            if home is not scope:  # through `global` or `nonlocal`, at any time
+                binding = Binding(binding.node, _AT_ONCE, binding.imported)
+            symbols.setdefault(home, Symbol(name, home)).bindings.append(binding)
+        for symbol in symbols.values():
+            symbol.bindings.sort(key=lambda binding: binding.since)
+            symbol.imports = list(self._without_repeats(symbol.bindings))
+        return symbols
 
-    @contextlib.contextmanager
-    def _inside(self, scope: metadata.Scope) -> Iterator[None]:
-        outer, self._scope = self._scope, scope
-        yield
-        self._scope = outer
+    def _without_repeats(self, bindings: list[Binding]) -> Iterator[Binding]:
+        seen = set()
+        for binding in bindings:
+            if isinstance(alias := binding.node, ast.alias):
+                key = (
+                    id(self._tree.block(self._tree.statement(alias))),
+                    alias.name,
+                    binding.imported,
+                )
+                if key not in seen:
+                    seen.add(key)
+                    yield binding
 
-    def _store(self, target: cst.CSTNode) -> None:
-        if isinstance(target, cst.Name) and not self._string:
-            self._scope.record_assignment(target.value, target)
-        elif isinstance(target, cst.Tuple | cst.List):
-            for element in target.elements:
-                self._store(element.value)
-        else:
-            self._visit([target])
-
-    def _commit(self) -> None:
-        """Reads in this scope see what it has bound so far only from here on."""
-        self._scope._assignment_count += 1
-
-    def name(self, node: cst.Name) -> None:
-        access = metadata.Access(node, self._scope, self._in_annotation, self._in_hint)
-        self.reads.append((access, node.value, self._attribute, self._string))
-
-    def attribute(self, node: cst.Attribute) -> None:
-        outer = self._attribute
-        self._attribute = outer or node
-        self._visit([node.value])
-        self._attribute = outer
-
-    def argument(self, node: cst.Arg) -> None:
-        self._visit([node.value])
-
-    def call(self, node: cst.Call) -> None:
-        outer = self._attribute, self._in_hint
-        self._attribute, self._in_hint = None, False
-        self._visit([node.func])
-        names, arguments = self._typing_names(node.func), node.args
-        if "typing.NewType" in names or "typing.TypeVar" in names:
-            self._in_hint, arguments = True, arguments[1:]
-        elif "typing.cast" in names:
-            self._in_hint = True
-            self._visit(arguments[:1])
-            self._in_hint, arguments = False, arguments[1:]
-        self._visit(arguments)
-        self._attribute, self._in_hint = outer
-
-    def subscript(self, node: cst.Subscript) -> None:
-        outer = self._in_hint, self._in_literal
-        names = self._typing_names(node.value) if isinstance(node.value, cst.Name) else []
-        self._in_hint = bool(names)
-        self._in_literal |= any(name.partition(".")[2] == "Literal" for name in names)
-        self._visit([node.value, *node.slice])
-        self._in_hint, self._in_literal = outer
-
-    def _typing_names(self, node: cst.CSTNode) -> list[str]:
-        written = get_full_name_for_node(node) or ""
-        if written.partition(".")[0] not in self._from_typing:
-            return []
-        names = (found.name for found in self._scope.get_qualified_names_for(written))
-        return [name for name in names if "." in name and name.partition(".")[0] in _TYPING]
-
-    def annotation(self, node: cst.Annotation) -> None:
-        outer, self._in_annotation = self._in_annotation, True
-        self._visit([node.annotation])
-        self._in_annotation = outer
-
-    def string(self, node: cst.SimpleString | cst.ConcatenatedString) -> None:
-        is_type = (self._in_annotation or self._in_hint) and not self._in_literal
-        if is_type and (code := node.evaluated_value):
-            outer = self._string
-            self._string = outer or node
-            with contextlib.suppress(cst.ParserSyntaxError):
-                self._visit([cst.parse_module(code)])
-            self._string = outer
-        elif isinstance(node, cst.ConcatenatedString):
-            self._visit([node.left, node.right])
-
-    def assign(self, node: cst.Assign) -> None:
-        for target in node.targets:
-            self._store(target.target)
-        self._visit([node.value])
-        self._commit()
-
-    def targeted(self, node: cst.AnnAssign | cst.AugAssign | cst.NamedExpr | cst.CompFor) -> None:
-        self._store(node.target)
-        self._visit(child for child in children(node) if child is not node.target)
-        self._commit()
-
-    def as_name(self, node: cst.AsName) -> None:
-        self._store(node.name)
-        self._commit()
-
-    def loop(self, node: cst.For) -> None:
-        self._store(node.target)
-        self._commit()
-        self._visit([node.iter, node.body, node.orelse])
-
-    def comprehension(self, node: _Comprehension) -> None:
-        loop, scope = node.for_in, metadata.ComprehensionScope(self._scope, node)
-        self._visit([loop.iter])
-        self.entered[id(loop.target)] = scope
-        with self._inside(scope):
-            self._store(loop.target)
-            self._commit()
-        results = [node.key, node.value] if isinstance(node, cst.DictComp) else [node.elt]
-        self._visit_in(scope, [*loop.ifs, loop.inner_for_in, *results])
-
-    def imports(self, node: cst.Import | cst.ImportFrom) -> None:
-        module = getattr(node, "module", None)
-        for alias in () if isinstance(node.names, cst.ImportStar) else node.names:
-            bound = alias.asname.name if alias.asname else alias.name
-            parts = (alias.evaluated_alias or alias.evaluated_name).split(".")
-            for length in range(len(parts), 0, -1):
-                self._scope.record_import_assignment(".".join(parts[:length]), node, bound)
-            if len(parts) > 1:
-                self.packages.add(parts[0])
-            if (get_full_name_for_node(module or alias.name) or "").partition(".")[0] in _TYPING:
-                self._from_typing.add(parts[0])
-        self._commit()
-
-    def declaration(self, node: cst.Global | cst.Nonlocal) -> None:
-        for item in node.names:
-            if isinstance(node, cst.Global):
-                self._scope.record_global_overwrite(item.name.value)
-            elif not isinstance(self._scope, metadata.GlobalScope):  # Python refuses that later
-                self._scope.record_nonlocal_overwrite(item.name.value)
-        self._commit()
-
-    def function(self, node: cst.FunctionDef) -> None:
-        around = self._define(node)
-        scope = metadata.FunctionScope(around, node, node.name.value)
-        self._visit_in(scope, [node.params, node.body])
-        self._visit_in(around, [*node.decorators, node.returns])
-        self._commit()
-
-    def anonymous_function(self, node: cst.Lambda) -> None:
-        self._visit_in(metadata.FunctionScope(self._scope, node), [node.params, node.body])
-
-    def parameters(self, node: cst.Parameters) -> None:
-        for parameter in children(node):
-            if isinstance(parameter, cst.Param):
-                self._scope.record_assignment(parameter.name.value, parameter)
-                self._visit_in(self._scope.parent, [parameter.default, parameter.annotation])
-        self._commit()
-
-    def class_definition(self, node: cst.ClassDef) -> None:
-        around = self._define(node)
-        self._visit(node.decorators)
-        self._visit_in(around, [*node.bases, *node.keywords])
-        self._visit_in(metadata.ClassScope(around, node, node.name.value), node.body.body)
-        self._commit()
-
-    def type_alias(self, node: cst.TypeAlias) -> None:
-        self._visit_in(self._define(node), [node.value])
-        self._commit()
-
-    def _define(self, node: cst.FunctionDef | cst.ClassDef | cst.TypeAlias) -> metadata.Scope:
-        """Returns the scope in which the node's type parameters are visible."""
-        self._scope.record_assignment(node.name.value, node)
-        if not node.type_parameters and not isinstance(node, cst.TypeAlias):
-            return self._scope
-        scope = AnnotationScope(self._scope, node)
-        self._visit_in(scope, [node.type_parameters])
-        return scope
-
-    def type_variable(self, node: cst.TypeVar | cst.TypeVarTuple | cst.ParamSpec) -> None:
-        self._scope.record_assignment(node.name.value, node)
-        self._visit([getattr(node, "bound", None)])
-        self._commit()
+    def _binding(self, node: ast.AST) -> tuple[Scope, Binding]:
+        tree, scope = self._tree, self.scope(node)
+        parent = tree.parent(node)
+        if isinstance(node, ast.arg):
+            function = tree.parent(parent)
+            assert isinstance(function, ast.FunctionDef | ast.Lambda)
+            return function, Binding(node, _AT_ONCE)
+        if isinstance(node, ast.alias):
+            return scope, Binding(node, _end(node), imported_path(parent, node))
+        if isinstance(node, ast.ExceptHandler):
+            return scope, Binding(node, (node.lineno, node.col_offset))
+        while isinstance(parent, ast.Tuple | ast.List | ast.Starred):
+            parent = tree.parent(parent)
+        if isinstance(node, ast.Name):
+            match parent:
+                case ast.comprehension():
+                    return scope, Binding(node, _AT_ONCE)
+                case ast.For():
+                    return scope, Binding(node, _end(parent.iter))
+                case ast.Assign() | ast.AnnAssign() | ast.AugAssign() | ast.NamedExpr():
+                    while isinstance(scope, Comprehension):
+                        scope = self.scope(scope)
+                    return scope, Binding(node, _end(parent))
+        return scope, Binding(node, _end(node))
 
 
-_HANDLERS: dict[type, Callable[[_Walk, Any], None]] = {
-    node_type: handler
-    for handler, *node_types in (
-        (_Walk.name, cst.Name),
-        (_Walk.attribute, cst.Attribute),
-        (_Walk.argument, cst.Arg),
-        (_Walk.call, cst.Call),
-        (_Walk.subscript, cst.Subscript),
-        (_Walk.annotation, cst.Annotation),
-        (_Walk.string, cst.SimpleString, cst.ConcatenatedString),
-        (_Walk.assign, cst.Assign),
-        (_Walk.targeted, cst.AnnAssign, cst.AugAssign, cst.NamedExpr, cst.CompFor),
-        (_Walk.as_name, cst.AsName),
-        (_Walk.loop, cst.For),
-        (_Walk.comprehension, cst.ListComp, cst.SetComp, cst.DictComp, cst.GeneratorExp),
-        (_Walk.imports, cst.Import, cst.ImportFrom),
-        (_Walk.declaration, cst.Global, cst.Nonlocal),
-        (_Walk.function, cst.FunctionDef),
-        (_Walk.anonymous_function, cst.Lambda),
-        (_Walk.parameters, cst.Parameters),
-        (_Walk.class_definition, cst.ClassDef),
-        (_Walk.type_alias, cst.TypeAlias),
-        (_Walk.type_variable, cst.TypeVar, cst.TypeVarTuple, cst.ParamSpec),
-    )
-    for node_type in node_types
-}
+def _binders(tree: Tree) -> Iterator[tuple[str | None, ast.AST]]:
+    yield from ((node.arg, node) for node in tree.unordered(ast.arg))
+    yield from ((bound_name(node), node) for node in tree.unordered(ast.alias))
+    yield from ((node.rest, node) for node in tree.unordered(ast.MatchMapping))
+    for cls in (ast.FunctionDef, ast.ClassDef, ast.ExceptHandler, ast.MatchAs, ast.MatchStar):
+        yield from ((vars(node)["name"], node) for node in tree.unordered(cls))
+
+
+def imported_path(statement: ast.AST, alias: ast.alias) -> str:
+    if not isinstance(statement, ast.ImportFrom):
+        return alias.name if alias.asname else bound_name(alias)
+    module = f"{statement.module}." if statement.module else ""
+    return "." * bool(statement.level) + module + alias.name

@@ -1,111 +1,184 @@
-"""The parents and the order of a module's nodes, from one walk over their fields.
+"""Parse a module, and find its nodes by class, by name and by parent."""
 
-LibCST's visitors build every node anew, so each of their passes takes longer than parsing.
-"""
-
-import dataclasses
+import ast
+import functools
+import io
+import re
+import sys
+import tokenize
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TypeVar, cast
 
-import libcst as cst
+from compat._tools.errors import ToolError
 
-_NODE_TYPES = frozenset(
-    cls for cls in vars(cst).values() if isinstance(cls, type) and issubclass(cls, cst.CSTNode)
-)
-_BLOCKS = {cst.Module, cst.IndentedBlock}
-_TEXT_TYPES = frozenset(
-    c for c in _NODE_TYPES if c.__name__.endswith(("SimpleString", "StringText"))
-)
+MAX_DEPTH = 200
+"""Of the syntax tree. It bounds each climb to the root, and each recursion."""
 
-_fields_by_type: dict[type, list[str]] = {}
+NEWLINE = re.compile(r"\r\n|\r|\n")
+
+NodeT = TypeVar("NodeT", bound=ast.AST)
+Located = ast.stmt | ast.expr | ast.arg | ast.keyword | ast.alias
+"""A node that has a place in the text."""
+LocatedT = TypeVar("LocatedT", bound=Located)
+
+# No rule tells these apart, and their fields are the same.
+_READ_AS: dict[type, type[ast.AST]] = {
+    ast.AsyncFunctionDef: ast.FunctionDef,
+    ast.AsyncFor: ast.For,
+    ast.AsyncWith: ast.With,
+    getattr(ast, "TryStar", ast.Try): ast.Try,
+}
+# These fields hold text, or one of the few objects that all nodes share.
+_WITHOUT_NODES = {"attr", "ctx", "id", "kind", "op", "ops", "type_comment"}
+_FIELDS = {
+    cls: [name for name in cls._fields if name not in _WITHOUT_NODES]
+    for cls in vars(ast).values()
+    if isinstance(cls, type) and issubclass(cls, ast.AST)
+}
+
+
+class SourceError(ToolError):
+    """A file cannot be read as Python. The message gives the cause but not the file."""
+
+
+def decode(content: bytes) -> tuple[str, str]:
+    """The text, with its own line endings, and the encoding that Python reads it in."""
+    try:
+        lines = io.BytesIO(content.replace(b"\r\n", b"\n").replace(b"\r", b"\n"))
+        encoding, _ = tokenize.detect_encoding(lines.readline)
+        return content.decode(encoding), encoding
+    except (SyntaxError, UnicodeError, LookupError) as error:
+        raise SourceError(f"cannot be decoded: {error}") from error
+
+
+def parse_quietly(text: str) -> ast.Module:
+    """`ast.parse` without its warnings. Raises SyntaxError, or SourceError past a limit."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(text)
+    except (RecursionError, MemoryError) as error:
+        raise _too_deep() from error
+    except ValueError as error:
+        raise SourceError(f"does not parse: {error}") from error
+
+
+def parse(text: str) -> ast.Module:
+    """Raises SourceError unless this Python parses `text`."""
+    try:
+        return parse_quietly(text)
+    except SyntaxError as error:
+        raise SourceError(describe_syntax_error(error)) from error
+
+
+def describe_syntax_error(error: SyntaxError, part: str = "") -> str:
+    """No Python can tell a later one's syntax from a mistake, so this names both causes."""
+    where = f"{part}line {error.lineno}: " if error.lineno else ""
+    python = f"Python {sys.version_info.major}.{sys.version_info.minor}"
+    return (
+        f"does not parse: {where}{error.msg} "
+        f"(if its syntax is newer than {python}, run compat on a Python that knows it)"
+    )
+
+
+def _too_deep() -> SourceError:
+    return SourceError(f"is nested deeper than the limit of {MAX_DEPTH} levels")
+
+
+def in_source_order(nodes: Iterable[LocatedT]) -> list[LocatedT]:
+    """Of nodes that start together, the inner ones come first."""
+    return sorted(nodes, key=lambda n: (n.lineno, n.col_offset, n.end_lineno, n.end_col_offset))
 
 
 class Tree:
-    """`SimpleWhitespace` and `Newline`, half of all nodes, are left out.
+    """Its lists are in source order, and are not to be changed."""
 
-    Nodes are looked up by `id`, because their own hash is a slow Python method.
-    """
+    def __init__(self, text: str) -> None:
+        self.module = parse(text)
+        self._parents: dict[ast.AST, ast.AST] = {}
+        self._by_class: dict[type, list[ast.AST]] = defaultdict(list)
+        self._sorted: dict[type, list[Located]] = {}
+        level: list[ast.AST] = [self.module]
+        for _ in range(MAX_DEPTH):
+            level = self._add(level)
+        if level:
+            raise _too_deep()
 
-    def __init__(self, module: cst.Module) -> None:
-        self.module = module
-        self.parents: dict[int, cst.CSTNode] = {}
-        self.by_type: dict[type, list[Any]] = defaultdict(list)
-        self.lines: dict[cst.CSTNode, range] = {}
-        """Of each statement of a block, with the comments above it."""
-        self._ranks: dict[int, int] = {}
-        self._passed, self._line = 0, 1
-        self._add(module)
+    def _add(self, level: list[ast.AST]) -> list[ast.AST]:
+        """Returns the level below. This loop is most of the cost of a file."""
+        below, parents, by_class, is_node = [], self._parents, self._by_class, ast.AST
+        for node in level:
+            cls = type(node)
+            if cls in _READ_AS:
+                cls = node.__class__ = _READ_AS[cls]
+            by_class[cls].append(node)
+            for field in _FIELDS[cls]:
+                value = getattr(node, field)
+                for child in value if type(value) is list else (value,):
+                    if isinstance(child, is_node):
+                        parents[child] = node
+                        below.append(child)
+        return below
 
-    def ancestors(self, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
-        while parent := self.parents.get(id(node)):
+    def nodes(self, cls: type[LocatedT]) -> list[LocatedT]:
+        if cls not in self._sorted:
+            self._sorted[cls] = in_source_order(cast(list[Located], self._by_class[cls]))
+        return cast(list[LocatedT], self._sorted[cls])
+
+    def unordered(self, cls: type[NodeT]) -> list[NodeT]:
+        return cast(list[NodeT], self._by_class[cls])
+
+    def names(self, name: str) -> list[ast.Name]:
+        return self._names.get(name, [])
+
+    def attributes(self, *names: str) -> list[ast.Attribute]:
+        """Each `x.name`, for one name after the other."""
+        return [node for name in names for node in self._attributes.get(name, ())]
+
+    @functools.cached_property
+    def _names(self) -> dict[str, list[ast.Name]]:
+        found = defaultdict(list)
+        for node in self.nodes(ast.Name):
+            found[node.id].append(node)
+        return found
+
+    @functools.cached_property
+    def _attributes(self) -> dict[str, list[ast.Attribute]]:
+        found = defaultdict(list)
+        for node in self.nodes(ast.Attribute):
+            found[node.attr].append(node)
+        return found
+
+    def parent(self, node: ast.AST) -> ast.AST:
+        return self._parents[node]
+
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        while parent := self._parents.get(node):
             yield (node := parent)
 
-    def in_source_order(self, nodes: Iterable[Any]) -> list[Any]:
-        """Of nodes that start together, the inner ones must be given first."""
-        return sorted(nodes, key=lambda node: self._ranks[id(node)])
+    def enclosing(self, node: ast.AST, cls: type[NodeT]) -> NodeT | None:
+        return next((around for around in self.ancestors(node) if isinstance(around, cls)), None)
 
-    def _add(self, node: Any) -> None:
-        cls, rank = type(node), self._passed
-        for field in _fields_by_type.get(cls) or _fields(node):
-            if not (value := getattr(node, field)):
-                continue
-            kind = type(value)
-            if kind is cst.SimpleWhitespace:
-                self._passed += 1
-                if "\n" in value.value:
-                    self._line += value.value.count("\n")
-            elif kind is cst.Newline:
-                self._line += 1
-            elif kind in _NODE_TYPES:
-                self.parents[id(value)] = node
-                self._add(value)
-            elif kind is tuple:
-                for child in value:
-                    self.parents[id(child)], first_line = node, self._line
-                    self._add(child)
-                    if field == "body" and cls in _BLOCKS:
-                        self.lines[child] = range(first_line, self._line)
-                    elif field == "lpar":  # A node starts after its own parentheses.
-                        rank = self._passed
-        if cls in _TEXT_TYPES:
-            self._line += node.value.count("\n")
-        self._passed += 1
-        self._ranks[id(node)] = rank
-        self.by_type[cls].append(node)
+    def is_within(self, node: ast.AST, whole: ast.AST) -> bool:
+        return whole in (node, *self.ancestors(node))
 
+    def statement(self, node: ast.AST) -> ast.stmt:
+        return next(n for n in (node, *self.ancestors(node)) if isinstance(n, ast.stmt))
 
-def children(node: cst.CSTNode) -> list[cst.CSTNode]:
-    """`node.children`, many times faster."""
-    found: list[cst.CSTNode] = []
-    for field in _fields(node):
-        value = getattr(node, field)
-        if type(value) is tuple:
-            found += value
-        elif type(value) in _NODE_TYPES:
-            found.append(value)
-    return found
+    def block(self, statement: ast.stmt) -> list[ast.stmt]:
+        """The statements that stand in one row with this one."""
+        parent, fields = self.parent(statement), ("finalbody", "orelse", "body")
+        blocks: list[list[ast.stmt]] = [getattr(parent, name, []) for name in fields]
+        return next(block for block in blocks if block and block[0].lineno <= statement.lineno)
 
+    def surely_precedes(self, statement: ast.stmt, node: Located) -> bool:
+        """Whether `statement` has run by the time that `node` does."""
+        is_before = (statement.lineno, statement.col_offset) < (node.lineno, node.col_offset)
+        block = self.block(statement)
+        return is_before and any(block is around for around in self.blocks_around(node))
 
-def _fields(node: cst.CSTNode) -> list[str]:
-    """Those that may hold nodes, in source order, which is not the order of their declaration."""
-    cls = type(node)
-    if cls not in _fields_by_type:
-        node.visit(recorder := _FieldRecorder(node))
-        # A visitor is not told of an f-string's `format_spec` while that is None.
-        unset = [f.name for f in dataclasses.fields(node) if getattr(node, f.name) is None]
-        _fields_by_type[cls] = list(dict.fromkeys(recorder.fields + unset))
-    return _fields_by_type[cls]
-
-
-class _FieldRecorder(cst.CSTVisitor):
-    def __init__(self, node: cst.CSTNode) -> None:
-        super().__init__()
-        self.fields: list[str] = []
-        self._node = node
-
-    def on_visit(self, node: cst.CSTNode) -> bool:
-        return node is self._node
-
-    def on_visit_attribute(self, node: cst.CSTNode, attribute: str) -> None:
-        self.fields.append(attribute)
+    def blocks_around(self, node: ast.AST) -> Iterator[list[ast.stmt]]:
+        around = (node, *self.ancestors(node))
+        return (self.block(statement) for statement in around if isinstance(statement, ast.stmt))

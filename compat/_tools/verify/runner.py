@@ -24,7 +24,7 @@ from compat._tools.verify.comparing.comparison import Comparison
 from compat._tools.verify.options import Run, Tolerance
 from compat._tools.verify.recording.events import Listener
 from compat._tools.verify.recording.recorder import Recorder
-from compat._tools.verify.recording.storage import refuse_to_overwrite
+from compat._tools.verify.recording.storage import is_recording
 
 if TYPE_CHECKING:
     from compat._tools.verify.recording.witness import Witness
@@ -39,8 +39,7 @@ Conclude = Callable[[str | None, bool], int]
 
 def record(run: Run, output: Path) -> int:
     output = output.absolute()  # The program may change the working directory.
-    require_writable(output, "recording")
-    refuse_to_overwrite(output)
+    require_writable(output, "recording", is_recording)
     recorder = Recorder(output, run)
 
     def conclude(failure: str | None, is_stopped: bool) -> int:

@@ -8,8 +8,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
-import libcst as cst
-
 from compat import __version__
 from compat._tools.api_names import MODELESS_FUNCTIONS, OPTIMIZER, TRANSFORMS
 from compat._tools.audit.journal import Calls, Hazard, Journal, Observation
@@ -19,6 +17,7 @@ from compat._tools.findings import report
 from compat._tools.findings.codes import Code
 from compat._tools.findings.report import Finding, Location, ModeName
 from compat._tools.running.frames import Spot
+from compat._tools.syntax import inference
 from compat._tools.syntax.sites import Form
 
 LocationT = TypeVar("LocationT", bound=Location)
@@ -105,7 +104,7 @@ class Assembly:
         for file in self.files.values():
             for site in file.sites:
                 is_type = site.name == OPTIMIZER and site.form is Form.REFERENCE
-                is_annotation = file.source and file.source.enclosing(site.node, cst.Annotation)
+                is_annotation = file.source and inference.is_annotation(file.source, site.node)
                 if not (is_type or is_annotation or site.name in MODELESS_FUNCTIONS):
                     yield report.IdleSite(**_fields(file.location(site)), name=site.name)
 

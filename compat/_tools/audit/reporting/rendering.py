@@ -1,14 +1,18 @@
 """Print a report for a person, or as GitHub annotations."""
 
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from rich.console import Console
 from rich.text import Text
 
 from compat._tools.api_names import TRANSFORMS
+from compat._tools.audit.reporting.upgrade_items import upgrade_items
+from compat._tools.audit.static.locating import report_name
 from compat._tools.findings.codes import Code
 from compat._tools.findings.report import MODES, Finding, Location, Report, Site
 from compat._tools.output import count, say
@@ -42,8 +46,9 @@ def print_text(report: Report) -> None:
 
     def show(text: str, style: str = "") -> None:
         printable = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-        encoded = printable.encode(console.encoding, "backslashreplace")
-        console.print(Text(encoded.decode(console.encoding), style))
+        with console.capture() as styled:  # Rich would exit by itself on a closed pipe.
+            console.print(Text(printable, style), end="")
+        say(styled.get(), sys.stdout)
 
     explained: set[tuple[str, str, str]] = set()
     for heading, colour, items in _sections(report):
@@ -68,15 +73,27 @@ def print_github(report: Report) -> None:
     def escape(text: str, special: str = "") -> str:
         return "".join(f"%{ord(c):02X}" if c in f"%\r\n{special}" else c for c in text)
 
+    root = Path(report.root)
+    top = _repository_root(root)
+    say("", sys.stdout)  # An annotation starts a line, and the program may have left one open.
     for heading, colour, items in _sections(report):
         level = "notice" if colour in ("green", "") else "warning"
         for location, title, findings in items:
             lines = [f"{_describe(finding)}. Fix: {finding.fix}" for finding in findings]
             if lines or colour != "green":
-                where = f"file={escape(location.file, ':,')},line={location.line}"
+                file = report_name(str(root / location.file), top)
+                where = f"file={escape(file, ':,')},line={location.line}"
                 message = escape("\n".join([title, *lines]))
                 say(f"::{level} {where},title={escape(heading, ':,')}::{message}", sys.stdout)
     say(summary(report), sys.stdout)
+
+
+def _repository_root(folder: Path) -> Path:
+    """A checkout that was made without git has only the workspace."""
+    folders = [folder, *folder.parents]
+    workspace = Path(os.environ.get("GITHUB_WORKSPACE", folder)).resolve()
+    roots = [*(f for f in folders if (f / ".git").exists()), *{workspace} & {*folders}, folder]
+    return roots[0]
 
 
 def _describe(finding: Finding) -> str:
@@ -118,27 +135,12 @@ def _title(site: Site) -> str:
 
 
 def _upgrade_items(report: Report) -> Iterator[_Item]:
-    def item(location: Location, title: str, code: Code) -> _Item:
-        return _Item(location, title, [Finding(code=code.id, message=code.meaning, fix=code.fix)])
-
-    for optimizer in report.optimizers:
-        yield item(optimizer, optimizer.subclass or "Optimizer", Code.OLD_OPTIMIZER)
-    titles = ((c, f"{c.class_name}.{c.attribute}") for c in report.containers)
-    for container, title in {(c.file, c.line, title): (c, title) for c, title in titles}.values():
-        yield item(container, title, Code.PLAIN_CONTAINER)
-    for call in report.graph_calls:
-        if any(finding.code == Code.STATE_COPY.id for finding in call.findings):
-            yield item(call, call.name, Code.STATE_COPY)
-    for layer in report.rng_layers:
-        yield item(layer, layer.class_name, Code.LAYER_RNGS)
-    for use in report.variable_uses:
-        title = f"metadata {use.metadata}" if use.metadata else "in-place operator"
-        yield item(use, title, Code.VARIABLE_ACCESS)
-    slugs = {code.id: code.slug for code in Code}
-    distant = [hazard for hazard in report.hazards if not report.files[hazard.file].loaded]
-    for hazard in sorted(report.hazards, key=lambda hazard: hazard.code):
-        if report.files[hazard.file].loaded:
-            yield _Item(hazard, slugs[hazard.code].replace("-", " "), [hazard])
+    distant = []
+    for location, title, finding in upgrade_items(report):
+        if report.files[location.file].loaded:
+            yield _Item(location, title, [finding])
+        else:
+            distant.append(_Item(location, title, [finding]))
     if distant:  # A large project has many. The JSON and migrate name each.
         more = f", and {len(distant) - 1} more in such files" if distant[1:] else ""
-        yield _Item(distant[0], f"unbuilt class in a file that was not loaded{more}", [distant[0]])
+        yield distant[0]._replace(title=f"unbuilt class in a file that was not loaded{more}")

@@ -1,8 +1,9 @@
-"""A file's classes, read with `ast`: there may be too many files for LibCST."""
+"""A file's classes, and the names that they use."""
 
 import ast
-from collections.abc import Iterator
 from typing import NamedTuple
+
+from compat._tools.syntax.source import Source
 
 
 class ClassOutline(NamedTuple):
@@ -12,15 +13,13 @@ class ClassOutline(NamedTuple):
 
 
 class FileOutline:
-    def __init__(self, path: str, tree: ast.Module) -> None:
-        self.classes = [ClassOutline(path, name, node) for name, node in _classes(tree, "")]
-        self._imports: dict[str, str] = {}
-        self.star_imports: list[str] = []
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                self._imports |= _bound_paths(node)
-                if star := self._imports.pop("*", ""):
-                    self.star_imports.append(star.removesuffix("*"))
+    def __init__(self, path: str, source: Source) -> None:
+        self._source = source
+        self.classes = [
+            ClassOutline(path, self._qualified(c), c) for c in source.nodes(ast.ClassDef)
+        ]
+        stars = source.scopes.symbols("*").values()
+        self.star_imports = [b.imported.removesuffix("*") for star in stars for b in star.imports]
 
     def dotted(self, node: ast.expr | None) -> str:
         """The name as it was imported, with one leading dot if that was relative. "" if no name."""
@@ -28,25 +27,15 @@ class FileOutline:
             return self.dotted(node.value)
         if isinstance(node, ast.Attribute):
             return (owner := self.dotted(node.value)) and f"{owner}.{node.attr}"
-        return self._imports.get(node.id, node.id) if isinstance(node, ast.Name) else ""
+        if not isinstance(node, ast.Name):
+            return ""
+        return imports[-1].imported if (imports := self._source.imports(node)) else node.id
 
-
-def _classes(parent: ast.AST, prefix: str) -> Iterator[tuple[str, ast.ClassDef]]:
-    """Each with its `__qualname__`."""
-    for node in ast.iter_child_nodes(parent):
-        if isinstance(node, ast.ClassDef):
-            yield prefix + node.name, node
-            yield from _classes(node, f"{prefix}{node.name}.")
-        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            yield from _classes(node, f"{prefix}{node.name}.<locals>.")
-        elif not isinstance(node, ast.expr):
-            yield from _classes(node, prefix)
-
-
-def _bound_paths(node: ast.Import | ast.ImportFrom) -> dict[str, str]:
-    """For each name its dotted path, with one leading dot if that is relative."""
-    if isinstance(node, ast.ImportFrom):
-        module = "." * bool(node.level) + (f"{node.module}." if node.module else "")
-        return {alias.asname or alias.name: module + alias.name for alias in node.names}
-    paths = [(a.asname, a.name if a.asname else a.name.partition(".")[0]) for a in node.names]
-    return {name or path: path for name, path in paths}
+    def _qualified(self, cls: ast.ClassDef) -> str:
+        name = cls.name
+        for around in self._source.ancestors(cls):
+            if isinstance(around, ast.ClassDef):
+                name = f"{around.name}.{name}"
+            elif isinstance(around, ast.FunctionDef):
+                name = f"{around.name}.<locals>.{name}"
+        return name

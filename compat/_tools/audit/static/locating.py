@@ -1,19 +1,19 @@
 """Tie the spots of running frames to the names in the source."""
 
+import ast
 import os
 import re
-from collections.abc import Iterable
 from pathlib import Path
-
-import libcst as cst
 
 from compat._tools.api_names import FUNCTIONS, OPTIMIZER
 from compat._tools.findings.report import Location, content_hash
 from compat._tools.running.frames import Spot
 from compat._tools.syntax import inference
 from compat._tools.syntax.inference import last_name
+from compat._tools.syntax.positions import Position
 from compat._tools.syntax.sites import Form, SourceSite, find_sites
-from compat._tools.syntax.source import Source, SourceError, decode
+from compat._tools.syntax.source import Source
+from compat._tools.syntax.tree import SourceError, decode
 
 _MENTIONS = [
     re.compile(rf"\b(?:{'|'.join(words)})\b".encode())
@@ -46,7 +46,10 @@ class File:
         self.sites = find_sites(self.source) if self.source else []
 
     def location(self, site: SourceSite) -> Location:
-        return Location(file=self.name, line=site.line, column=site.column)
+        return self._at(site.position)
+
+    def _at(self, position: Position) -> Location:
+        return Location(file=self.name, line=position.line, column=position.offset + 1)
 
     def line(self, spot: Spot) -> Location:
         return Location(file=self.name, line=spot.line)
@@ -56,7 +59,7 @@ class File:
         sites = [s for s in self.sites if s.name == name and (s.call or s.decorated)]
         found = []
         for site in sites:
-            node: cst.CSTNode = site.call or site.node
+            node: ast.expr = site.call or site.node
             if site.form is Form.PARTIAL and not site.decorated:
                 assert self.source is not None
                 if not (call := inference.call_of(self.source, node)):
@@ -64,7 +67,7 @@ class File:
                 node = call
             # Python 3.10 applies a decorator on the line of the `def`.
             is_applied = site.form is not Form.CALL and site.decorated
-            if self._is_at(spot, node, site.line) or (
+            if self._is_at(spot, node, site.position.line) or (
                 is_applied and spot.end is None and self._is_header(spot, site)
             ):
                 found.append(site)
@@ -85,36 +88,29 @@ class File:
         if self.source is None:
             return set()
         lines = self.source.lines[spot.line - 1 : spot.line]
-        for function in self.source.nodes(cst.FunctionDef):
-            if self.source.name_position(function.name)[0] == spot.line:
-                lines += [self.source.text(d.decorator) for d in function.decorators]
+        for function in self.source.unordered(ast.FunctionDef):
+            if function.lineno == spot.line:
+                lines += map(self.source.text, function.decorator_list)
         return set(re.findall(r"\w+", " ".join(lines)))
 
     def attributes_at(self, spot: Spot, name: str, *, called: bool = False) -> list[Location]:
         """Of `x.name`, or of the function in `x.name(...)` or `name(...)`."""
         if self.source is None:
             return [self.line(spot)]
-        nodes: Iterable[tuple[cst.CSTNode, cst.CSTNode]] = (
-            ((call, call.func) for call in self.source.nodes(cst.Call))
-            if called
-            else ((node, node) for node in self.source.nodes(cst.Attribute))
-        )
-        found = []
-        for whole, named in nodes:
-            line, column = self.source.name_position(named)
-            if last_name(named) == name and self._is_at(spot, whole, line):
-                found.append(Location(file=self.name, line=line, column=column))
+        source, found = self.source, []
+        nodes = [(node, node) for node in source.attributes(name)]
+        calls = [(call, call.func) for call in inference.calls_named(source, name)]
+        for whole, named in calls if called else nodes:
+            if self._is_at(spot, whole, (position := source.name_position(named)).line):
+                found.append(self._at(position))
         # Of several on a line, Python 3.10 does not say which one ran.
         return found if len(found) == 1 else [self.line(spot)]
 
-    def _is_at(self, spot: Spot, node: cst.CSTNode, name_line: int) -> bool:
-        assert self.source is not None
-        start, end = self.source.span(node)
+    def _is_at(self, spot: Spot, node: ast.expr, name_line: int) -> bool:
         if spot.end is None:
-            return start.line <= spot.line <= name_line
-        return spot.end == (end.line, len(self.source.lines[end.line - 1][: end.offset].encode()))
+            return node.lineno <= spot.line <= name_line
+        return spot.end == (node.end_lineno, node.end_col_offset)
 
     def _is_header(self, spot: Spot, site: SourceSite) -> bool:
-        assert self.source is not None and site.decorated is not None
-        first = self.source.span(site.decorated.decorators[0]).start.line
-        return first <= spot.line <= self.source.name_position(site.decorated.name)[0]
+        assert site.decorated is not None
+        return site.decorated.decorator_list[0].lineno <= spot.line <= site.decorated.lineno

@@ -16,7 +16,8 @@ from compat._tools.findings.codes import Code
 from compat._tools.findings.report import content_hash
 from compat._tools.running import frames
 from compat._tools.syntax.inference import MODULE_CLASSES, VARIABLE_CLASSES
-from compat._tools.syntax.source import SourceError, decode, parse_ast
+from compat._tools.syntax.source import Source
+from compat._tools.syntax.tree import SourceError, decode
 
 _MAX_BYTES = 1_000_000
 _IN_NNX = re.compile(r"(?:^|\.)nnx\.(?:\w+\.)*(\w+)$")
@@ -76,8 +77,8 @@ class UnbuiltClasses:
             names.update(cls.node.name.encode() for cls in found)
 
     def _parse(self, path: str) -> None:
-        with contextlib.suppress(SourceError, SyntaxError, RecursionError):
-            self._files[path] = FileOutline(path, parse_ast(decode(self._contents[path])[0]))
+        with contextlib.suppress(SourceError):
+            self._files[path] = FileOutline(path, Source(decode(self._contents[path])[0]))
             for cls in self._files[path].classes:
                 self._by_name[cls.node.name].append(cls)
 
@@ -124,7 +125,4 @@ class UnbuiltClasses:
             names = [(cls.path, node), *((c.path, base) for c in lineage for base in c.node.bases)]
             return any(self._is_one_of(_NODE_CLASSES, *name) for name in names)
 
-        try:
-            return Doubts(self._files[cls.path], is_node_class).attributes(cls.node)
-        except RecursionError:
-            return []
+        return Doubts(self._files[cls.path], is_node_class).attributes(cls.node)

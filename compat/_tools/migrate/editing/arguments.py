@@ -1,41 +1,52 @@
 """Edits that add arguments to a call, in the call's own layout."""
 
+import ast
 from collections.abc import Iterator, Sequence
 
-import libcst as cst
-
 from compat._tools.migrate.editing.edits import Edit, insertion
-from compat._tools.syntax.source import Position, Source
+from compat._tools.syntax.positions import Position, Span
+from compat._tools.syntax.source import Source
+from compat._tools.syntax.tree import in_source_order
 
 
-def append_arguments(source: Source, call: cst.Call, arguments: Sequence[str]) -> Iterator[Edit]:
-    closing = source.span(call).end
-    if not call.args:
-        yield insertion(Position(closing.line, closing.offset - 1), ", ".join(arguments))
+def argument_span(source: Source, argument: ast.expr | ast.keyword) -> Span:
+    return source.outer_span(argument) if isinstance(argument, ast.expr) else source.span(argument)
+
+
+def append_arguments(source: Source, call: ast.Call, arguments: Sequence[str]) -> Iterator[Edit]:
+    closing, added = source.span(call).end.moved(-1), ", ".join(arguments)
+    if not (given := _arguments(call)):
+        yield insertion(closing, added)
         return
-    last = call.args[-1]
-    start, end = source.span(last).start, source.outer_span(last.value).end
-    yield from parenthesize_generator(source, last)
-    indent = source.lines[start.line - 1][: start.offset]
-    if isinstance(last.comma, cst.Comma) and not indent.strip():
-        comma_line = source.span(last.comma).start.line
-        if comma_line < closing.line:
-            lines = "".join(f"{indent}{argument},\n" for argument in arguments)
-            yield insertion(Position(comma_line + 1, 0), lines)
-            return
-    yield insertion(end, "".join(f", {argument}" for argument in arguments))
+    start, end = argument_span(source, given[-1])
+    after, indent = source.next_token(end), source.indent_before(start)
+    if _is_bare_generator(source, given[-1]):
+        yield from (insertion(start, "("), insertion(end, f", {added})"))
+    elif source.character(after) == "," and indent is not None and after.line < closing.line:
+        lines = "".join(f"{indent}{argument},\n" for argument in arguments)
+        yield insertion(Position(after.line + 1, 0), lines)
+    else:
+        yield insertion(end, f", {added}")
 
 
-def prepend_argument(source: Source, call: cst.Call, argument: str) -> Iterator[Edit]:
-    first = call.args[0]
-    start = source.span(first).start
-    indent = source.lines[start.line - 1][: start.offset]
-    yield insertion(start, f"{argument}, " if indent.strip() else f"{argument},\n{indent}")
-    yield from parenthesize_generator(source, first)
+def prepend_argument(source: Source, call: ast.Call, argument: str) -> Iterator[Edit]:
+    first = _arguments(call)[0]
+    start, end = argument_span(source, first)
+    indent = source.indent_before(start)
+    if _is_bare_generator(source, first):
+        yield from (insertion(start, f"({argument}, "), insertion(end, ")"))
+    else:
+        yield insertion(start, f"{argument}, " if indent is None else f"{argument},\n{indent}")
 
 
-def parenthesize_generator(source: Source, argument: cst.Arg) -> Iterator[Edit]:
-    """A generator may go without parentheses only while it is the sole argument."""
-    if isinstance(argument.value, cst.GeneratorExp) and not argument.value.lpar:
-        start, end = source.span(argument.value)
-        yield from (insertion(start, "("), insertion(end, ")"))
+def name_argument(source: Source, argument: ast.expr, name: str) -> Edit:
+    return insertion(source.outer_span(argument).start, f"{name}=")
+
+
+def _arguments(call: ast.Call) -> list[ast.expr | ast.keyword]:
+    return in_source_order([*call.args, *call.keywords])
+
+
+def _is_bare_generator(source: Source, argument: ast.AST) -> bool:
+    """It shares the call's parentheses, which it may only while it is the sole argument."""
+    return isinstance(argument, ast.GeneratorExp) and source.needs_parentheses(argument)

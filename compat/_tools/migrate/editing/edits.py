@@ -1,10 +1,13 @@
 """Replacements of spans of text, which leave every other character as it is."""
 
+import bisect
+import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from compat._tools.syntax.source import NEWLINE, Position, SourceError, Span
+from compat._tools.syntax.positions import Position, Span
+from compat._tools.syntax.tree import SourceError
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
@@ -26,22 +29,23 @@ def split_lines(text: str) -> list[str]:
 
 def apply_edits(text: str, edits: Iterable[Edit], first_line: int = 1) -> str:
     """Insertions at one position keep their order."""
-    line_starts = [0, *(match.end() for match in NEWLINE.finditer(text)), len(text)]
+    lines = split_lines(text)
+    starts = [0, *itertools.accumulate(map(len, lines)), len(text)]
+    endings = [line[len(line.rstrip("\r\n")) :] for line in (*lines, "")]
     pieces, done = [], 0
     for edit in sorted(edits, key=lambda edit: edit.span):
-        start, end = (line_starts[p.line - first_line] + p.offset for p in edit.span)
+        start, end = (starts[p.line - first_line] + p.offset for p in edit.span)
         if start < done:
             raise SourceError(f"two rewrites overlap on line {edit.span.start.line}")
-        newline = NEWLINE.search(text, start) or NEWLINE.search(text)
-        pieces += [text[done:start], edit.text.replace("\n", newline[0] if newline else "\n")]
+        newline = endings[edit.span.start.line - first_line] or endings[0] or "\n"
+        pieces += [text[done:start], edit.text.replace("\n", newline)]
         done = end
     return "".join([*pieces, text[done:]])
 
 
-def line_after_edits(position: Position, edits: Iterable[Edit]) -> int:
-    """The line to which the character at `position` moves."""
-    return position.line + sum(
-        edit.text.count("\n") - (edit.span.end.line - edit.span.start.line)
-        for edit in edits
-        if edit.span.end <= position
-    )
+def lines_after(edits: Iterable[Edit]) -> Callable[[Position], int]:
+    """Gives the line to which the character at a position moves."""
+    ordered = sorted(edits, key=lambda edit: edit.span.end)
+    gains = (text.count("\n") - (end.line - start.line) for (start, end), text in ordered)
+    shifts = [0, *itertools.accumulate(gains)]
+    return lambda at: at.line + shifts[bisect.bisect(ordered, at, key=lambda edit: edit.span.end)]

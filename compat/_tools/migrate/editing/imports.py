@@ -1,35 +1,34 @@
 """Add the imports that rewrites need, and prune those that they leave unused."""
 
+import ast
+import functools
 import itertools
+import re
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
-import libcst as cst
-from libcst import metadata
+from compat._tools.migrate.editing import import_edits
+from compat._tools.migrate.editing.edits import Edit
+from compat._tools.migrate.editing.import_edits import Import
+from compat._tools.syntax import inference
+from compat._tools.syntax.scopes import Scope, Symbol, bound_name
+from compat._tools.syntax.source import Source, remembered, root_name
+from compat._tools.syntax.tree import Located
 
-from compat._tools.migrate.editing.edits import Edit, insertion
-from compat._tools.syntax.source import (
-    Position,
-    Source,
-    Span,
-    bound_name,
-    import_aliases,
-    imported_path,
-)
 
-_Import = cst.Import | cst.ImportFrom
+class _Module(NamedTuple):
+    statement: str
+    name: str
+    spare_name: str
+    """For a file in which the name is taken."""
 
-# For each module that rewrites refer to: its import, its name, and its name if that one is taken.
+
 _MODULES = {
-    "compat": ("import compat", "compat", "nnx_compat"),
-    "functools": ("import functools", "functools", "std_functools"),
-    "flax.nnx": ("from flax import nnx", "nnx", "flax_nnx"),
+    "compat": _Module("import compat", "compat", "nnx_compat"),
+    "functools": _Module("import functools", "functools", "std_functools"),
+    "flax.nnx": _Module("from flax import nnx", "nnx", "flax_nnx"),
 }
-
-
-def root_name(node: cst.CSTNode) -> cst.CSTNode:
-    while isinstance(node, cst.Attribute):
-        node = node.value
-    return node
 
 
 class Imports:
@@ -38,227 +37,190 @@ class Imports:
     def __init__(
         self, source: Source, used_elsewhere: set[str], reserved: set[str], others_need_nnx: bool
     ) -> None:
-        self._others_need_nnx = others_need_nnx
-        self._source = source
-        self._used_elsewhere, self._reserved = used_elsewhere, reserved
-        self._bindings: dict[str, list[metadata.BaseAssignment]] = {}
-        for binding in (b for scope in source.scopes for b in scope.assignments):
-            self._bindings.setdefault(binding.name.partition(".")[0], []).append(binding)
-        self._imports = [
-            binding
-            for _, bindings in sorted(self._bindings.items())
-            for binding in bindings
-            if isinstance(binding, metadata.ImportAssignment)
-        ]
-        self._added: dict[cst.CSTNode, dict[str, None]] = {}
-        self._dropped: set[cst.CSTNode] = set()
-        self._needed: set[str] = set()
+        self._source, self._others_need_nnx = source, others_need_nnx
+        self._kept, self._reserved = set(used_elsewhere), reserved
+        self._added: dict[ast.stmt, set[str]] = defaultdict(set)
+        """By the statement before which they go."""
+        self._dropped: set[ast.AST] = set()
+        self._is_gone: dict[tuple[Symbol, str], bool] = {}
+        """Whether all uses of an import are dropped. A file may repeat the import."""
 
-    def spell(self, module: str, beside: cst.CSTNode) -> str:
+    def spell(self, module: str, beside: Located) -> str:
         """A name for `module` that holds wherever the imported name `beside` does.
 
         If `beside` is no imported name, the name holds in the whole module.
         """
-        anchors = self._anchors(beside)
-        for binding in self._imports:
-            if self._serves(binding, module, beside, anchors):
-                self._needed.add(binding.name)
-                return binding.name
+        source, anchors = self._source, self._anchors(beside)
+        for name in _names_of(source, module):
+            symbol = source.scopes.look_up(name, source.scopes.scope(beside))
+            if symbol and self._serves(symbol, module, beside, anchors):
+                self._kept.add(name)
+                return name
         statement, usual, spare = _MODULES[module]
         names = itertools.chain([usual, spare], (f"{spare}{n}" for n in itertools.count(2)))
-        name = next(name for name in names if self._is_free(name, module))
+        name = next(n for n in names if _is_free(source, n, module, n in self._reserved))
         for anchor in anchors:
-            line = statement if name == usual else f"{statement} as {name}"
-            self._added.setdefault(anchor, {})[line] = None
+            self._added[anchor].add(statement if name == usual else f"{statement} as {name}")
         return name
 
-    def drop(self, reference: cst.CSTNode) -> None:
+    def drop(self, reference: ast.AST) -> None:
         """Note that a rewrite removes this use of an imported name."""
         self._dropped.add(root_name(reference))
 
     def edits(self, *, may_prune: bool, ignored_lines: set[int]) -> Iterator[Edit]:
-        added = self._without_repeats()
-        for node in self._source.nodes(cst.Import) + self._source.nodes(cst.ImportFrom):
-            aliases = [] if isinstance(node.names, cst.ImportStar) else list(node.names)
-            unused = [alias for alias in aliases if self._is_unused(alias)]
-            if not may_prune or not unused:
+        source, added = self._source, self._without_repeats()
+        statements: list[Import] = [*source.nodes(ast.Import), *source.nodes(ast.ImportFrom)]
+        for node in statements if may_prune and self._dropped else ():
+            unused = list(filter(self._is_unused, node.names))
+            start, end = source.span(node)
+            if not unused or ignored_lines.intersection(range(start.line, end.line + 1)):
                 continue
-            start, end = self._source.span(node)
-            if ignored_lines.intersection(range(start.line, end.line + 1)):
-                continue
-            if unused == aliases:
-                yield self._replace_statement(node, added.pop(node, []))
+            if unused == node.names:
+                yield import_edits.replace_statement(source, node, added.pop(node, []))
             else:
-                yield from self._remove_aliases(aliases, unused)
-        for anchor, statements in added.items():
-            decorators = getattr(anchor, "decorators", ())
-            start = self._source.span(decorators[0] if decorators else anchor).start
-            yield insertion(start, self._separator(start).join([*statements, ""]))
+                yield from import_edits.remove_aliases(source, node, unused)
+        for anchor, lines in added.items():
+            yield import_edits.insert_before(source, anchor, lines)
 
-    def _anchors(self, reference: cst.CSTNode) -> list[cst.CSTNode]:
+    def _anchors(self, reference: Located) -> list[ast.stmt]:
         """The statements before which an import reaches as far as the one behind `reference`."""
-        anchors = []
-        for binding in self._source.bindings(reference):
-            if isinstance(binding, metadata.ImportAssignment):
-                is_global = self._source.scope(binding.node) is not binding.scope
-                anchors.append(self._top_statement(binding.node) if is_global else binding.node)
-        return anchors or [self._module_anchor(reference)]
-
-    def _top_statement(self, node: cst.CSTNode) -> cst.CSTNode:
-        return list(self._source.ancestors(node))[-2]
-
-    def _module_anchor(self, node: cst.CSTNode) -> cst.CSTNode:
-        """A top-level import before `node`, Flax's if there is one, or else its own statement."""
-        imports = [
-            (not path.startswith("flax"), self._source.span(binding.node), binding.node)
-            for binding in self._imports
-            if not (path := imported_path(binding)).startswith("__future__")
-            and self._block(binding.node) is self._source.module
-            and self._reaches(binding.node, node)
+        source = self._source
+        symbol = source.symbol(root_name(reference))
+        # Under `global`, the import stands in a function.
+        anchors = [
+            s if symbol and source.scopes.scope(s) is symbol.scope else _top_statement(source, s)
+            for s in (source.statement(binding.node) for binding in source.imports(reference))
         ]
-        return min(imports, key=lambda i: i[:2])[2] if imports else self._top_statement(node)
+        top = (s for s in _top_imports(source) if source.surely_precedes(s, reference))
+        return anchors or [next(top, None) or _top_statement(source, reference)]
 
-    def _block(self, statement: cst.CSTNode) -> cst.CSTNode:
-        parent = self._source.parent(statement)
-        is_line = isinstance(parent, cst.SimpleStatementLine)
-        return self._source.parent(parent) if is_line else parent
-
-    def _reaches(self, statement: cst.CSTNode, node: cst.CSTNode) -> bool:
-        """Whether `statement` has surely run by the time that `node` does."""
-        precedes = self._source.span(statement) < self._source.span(node)
-        return precedes and self._block(statement) in self._source.ancestors(node)
-
-    def _serves(
-        self,
-        binding: metadata.ImportAssignment,
-        module: str,
-        beside: cst.CSTNode,
-        anchors: list[cst.CSTNode],
-    ) -> bool:
-        if imported_path(binding) != module:
+    def _serves(self, symbol: Symbol, module: str, at: Located, anchors: list[ast.stmt]) -> bool:
+        source = self._source
+        if [binding.path for binding in symbol.first_by_path] != [module]:
             return False
-        visible = self._source.scope(beside)[binding.name]
-        if binding not in visible or any(imported_path(other) != module for other in visible):
-            return False
-        if self._reaches(binding.node, beside) or anchors == [binding.node]:
-            return True
-        # An import in the same block as the anchor, such as one `try`, runs whenever that does.
-        precedes = self._source.span(binding.node) < self._source.span(beside)
-        return precedes and {self._block(a) for a in anchors} == {self._block(binding.node)}
+        for statement in (source.statement(b.node) for b in symbol.imports):
+            if source.surely_precedes(statement, at) or anchors == [statement]:
+                return True
+            # An import in the same block as the anchor, such as one `try`, runs whenever that does.
+            is_beside = all(source.block(anchor) is source.block(statement) for anchor in anchors)
+            if is_beside and source.span(statement) < source.span(at):
+                return True
+        return False
 
-    def _is_free(self, name: str, module: str) -> bool:
-        paths = {imported_path(b) for b in self._bindings.get(name, ())}
-        # A name that is read but never bound comes from a star import or a magic.
-        return paths == {module} if paths else not (name in self._reserved or self._is_read(name))
-
-    def _is_read(self, name: str) -> bool:
-        accesses = (access for scope in self._source.scopes for access in scope.accesses[name])
-        return any(isinstance(access.node, cst.Name) for access in accesses)
-
-    def _without_repeats(self) -> dict[cst.CSTNode, list[str]]:
+    def _without_repeats(self) -> dict[ast.stmt, list[str]]:
         """The imports to add, less those that an earlier one in the same scope makes needless."""
-        return {
-            anchor: [
-                statement
-                for statement in sorted(
-                    statements, key=lambda line: (line.startswith("from"), line)
-                )
-                if not any(
-                    statement in others
-                    and self._source.scope(other) is self._source.scope(anchor)
-                    and self._reaches(other, anchor)
-                    for other, others in self._added.items()
-                )
-            ]
-            for anchor, statements in self._added.items()
-        }
+        source, found = self._source, {}
+        made: set[tuple[str, Scope, int]] = set()
+        for anchor in sorted(self._added, key=source.span):
+            scope, blocks = source.scopes.scope(anchor), list(map(id, source.blocks_around(anchor)))
+            lines = self._added[anchor]
+            new = [line for line in lines if not any((line, scope, b) in made for b in blocks)]
+            made.update((line, scope, blocks[0]) for line in new)
+            found[anchor] = sorted(new, key=lambda line: (line.startswith("from"), line))
+        return found
 
-    def _is_unused(self, alias: cst.ImportAlias) -> bool:
+    def _is_unused(self, alias: ast.alias) -> bool:
         """Whether rewrites removed the last use. An import that was never used is not ours."""
-        name = bound_name(alias)
-        if name in self._needed | self._used_elsewhere or self._is_exported(alias):
+        source, name = self._source, bound_name(alias)
+        symbol = source.scopes.look_up(name, source.scopes.scope(alias))
+        if symbol is None or name in self._kept or alias.asname == alias.name:
             return False
-        uses = {
-            root_name(access.node)
-            for binding in self._bindings.get(name, ())
-            if alias in import_aliases(binding)
-            for access in binding.references
-        }
-        return bool(uses) and uses <= self._dropped and not self._must_load_nnx(alias)
+        key = symbol, _imported_as(alias)
+        if key not in self._is_gone:
+            uses = _uses(source, symbol).get(key[1], [])
+            self._is_gone[key] = bool(uses) and self._dropped.issuperset(uses)
+        if not self._is_gone[key]:
+            return False
+        return not (_is_quoted(source, name) or (_loads_nnx(source, alias) and self._needs_nnx))
 
-    def _must_load_nnx(self, alias: cst.ImportAlias) -> bool:
-        """`import flax` does not load `flax.nnx`, so that name may work only thanks to `alias`."""
-        bindings = (b for b in self._bindings[bound_name(alias)] if alias in import_aliases(b))
-        paths = (alias.evaluated_name, *map(imported_path, bindings))
-        if not any(f"{path}.".startswith("flax.nnx.") for path in paths):
-            return False
+    @functools.cached_property
+    def _needs_nnx(self) -> bool:
+        """`import flax` does not load `flax.nnx`, so that name may work only thanks to another."""
+        source = self._source
         return self._others_need_nnx or any(
-            root_name(node) not in self._dropped and self._assumes_nnx(node)
-            for node in self._source.nodes(cst.Attribute)
-            if node.attr.value == "nnx"
+            root_name(node) not in self._dropped
+            and "flax.nnx" in source.paths(node)
+            and not any(getattr(b.node, "name", "") == "flax.nnx" for b in source.imports(node))
+            for node in source.attributes("nnx")
         )
 
-    def _assumes_nnx(self, node: cst.Attribute) -> bool:
-        names = (a.evaluated_name for b in self._source.bindings(node) for a in import_aliases(b))
-        return "flax.nnx" in self._source.paths(node) and "flax.nnx" not in names
 
-    def _is_exported(self, alias: cst.ImportAlias) -> bool:
-        if alias.evaluated_alias == alias.evaluated_name:
+@remembered
+def _names_of(source: Source, module: str) -> list[str]:
+    """Those under which some scope imports it."""
+    names = sorted(set(map(bound_name, source.unordered(ast.alias))))
+    return [name for name in names if module in _paths(source, name)]
+
+
+def _paths(source: Source, name: str) -> set[str]:
+    return {b.path for symbol in source.scopes.symbols(name).values() for b in symbol.bindings}
+
+
+@remembered
+def _is_free(source: Source, name: str, module: str, is_reserved: bool) -> bool:
+    paths = _paths(source, name)
+    # A name that is read but never bound comes from a star import or a magic.
+    return paths == {module} if paths else not (is_reserved or source.names(name))
+
+
+def _top_statement(source: Source, node: ast.AST) -> ast.stmt:
+    return source.statement([node, *source.ancestors(node)][-2])
+
+
+@remembered
+def _top_imports(source: Source) -> list[ast.stmt]:
+    """The first top-level import from Flax, and then the first of any kind."""
+    imports = [s for s in source.module.body if isinstance(s, Import)]
+    imports = [s for s in imports if getattr(s, "module", None) != "__future__"]
+    of_flax = [s for s in imports if any(_module(s, a).startswith("flax") for a in s.names)]
+    return [*of_flax[:1], *imports[:1]]
+
+
+def _module(statement: Import, alias: ast.alias) -> str:
+    """The dotted name that the alias loads, or takes from a module."""
+    if isinstance(statement, ast.Import):
+        return alias.name
+    return f"{'.' * statement.level}{statement.module}.{alias.name}"
+
+
+def _imported_as(alias: ast.alias) -> str:
+    return alias.asname or alias.name
+
+
+@remembered
+def _uses(source: Source, symbol: Symbol) -> dict[str, list[ast.Name]]:
+    """By `_imported_as`. `flax.nnx.jit` is a use of `import flax.nnx`, not of `import flax.io`."""
+    names = {_imported_as(b.node) for b in symbol.imports if isinstance(b.node, ast.alias)}
+    found = defaultdict(list)
+    for read in source.scopes.reads(symbol):
+        matching, dotted = names, read.id
+        for around in source.ancestors(read):
+            dotted += f".{getattr(around, 'attr', '')}"
+            if not (closer := {name for name in matching if f"{name}.".startswith(f"{dotted}.")}):
+                break
+            matching = closer
+        for name in matching:
+            found[name].append(read)
+    return found
+
+
+def _loads_nnx(source: Source, alias: ast.alias) -> bool:
+    statement = source.parent(alias)
+    assert isinstance(statement, Import)
+    return f"{_module(statement, alias)}.".startswith("flax.nnx.")
+
+
+@remembered
+def _is_quoted(source: Source, name: str) -> bool:
+    """Whether `__all__` or a type in quotes may name it."""
+    word = re.compile(rf"(?<![\w.]){name}\b")
+    for node in source.unordered(ast.Constant):
+        if not isinstance(node.value, str) or name not in node.value or not word.search(node.value):
+            continue
+        heads = (getattr(n, "func", getattr(n, "value", None)) for n in source.ancestors(node))
+        paths = (path for head in heads if head for path in source.paths(head))
+        is_type = any(path.startswith(("typing.", "typing_extensions.")) for path in paths)
+        is_exported = node.value == name and bool(source.names("__all__"))
+        if is_exported or is_type or inference.is_annotation(source, node):
             return True
-        return "__all__" in self._bindings and any(
-            string.raw_value == bound_name(alias) for string in self._source.nodes(cst.SimpleString)
-        )
-
-    def _separator(self, start: Position) -> str:
-        before = self._source.lines[start.line - 1][: start.offset]
-        return "; " if before.strip() else f"\n{before}"
-
-    def _replace_statement(self, node: _Import, statements: list[str]) -> Edit:
-        source, line = self._source, self._source.parent(node)
-        start, end = span = source.span(node)
-        comments = [comment.value for comment in source.comments_within(node)]
-        separator = self._separator(start)
-        kept = "".join(comment + separator for comment in comments if separator != "; ")
-        if statements:
-            return Edit(span, kept + separator.join(statements))
-        assert isinstance(line, cst.SimpleStatementLine | cst.SimpleStatementSuite)
-        if len(line.body) > 1 or self._may_empty_block(node):
-            return Edit(span, kept + "pass")
-        rest = source.lines[end.line - 1][end.offset :].lstrip("; \t")
-        if kept or rest:
-            whole = Span(start, Position(end.line, len(source.lines[end.line - 1])))
-            return Edit(whole, (kept + rest).rstrip())
-        return Edit(Span(Position(start.line, 0), Position(end.line + 1, 0)), "")
-
-    def _may_empty_block(self, node: _Import) -> bool:
-        block = self._block(node)
-        if isinstance(block, cst.IndentedBlock):
-            is_first = block.body[0] is self._source.parent(node)
-            return is_first and all(
-                isinstance(line, cst.SimpleStatementLine) and isinstance(line.body[0], _Import)
-                for line in block.body
-            )
-        return not isinstance(block, cst.Module)
-
-    def _remove_aliases(
-        self, aliases: list[cst.ImportAlias], unused: list[cst.ImportAlias]
-    ) -> Iterator[Edit]:
-        span, lines = self._source.span, self._source.lines
-        last_kept = [alias for alias in aliases if alias not in unused][-1]
-        tail = aliases[aliases.index(last_kept) + 1 :]
-        # In parentheses, a comma may end the list. Without them it goes with the names after it.
-        if getattr(self._source.parent(last_kept), "lpar", None):
-            tail = [alias for alias in tail if span(alias).end.line == span(last_kept).end.line]
-        if tail:
-            yield Edit(Span(span(last_kept).end, span(tail[-1]).end), "")
-        others = (alias for alias in unused if alias not in tail)
-        for number, group in itertools.groupby(others, lambda alias: span(alias).start.line):
-            line, removed = lines[number - 1], []
-            for start, end in map(span, group):
-                rest = lines[end.line - 1][end.offset :].lstrip().removeprefix(",").lstrip()
-                removed.append(
-                    Span(start, Position(end.line, len(lines[end.line - 1]) - len(rest)))
-                )
-            if sum(end.offset - start.offset for start, end in removed) == len(line.lstrip()):
-                removed = [Span(Position(number, 0), Position(number + 1, 0))]
-            yield from (Edit(part, "") for part in removed)
+    return False

@@ -1,22 +1,27 @@
-"""Find the files under the given paths."""
+"""Find the files under the given paths. Git lists a folder: only it knows all of its rules."""
 
+import contextlib
 import functools
 import os
+import re
+import shutil
+import subprocess
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
-
-from compat._tools.migrate.files import git
-
 SUFFIXES = (".py", ".ipynb")
+_OTHER_SUFFIXES = (".pyi", ".pyt", ".pyw", ".gyp", ".gypi", ".tac", ".wsgi", "")
 _SKIPPED_FOLDERS = frozenset(
     {".git", ".hg", ".ipynb_checkpoints", ".nox", ".tox", "node_modules", "site-packages"}
 )
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
+# A hook inherits these, and they would hold for every repository that is asked about.
+_REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
+_UNREADABLE = re.compile(r"could not open directory '(.*)': (.*)")
+_LIST = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
 
 OnError = Callable[[Path, str], None]
-_Ignores = list[tuple[Path, GitIgnoreSpec]]
 
 
 def find_files(paths: Iterable[Path], on_error: OnError) -> list[Path]:
@@ -43,7 +48,7 @@ def _expand(path: Path, on_error: OnError) -> Iterator[Path]:
         path.stat()
         if path.is_dir():
             yield from _search(path, on_error)
-        elif path.is_file() and path.suffix.lower() in (*SUFFIXES, ".pyi", ".pyw", ""):
+        elif path.is_file() and _is_python(path):
             yield path
         else:
             on_error(path, "is not a Python file, a notebook or a folder")
@@ -51,46 +56,22 @@ def _expand(path: Path, on_error: OnError) -> Iterator[Path]:
         on_error(path, f"cannot be read: {error.strerror}")
 
 
+def _is_python(file: Path) -> bool:
+    """At least where pre-commit says so, since its hook names those files."""
+    with file.open("rb") as content:
+        is_script = re.match(rb"#!.*python", content.readline(1000)) is not None
+    return is_script or file.suffix.lower() in (*SUFFIXES, *_OTHER_SUFFIXES)
+
+
 def _search(folder: Path, on_error: OnError) -> Iterator[Path]:
-    listed = git.listed_paths(folder, on_error)
-    if listed is None:
-        above = reversed(project_folders(folder)[1:])
-        yield from _walk(folder, [i for parent in above for i in _ignores(parent)], on_error)
-    elif not listed and git.is_ignored(folder):  # but named, and so wanted
-        yield from _walk(folder, [], on_error)
-    else:
-        is_closed = functools.cache(lambda path: os.path.islink(path) or _is_foreign(path))
-        for name in listed:
-            path = folder / name
-            if os.path.islink(path) or any(is_closed(folder / p) for p in name.parents[:-1]):
-                continue
-            if os.path.exists(path / ".git") and not is_closed(path):
-                yield from _search(path, on_error)
-            elif path.suffix.lower() in SUFFIXES and os.path.isfile(path):
-                yield path
-
-
-def _walk(folder: Path, ignores: _Ignores, on_error: OnError) -> Iterator[Path]:
-    """Where git has no answer, as in an unpacked archive, `.gitignore` files still count."""
-    try:
-        ignores = [*ignores, *_ignores(folder.resolve())]
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-    except OSError as error:
-        on_error(Path(error.filename or folder), f"cannot be read: {error.strerror}")
-        return
-    for entry in entries:
-        path = folder / entry.name
-        if entry.is_dir(follow_symlinks=False):
-            if not _is_foreign(path) and not _is_ignored(path, "/", ignores):
-                is_repository = os.path.exists(path / ".git")
-                yield from (
-                    _search(path, on_error) if is_repository else _walk(path, ignores, on_error)
-                )
-        elif (
-            entry.is_file(follow_symlinks=False)
-            and path.suffix.lower() in SUFFIXES
-            and not _is_ignored(path, "", ignores)
-        ):
+    is_closed = functools.cache(lambda path: os.path.islink(path) or _is_foreign(path))
+    for name in sorted(_listed(folder, on_error)):
+        path = folder / name
+        if os.path.islink(path) or any(is_closed(folder / p) for p in name.parents[:-1]):
+            continue
+        if os.path.isdir(path):
+            yield from () if is_closed(path) else _search(path, on_error)
+        elif path.suffix.lower() in SUFFIXES and os.path.isfile(path):
             yield path
 
 
@@ -100,27 +81,38 @@ def _is_foreign(folder: Path) -> bool:
     )
 
 
-def _ignores(folder: Path) -> _Ignores:
-    specs = []
-    for file in (folder / ".git/info/exclude", folder / ".gitignore"):
-        if os.path.isfile(file):
-            lines = file.read_text("utf-8-sig", errors="surrogateescape").splitlines()
-            specs.append((folder, GitIgnoreSpec.from_lines(filter(_is_pattern, lines))))
-    return specs
+def _listed(folder: Path, on_error: OnError) -> set[Path]:
+    """Relative to `folder`. Another repository is one entry, and a tracked file may be gone."""
+    if shutil.which("git") is None:  # Then nothing is ignored.
+        return set(map(Path, os.listdir(folder)))
+    root = project_folders(folder)[-1]
+    with contextlib.ExitStack() as stack:
+        where: tuple[str, ...] = ()
+        if (answer := _git(folder, *_LIST)).returncode:  # no repository, as in an unpacked archive
+            where = _as_repository(root, stack)
+            answer = _git(folder, *where, *_LIST)
+        if not answer.stdout and _git(folder, *where, "check-ignore", "-q", ".").returncode == 0:
+            answer = _git(folder, *_as_repository(folder.resolve(), stack), *_LIST)  # It was named.
+    if answer.returncode:
+        on_error(folder, f"cannot be listed: {os.fsdecode(answer.stderr).strip()}")
+    for name, cause in _UNREADABLE.findall(os.fsdecode(answer.stderr)):
+        on_error(folder, f"holds {name}, which cannot be read: {cause}")
+    return {Path(name) for name in os.fsdecode(answer.stdout).split("\0")} - {Path()}
 
 
-def _is_pattern(line: str) -> bool:
-    """Git passes over a malformed pattern, where pathspec raises."""
-    try:
-        GitIgnoreSpec.from_lines([line])
-    except ValueError:
-        return False
-    return True
+def _as_repository(root: Path, stack: contextlib.ExitStack) -> tuple[str, ...]:
+    """Options with which git takes `root` for a new repository, and writes nothing there."""
+    empty = stack.enter_context(tempfile.TemporaryDirectory())
+    _git(Path(empty), "init", "--bare", "--template=")
+    return f"--git-dir={empty}", f"--work-tree={root}"
 
 
-def _is_ignored(path: Path, ending: str, ignores: _Ignores) -> bool:
-    for folder, spec in reversed(ignores):  # The nearest file that has a verdict decides.
-        verdict = spec.check_file(path.resolve().relative_to(folder).as_posix() + ending).include
-        if verdict is not None:
-            return verdict
-    return False
+def _git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:
+    environment = {k: v for k, v in os.environ.items() if k not in _REPOSITORY_VARIABLES}
+    return subprocess.run(
+        ["git", "-c", "core.fsmonitor=", *arguments],  # A monitor is a program to run.
+        cwd=folder,
+        env=environment | {"LC_ALL": "C"},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+    )

@@ -1,11 +1,11 @@
 """What migrate needs of a file, and the plain Python file."""
 
-import difflib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from compat._tools.migrate.editing.edits import Edit, apply_edits, line_after_edits, split_lines
-from compat._tools.syntax.source import Position, SourceError, decode
+from compat._tools.migrate.editing.edits import Edit, apply_edits, lines_after
+from compat._tools.syntax.positions import Position
+from compat._tools.syntax.tree import SourceError, decode
 
 
 class Document(Protocol):
@@ -19,10 +19,8 @@ class Document(Protocol):
     def edited(self, edits: Sequence[Edit]) -> bytes:
         """The file's content after `edits` to `code`."""
 
-    def diff(self, name: str, edits: Sequence[Edit]) -> bytes: ...
-
-    def label(self, position: Position, edits: Sequence[Edit]) -> str:
-        """How to tell a user where `position` is, after `edits`."""
+    def places(self, edits: Sequence[Edit]) -> Callable[[Position], str]:
+        """How to tell a user where a position is, after `edits`."""
 
 
 class PythonFile:
@@ -38,19 +36,6 @@ class PythonFile:
     def edited(self, edits: Sequence[Edit]) -> bytes:
         return apply_edits(self.code, edits).encode(self._encoding)
 
-    def diff(self, name: str, edits: Sequence[Edit]) -> bytes:
-        return unified_diff(name, self._content, self.edited(edits))
-
-    def label(self, position: Position, edits: Sequence[Edit]) -> str:
-        return str(line_after_edits(position, edits))
-
-
-def unified_diff(name: str, old: bytes, new: bytes) -> bytes:
-    """In the file's own encoding and line endings, so that `patch` takes it."""
-    # Latin-1 maps each byte to one character and back.
-    old_lines, new_lines = (split_lines(content.decode("latin-1")) for content in (old, new))
-    name = name.encode(errors="surrogateescape").decode("latin-1")
-    return "".join(
-        line if line.endswith(("\n", "\r")) else f"{line}\n\\ No newline at end of file\n"
-        for line in difflib.unified_diff(old_lines, new_lines, name, name)
-    ).encode("latin-1")
+    def places(self, edits: Sequence[Edit]) -> Callable[[Position], str]:
+        line_of = lines_after(edits)
+        return lambda position: str(line_of(position))

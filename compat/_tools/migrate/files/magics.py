@@ -2,7 +2,7 @@
 
 import re
 
-from compat._tools.syntax.source import NEWLINE, parse_ast
+from compat._tools.syntax.tree import NEWLINE, parse_quietly
 
 # Cell magics that run their body as Python, in the notebook's namespace.
 _PYTHON_CELL = re.compile(r"%%(capture|debug|prun|time|timeit)\b")
@@ -38,7 +38,7 @@ def mask_magics(cell: str) -> tuple[str, str]:
     # Only a line that Python rejects is a magic: `% 2` may continue an expression or a string.
     while True:
         try:
-            parse_ast("\n".join(lines))
+            parse_quietly("\n".join(lines))
             return "\n".join(lines), "\n".join(hidden)
         except SyntaxError as error:
             index = min(error.lineno or 1, len(lines)) - 1

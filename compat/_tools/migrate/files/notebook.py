@@ -1,21 +1,24 @@
 """A Jupyter notebook. Only the `source` of a changed cell is written again."""
 
+import bisect
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from compat._tools.migrate.editing.edits import Edit, apply_edits, line_after_edits, split_lines
-from compat._tools.migrate.files import json_spans
-from compat._tools.migrate.files.document import unified_diff
+from compat._tools.migrate.editing.edits import Edit, apply_edits, lines_after, split_lines
 from compat._tools.migrate.files.magics import mask_magics, split_margins
-from compat._tools.syntax.source import Position, SourceError, Span
+from compat._tools.syntax.positions import Position, Span
+from compat._tools.syntax.tree import SourceError, describe_syntax_error
 
+_SEPARATORS = re.compile(r"[\s,:]*")
+_DECODER = json.JSONDecoder()
 _USES_FLAX = re.compile(r"\b(compat|flax|nnx)\b")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Cell:
     index: int
     text: str
@@ -24,13 +27,11 @@ class _Cell:
     margins: list[str]
     """What stands before each of them in `text`."""
 
-    def own(self, edits: Sequence[Edit]) -> list[Edit]:
-        """The edits to this cell, as edits to `text`."""
-        return [
-            Edit(Span(*map(self.shifted, span)), text.replace("\n", "\n" + self._margin(span[0])))
-            for span, text in edits
-            if span.start.line in self.lines
-        ]
+    def own(self, edit: Edit) -> Edit:
+        """As an edit to `text`."""
+        span, text = edit
+        newline = "\n" + self._margin(span.start)
+        return Edit(Span(*map(self.shifted, span)), text.replace("\n", newline))
 
     def _margin(self, position: Position) -> str:
         return self.margins[position.line - self.lines.start] if position.line in self.lines else ""
@@ -52,7 +53,7 @@ class Notebook:
         except (AttributeError, KeyError, TypeError) as error:
             raise SourceError("is not a notebook of format 4: no cells with a source") from error
         self._cells: list[_Cell] = []
-        self.code = self.hidden_code = ""
+        codes, magics = [], []
         self.unread: list[str] = []
         for index, text in texts.items():
             margins, code = split_margins(text)
@@ -61,42 +62,44 @@ class Notebook:
             except SyntaxError as error:
                 code, hidden = "\n" * code.count("\n"), text
                 if _USES_FLAX.search(text):
-                    where = f"cell {index + 1}, line {error.lineno}"
-                    self.unread.append(f"does not parse: {where}: {error.msg}")
+                    self.unread.append(describe_syntax_error(error, f"cell {index + 1}, "))
             first = self._cells[-1].lines.stop if self._cells else 1
             self._cells.append(_Cell(index, text, range(first, first + len(margins)), margins))
-            self.code += code + "\n"
-            self.hidden_code += hidden + "\n"
+            codes.append(code + "\n")
+            magics.append(hidden + "\n")
+        self.code, self.hidden_code = "".join(codes), "".join(magics)
 
     def edited(self, edits: Sequence[Edit]) -> bytes:
         text = self._text
-        whole = slice(text.index("{"), len(text))
-        cells = list(json_spans.items(text, json_spans.member(text, whole, "cells")))
-        for cell, new in reversed(self._changed_cells(edits)):
-            span = json_spans.member(text, cells[cell.index], "source")
-            text = text[: span.start] + _dump_like(text[span], new) + text[span.stop :]
-        return text.encode(self._encoding)
+        cells = list(_items(text, _member(text, slice(text.index("{"), len(text)), "cells")))
+        pieces, done = [], 0
+        for cell, own in self._by_cell(edits).items():
+            span = _member(text, cells[cell.index], "source")
+            source = apply_edits(cell.text, own, cell.lines.start)
+            pieces += [text[done : span.start], _dump_like(text[span], source)]
+            done = span.stop
+        return "".join([*pieces, text[done:]]).encode(self._encoding)
 
-    def diff(self, name: str, edits: Sequence[Edit]) -> bytes:
-        return b"".join(
-            unified_diff(
-                f"{name}:cell {cell.index + 1}",
-                *(f"{text}\n".encode(errors="replace") for text in (cell.text, new)),
-            )
-            for cell, new in self._changed_cells(edits)
-        )
+    def places(self, edits: Sequence[Edit]) -> Callable[[Position], str]:
+        moves = {cell: lines_after(own) for cell, own in self._by_cell(edits).items()}
 
-    def label(self, position: Position, edits: Sequence[Edit]) -> str:
-        cell = next(cell for cell in self._cells if position.line in cell.lines)
-        line = line_after_edits(cell.shifted(position), cell.own(edits)) - cell.lines.start + 1
-        return f"cell {cell.index + 1}:{line}"
+        def place(position: Position) -> str:
+            cell = self._cell_at(position)
+            line = moves[cell](cell.shifted(position)) if cell in moves else position.line
+            return f"cell {cell.index + 1}:{line - cell.lines.start + 1}"
 
-    def _changed_cells(self, edits: Sequence[Edit]) -> list[tuple[_Cell, str]]:
-        return [
-            (cell, apply_edits(cell.text, own, cell.lines.start))
-            for cell in self._cells
-            if (own := cell.own(edits))
-        ]
+        return place
+
+    def _cell_at(self, position: Position) -> _Cell:
+        started = bisect.bisect(self._cells, position.line, key=lambda cell: cell.lines.start)
+        return self._cells[started - 1]
+
+    def _by_cell(self, edits: Sequence[Edit]) -> dict[_Cell, list[Edit]]:
+        found = defaultdict(list)
+        for edit in sorted(edits, key=lambda edit: edit.span.start.line):
+            cell = self._cell_at(edit.span.start)
+            found[cell].append(cell.own(edit))
+        return found
 
 
 def _code_cells(notebook: Any) -> Iterator[tuple[int, str]]:
@@ -112,7 +115,7 @@ def _dump_like(old: str, source: str) -> str:
     ensure_ascii = old.isascii()
     if old.startswith('"'):
         return json.dumps(source, ensure_ascii=ensure_ascii)
-    spans = list(json_spans.items(old, slice(0, len(old))))
+    spans = list(_items(old, slice(0, len(old))))
     literals = {json.loads(old[span]): old[span] for span in spans}
     opening, closing = old[: spans[0].start], old[spans[-1].stop :]
     separator = old[spans[0].stop : spans[1].start] if len(spans) > 1 else "," + opening[1:]
@@ -121,3 +124,21 @@ def _dump_like(old: str, source: str) -> str:
         for line in split_lines(source)
     ]
     return opening + separator.join(lines) + closing
+
+
+def _items(text: str, container: slice) -> Iterator[slice]:
+    """The items of an array, or the keys and values of an object in turn. `text` is valid JSON."""
+    position = container.start + 1
+    while True:
+        gap = _SEPARATORS.match(text, position)
+        assert gap is not None
+        if text[gap.end()] in "]}":
+            return
+        _, position = _DECODER.raw_decode(text, gap.end())
+        yield slice(gap.end(), position)
+
+
+def _member(text: str, container: slice, key: str) -> slice:
+    """The value of `key` in an object."""
+    parts = list(_items(text, container))
+    return {json.loads(text[k]): v for k, v in zip(parts[::2], parts[1::2], strict=True)}[key]

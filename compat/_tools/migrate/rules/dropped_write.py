@@ -1,15 +1,17 @@
 """A function gets its containers as in Flax, where the audit saw that it can tell."""
 
-import libcst as cst
+import ast
 
 from compat._tools.findings.codes import Code
 from compat._tools.flax_options import FUNCTION_PARAMETERS, PLAIN_CONTAINER
 from compat._tools.migrate.editing.edits import insertion
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.migrate.rules import changed_results
+from compat._tools.migrate.rules._audited import note_changed_results
 from compat._tools.syntax import inference
-from compat._tools.syntax.sites import Form, SourceSite
-from compat._tools.syntax.source import Position, Source
+from compat._tools.syntax.arguments import Arguments
+from compat._tools.syntax.positions import Position
+from compat._tools.syntax.sites import SourceSite
+from compat._tools.syntax.source import Source
 
 _SHIM = "with_jax_containers"
 
@@ -23,47 +25,34 @@ def apply(rewrite: Rewrite) -> None:
             continue
         if site.decorated:
             _decorate(rewrite, site)
-        elif functions := _functions(rewrite.source, site):
-            _wrap(rewrite, site, functions)
-    changed_results.apply(rewrite, Code.DROPPED_WRITE)
+            rewrite.has_jax_containers.add(site)
+        for function in () if site.decorated else _functions(rewrite.source, site):
+            rewrite.enclose(function, rewrite.compat_name(_SHIM, site.node))
+            rewrite.has_jax_containers.add(site)
+    note_changed_results(rewrite, Code.DROPPED_WRITE)
 
 
-def _functions(source: Source, site: SourceSite) -> list[cst.BaseExpression]:
+def _functions(source: Source, site: SourceSite) -> list[ast.expr]:
     """What the site transforms. Empty unless all of it is written out."""
-    arguments = site.arguments
-    parameters = FUNCTION_PARAMETERS[site.name]
+    arguments, wanted = site.arguments, FUNCTION_PARAMETERS[site.name]
     outer = site.call and inference.call_of(source, site.call)
-    if outer and not inference.positional(arguments) and 0 in parameters:  # `jit(option=...)(f)`
-        arguments = [*outer.args, *arguments] if not _named(arguments, parameters[0]) else arguments
-    positional = inference.positional(arguments) if site.form is not Form.REFERENCE else []
-    found = []
-    for position, keywords in parameters.items():
-        given = positional[position : position + 1] or _named(arguments, keywords)
-        if site.name == "switch" and given:
-            branches = given[0].elements if isinstance(given[0], cst.List | cst.Tuple) else ()
-            is_plain = branches and all(isinstance(branch, cst.Element) for branch in branches)
-            given = [branch.value for branch in branches] if is_plain else []
-        if not given:
+    if outer and 0 in wanted and not arguments.get(0, *wanted[0]):  # `jit(option=...)(f)`
+        arguments = Arguments.of(outer)
+    found: list[ast.expr] = []
+    for position, keywords in wanted.items():
+        given = arguments.get(position, *keywords)
+        functions = [given] if given else []
+        if site.name == "switch":
+            functions = given.elts if isinstance(given, ast.List | ast.Tuple) else []
+        if not functions or any(isinstance(function, ast.Starred) for function in functions):
             return []
-        found += given
+        found += functions
     return found
-
-
-def _named(arguments: list[cst.Arg], keywords: tuple[str, ...]) -> list[cst.BaseExpression]:
-    return [a.value for a in arguments if a.keyword and a.keyword.value in keywords]
 
 
 def _decorate(rewrite: Rewrite, site: SourceSite) -> None:
     source = rewrite.source
-    start, end = source.span(source.parent(site.call or site.node))
-    indent = source.lines[start.line - 1][: start.offset]
-    line = f"{indent}@{rewrite.imports.spell('compat', site.node)}.{_SHIM}\n"
+    start, end = source.outer_span(site.call or site.node)
+    indent = source.indent_before(source.previous_character(start))
+    line = f"{indent}@{rewrite.compat_name(_SHIM, site.node)}\n"
     rewrite.edits.append(insertion(Position(end.line + 1, 0), line))
-    rewrite.has_jax_containers.add(site)
-
-
-def _wrap(rewrite: Rewrite, site: SourceSite, functions: list[cst.BaseExpression]) -> None:
-    opening = f"{rewrite.imports.spell('compat', site.node)}.{_SHIM}("
-    for function in functions:
-        rewrite.enclose(function, opening, ")")
-    rewrite.has_jax_containers.add(site)

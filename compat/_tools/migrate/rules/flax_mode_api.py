@@ -2,10 +2,9 @@
 
 from compat._tools.findings.codes import Code
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.syntax.sites import imported_references
 
 
 def apply(rewrite: Rewrite) -> None:
-    for node in imported_references(rewrite.source):
+    for node in rewrite.source.api_references:
         if rewrite.source.nnx_name(node) in ("set_graph_mode", "set_graph_updates", "prefix"):
             rewrite.note(node, Code.FLAX_MODE_API)

@@ -1,19 +1,21 @@
 """Report a transform whose module Flax freezes, and `compat` does not."""
 
-import libcst as cst
+import ast
 
 from compat._tools.api_names import WRAPPING_TRANSFORMS
 from compat._tools.findings.codes import STORED_TRANSFORM, STORED_TRANSFORM_FIX, Code
-from compat._tools.migrate.editing.imports import root_name
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.migrate.rules import changed_results
+from compat._tools.migrate.rules._audited import note_changed_results
 from compat._tools.syntax import inference
+from compat._tools.syntax.arguments import Arguments
+from compat._tools.syntax.inference import MODULE_CLASSES, last_name
+from compat._tools.syntax.scopes import Symbol
 from compat._tools.syntax.sites import Form, SourceSite
-from compat._tools.syntax.source import Source
+from compat._tools.syntax.source import Source, remembered, root_name
 
 
 def apply(rewrite: Rewrite) -> None:
-    changed_results.apply(rewrite, Code.FROZEN_MODULE)
+    note_changed_results(rewrite, Code.FROZEN_MODULE)
     for site in filter(rewrite.is_moved, rewrite.sites):
         has_run = rewrite.evidence and rewrite.evidence.transform_runs(site)
         if not has_run and _may_store_layer(rewrite.source, site):
@@ -22,75 +24,68 @@ def apply(rewrite: Rewrite) -> None:
 
 def _may_store_layer(source: Source, site: SourceSite) -> bool:
     call = site.call if site.name in WRAPPING_TRANSFORMS else None
-    if call and (site.form is Form.PARTIAL or not inference.positional(call.args)):
+    if call and (site.form is Form.PARTIAL or not Arguments.of(call).positional):
         call = inference.call_of(source, call)  # `remat(policy=...)(layer)`
-    if call is None or not (functions := inference.positional(call.args)):
+    if call is None or not (function := Arguments.of(call).get(0)):
         return False
-    is_stored = any(_is_stored(source, use) for use in _uses(source, call))
-    return is_stored and not _is_plain_function(source, functions[0])
+    if symbol := source.symbol(inference.assigned_target(source, call)):
+        is_stored = any(not source.is_within(read, call) for read in _stored_reads(source, symbol))
+    else:
+        is_stored = _is_stored(source, call)
+    return is_stored and not _is_plain_function(source, function)
 
 
-def _uses(source: Source, call: cst.Call) -> list[cst.CSTNode]:
-    """The call itself, or the other places that read the name that it is given."""
-    target = inference.assigned_target(source, call)
-    if not isinstance(target, cst.Name):
-        return [call]
-    reads = (access.node for access in source.scope(target).accesses[target.value])
-    return [read for read in reads if call not in source.ancestors(read)]
+@remembered
+def _stored_reads(source: Source, symbol: Symbol) -> list[ast.Name]:
+    reads = (
+        read for read in source.scopes.reads(symbol) if source.scopes.scope(read) is symbol.scope
+    )
+    return [read for read in reads if _is_stored(source, read)]
 
 
-def _is_stored(source: Source, value: cst.CSTNode) -> bool:
+def _is_stored(source: Source, value: ast.AST) -> bool:
     """Whether a module's constructor keeps or is given it, or it is assigned into a module."""
     if inference.call_of(source, value):
         return False
     for holder in source.ancestors(value):
         match holder:
-            case cst.FunctionDef(cst.Name(name)):
-                return name == "__init__" and _is_in_module_class(source, holder)
-            case cst.Call() if inference.is_instance(source, holder, inference.MODULE_CLASSES):
+            case ast.FunctionDef(name):
+                return name == "__init__" and inference.is_in_class(source, holder, MODULE_CLASSES)
+            case ast.Call() if inference.is_instance(source, holder, MODULE_CLASSES):
                 return True
             case (
-                cst.Assign(targets=[cst.AssignTarget(target=place), *_])
-                | cst.AnnAssign(target=place)
-                | cst.Call(cst.Attribute(place, cst.Name("append" | "extend" | "insert")))
-            ) if _is_module_attribute(source, place):
+                ast.Assign([target, *_])
+                | ast.AnnAssign(target)
+                | ast.Call(ast.Attribute(target, "append" | "extend" | "insert"))
+            ) if _is_module_attribute(source, target):
                 return True
     return False
 
 
-def _is_in_module_class(source: Source, node: cst.CSTNode) -> bool:
-    owner = source.enclosing(node, cst.ClassDef)
-    return inference.is_subclass(source, owner, inference.MODULE_CLASSES)
-
-
-def _is_module_attribute(source: Source, place: cst.CSTNode) -> bool:
-    while isinstance(place, cst.Subscript):
-        place = place.value
-    if not isinstance(place, cst.Attribute):
+def _is_module_attribute(source: Source, target: ast.expr) -> bool:
+    while isinstance(target, ast.Subscript):
+        target = target.value
+    if not isinstance(target, ast.Attribute):
         return False
-    if inference.last_name(root := root_name(place)) == "self":
-        return _is_in_module_class(source, root)
-    return inference.is_instance(source, root, inference.MODULE_CLASSES)
+    if last_name(root := root_name(target)) == "self":
+        return inference.is_in_class(source, root, MODULE_CLASSES)
+    return inference.is_instance(source, root, MODULE_CLASSES)
 
 
-def _is_plain_function(source: Source, node: cst.CSTNode) -> bool:
+def _is_plain_function(source: Source, node: ast.expr) -> bool:
     """Whether the source proves that no module comes with it."""
     match node:
-        case cst.Attribute(cst.Name("self"), cst.Name(name)):
-            owner = source.enclosing(node, cst.ClassDef)
-            values = [
-                value
-                for cls, attribute in inference.self_attributes(source)
-                if cls is owner and attribute.attr.value == name
-                if (value := inference.assigned_value(source, attribute))
-            ]
-            return bool(values) and all(_names_function(source, value) for value in values)
-        case cst.Call(function, arguments) if source.paths(function) == {"functools.partial"}:
-            return all(_is_plain_function(source, f) for f in inference.positional(arguments[:1]))
-    return _names_function(source, node)
+        case ast.Attribute(ast.Name("self"), name):
+            owner = source.enclosing(node, ast.ClassDef)
+            return owner is not None and _holds_functions(source, owner, name)
+        case ast.Call(function) if source.is_surely(function, "functools.partial"):
+            bound = Arguments.of(node).get(0)
+            return bound is None or _is_plain_function(source, bound)
+    return inference.is_function(source, node)
 
 
-def _names_function(source: Source, node: cst.CSTNode) -> bool:
-    if any(source.paths(node)):  # It is imported.
-        return True
-    return isinstance(inference.definition(source, node) or node, cst.FunctionDef | cst.Lambda)
+@remembered
+def _holds_functions(source: Source, owner: ast.ClassDef, name: str) -> bool:
+    uses = inference.self_attributes(source).get((owner, name), [])
+    values = [value for use in uses if (value := inference.assigned_value(source, use))]
+    return bool(values) and all(inference.is_function(source, value) for value in values)

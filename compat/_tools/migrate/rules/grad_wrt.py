@@ -1,13 +1,15 @@
 """The gradient of a module gets `wrt=`, which keeps its type and leaves in every mode."""
 
-import libcst as cst
+import ast
 
 from compat._tools.api_names import GRAD_TRANSFORMS
 from compat._tools.findings.codes import Code
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.syntax import inference
+from compat._tools.syntax.arguments import Arguments, parameters
+from compat._tools.syntax.inference import MODULE_CLASSES
 from compat._tools.syntax.sites import Form, SourceSite
-from compat._tools.syntax.source import Source
+from compat._tools.syntax.source import Source, remembered
 
 
 def apply(rewrite: Rewrite) -> None:
@@ -35,84 +37,67 @@ def _add_wrt(rewrite: Rewrite, site: SourceSite) -> str | None:
         return "it is still Flax's"
     if obstacle := rewrite.keyword_obstacle(site):
         return obstacle
-    argnums = site.keyword("argnums")
-    entries = _entries(argnums.value if argnums else cst.Integer("0"))
-    is_literal = all(isinstance(entry, cst.Integer) for entry in entries)
-    if any(fact.diff_state for fact in facts) or not (facts or is_literal):
+    argnums = site.keyword("argnums") or ast.Constant(0)
+    entries = argnums.elts if isinstance(argnums, ast.Tuple | ast.List) else [argnums]
+    numbers = [e.value for e in entries if isinstance(e, ast.Constant) and type(e.value) is int]
+    if any(fact.diff_state for fact in facts) or not (facts or len(numbers) == len(entries)):
         return _replace_diff_states(rewrite, site, entries)
-    if not facts and not all(_is_module(rewrite.source, site, entry) for entry in entries):
+    if not facts and not all(_is_module(rewrite.source, site, number) for number in numbers):
         return "only an audit can tell whether it differentiates a module"
-    rewrite.add_keyword(site, "wrt", _spell_param(rewrite, site))
+    rewrite.add_keyword(site, "wrt", f"{rewrite.imports.spell('flax.nnx', site.node)}.Param")
     return None
 
 
-def _entries(argnums: cst.BaseExpression) -> list[cst.BaseExpression]:
-    if isinstance(argnums, cst.Tuple | cst.List):
-        return [element.value for element in argnums.elements]
-    return [argnums]
-
-
-def _spell_param(rewrite: Rewrite, site: SourceSite) -> str:
-    return f"{rewrite.imports.spell('flax.nnx', site.node)}.Param"
-
-
-def _replace_diff_states(
-    rewrite: Rewrite, site: SourceSite, entries: list[cst.BaseExpression]
-) -> str | None:
+def _replace_diff_states(rewrite: Rewrite, site: SourceSite, entries: list[ast.expr]) -> str | None:
     parts = [_diff_state_parts(rewrite, entry) for entry in entries]
     simple = [part for part in parts if part]
     if len(simple) < len(parts) or len({wrt for _, wrt in simple}) != 1:
         return "argnums is not plainly made of DiffStates with one filter"
     for entry, (argnum, _) in zip(entries, simple, strict=True):
         rewrite.replace(entry, argnum)
-        if isinstance(entry, cst.Call):
+        if isinstance(entry, ast.Call):
             rewrite.imports.drop(entry.func)
     rewrite.add_keyword(site, "wrt", simple[0][1])
     return None
 
 
-def _diff_state_parts(rewrite: Rewrite, node: cst.BaseExpression) -> tuple[str, str] | None:
+def _diff_state_parts(rewrite: Rewrite, node: ast.expr) -> tuple[str, str] | None:
     """The code of a DiffState's argnum and of its filter."""
     source = rewrite.source
-    call = inference.definition(source, node) or node
-    if not isinstance(call, cst.Call) or source.nnx_name(call.func) != "DiffState":
+    call = inference.resolved(source, node)
+    if not isinstance(call, ast.Call) or source.nnx_name(call.func) != "DiffState":
         return None
-    if isinstance(node, cst.Name):
-        return f"{node.value}.argnum", f"{node.value}.filter"
-    fields = dict(zip(("argnum", "filter"), inference.positional(call.args), strict=False))
-    fields |= {argument.keyword.value: argument.value for argument in call.args if argument.keyword}
-    has_comment = bool(source.comments_within(call))
-    if fields.keys() != {"argnum", "filter"} or has_comment or rewrite.is_ignored(call):
+    if isinstance(node, ast.Name):
+        return f"{node.id}.argnum", f"{node.id}.filter"
+    arguments = Arguments.of(call)
+    argnum, wrt = arguments.get(0, "argnum"), arguments.get(1, "filter")
+    if not argnum or not wrt or source.comments_within(call) or rewrite.is_ignored(call):
         return None
-    return source.text(fields["argnum"]), source.text(fields["filter"])
+    return source.text(argnum), source.text(wrt)
 
 
-def _is_module(source: Source, site: SourceSite, argnum: cst.BaseExpression) -> bool:
+def _is_module(source: Source, site: SourceSite, index: int) -> bool:
     """Whether the argument is a module, by how it is made, annotated or used."""
-    assert isinstance(argnum, cst.Integer)
-    index = argnum.evaluated_value
-    function: cst.CSTNode | None = None
-    candidates: list[cst.CSTNode] = []
+    function: ast.AST | None = None
+    candidates: list[ast.AST | None] = []
     if site.decorated:
-        is_innermost = site.decorated.decorators[-1].decorator is (site.call or site.node)
+        is_innermost = site.decorated.decorator_list[-1] is (site.call or site.node)
         function = site.decorated if is_innermost else None
-    elif site.call and (given := inference.positional(site.arguments)):
-        function = inference.definition(source, given[0]) or given[0]
-        if isinstance(function, cst.FunctionDef) and function.decorators:
+    elif site.call and (given := site.arguments.get(0)):
+        function = inference.resolved(source, given)
+        if isinstance(function, ast.FunctionDef) and function.decorator_list:
             function = None  # A decorator may change the signature.
-        if site.form is Form.CALL and (call := inference.call_of(source, site.call)):
-            candidates += inference.positional(call.args)[index : index + 1]
-    for parameter in inference.parameters(function)[index : index + 1]:
-        if _is_called(source, parameter):
+        if site.form is Form.CALL:
+            candidates.append(Arguments.of(inference.call_of(source, site.call)).get(index))
+    for parameter in parameters(function)[index : index + 1]:
+        if parameter in _called_parameters(source, parameter.arg):
             return True
         candidates.append(parameter)
-    return any(inference.is_instance(source, c, inference.MODULE_CLASSES) for c in candidates)
+    return any(inference.is_instance(source, c, MODULE_CLASSES) for c in candidates)
 
 
-def _is_called(source: Source, parameter: cst.Param) -> bool:
+@remembered
+def _called_parameters(source: Source, name: str) -> set[ast.AST | None]:
     """What is called is neither a State nor a bare Variable, for which `wrt=` could drop leaves."""
-    return any(
-        inference.definition(source, call.func) is parameter
-        for call in source.nodes(cst.Call)
-        if isinstance(call.func, cst.Name) and call.func.value == parameter.name.value
-    )
+    called = (node for node in source.names(name) if inference.call_of(source, node))
+    return {inference.definition(source, node) for node in called}

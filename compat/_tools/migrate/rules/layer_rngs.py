@@ -4,43 +4,38 @@ Forking takes a key from the stream, so it changes the masks and every weight th
 A class is wrapped only where it makes a layer. Elsewhere the program may compare it.
 """
 
+import ast
+from collections import defaultdict
 from collections.abc import Iterator
-
-import libcst as cst
 
 from compat._tools.findings.codes import Code, Severity
 from compat._tools.findings.report import LayerRecord
 from compat._tools.migrate.editing.edits import insertion
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.syntax import inference
-from compat._tools.syntax.sites import references
-from compat._tools.syntax.source import Position, Source
+from compat._tools.syntax.arguments import Arguments, default_of
+from compat._tools.syntax.inference import is_target, last_name
+from compat._tools.syntax.positions import Position
+from compat._tools.syntax.source import Source, remembered
 
 _CELLS = {"SimpleCell", "GRUCell", "LSTMCell", "OptimizedLSTMCell"}
 _LAYERS = {"Dropout", "MultiHeadAttention", *_CELLS, "RNN", "Bidirectional"}
 _SHIM = "with_old_rngs"
-_HANDING_ON = (
-    cst.Arg | cst.Assign | cst.DictElement | cst.Element | cst.IfExp | cst.Param | cst.Return
-)
 _TYPE_CHECKS = {"isinstance", "issubclass", "OfType", "set_attributes", "view"}
 _MAKE_NO_LAYERS = {"builtins", "compat", "flax", "functools", "jax", "numpy"}
 
 
 def apply(rewrite: Rewrite) -> None:
     source, is_old = rewrite.source, rewrite.written_for.copies_state
-    is_named = any(name.value in _LAYERS for name in source.nodes(cst.Name))
-    layers: dict[cst.CSTNode, str] = {
-        node: name
-        for node in (references(source) if is_named else ())
-        if (name := _layer_name(source, node))
-    }
+    layers = {node: name for node, name in _layers(source) if not _is_wrapped(source, node)}
     makers = dict(_makers(source, layers))
-    for record in _records(rewrite):
+    evidence = rewrite.evidence
+    for record in evidence.own(evidence.report.rng_layers) if evidence else ():
         if is_old and (found := _audited_makers(source, record, makers)):
             makers |= dict.fromkeys(found, record.class_name)
         else:
             position = Position(record.line, (record.column or 1) - 1)
-            rewrite.note_at(position, Code.LAYER_RNGS, _problem(record.class_name))
+            rewrite.note(position, Code.LAYER_RNGS, _problem(record.class_name))
     if is_old is False:
         return
     for node, name in makers.items():
@@ -49,11 +44,13 @@ def apply(rewrite: Rewrite) -> None:
             rewrite.note(node, Code.LAYER_RNGS, _problem(name), fix)
         elif not _is_wrapped(source, node) and not rewrite.is_ignored(node):
             start, end = source.span(node)
-            opening = f"{rewrite.imports.spell('compat', node)}.{_SHIM}("
+            opening = f"{rewrite.compat_name(_SHIM, node)}("
             rewrite.edits += [insertion(start, opening), insertion(end, ")")]
+            rewrite.note(node, Code.LAYER_RNGS, is_mended=True)
+    followed = _followed(rewrite)
     for node, name in layers.items():
         if node not in makers:
-            _note_other_use(rewrite, node, name)
+            _note_other_use(rewrite, node, name, followed)
     if not is_old and not _CELLS.isdisjoint(makers.values()):
         _note_carries(rewrite)
     _note_reseeds(rewrite)
@@ -63,149 +60,147 @@ def _problem(name: str) -> str:
     return f"from Flax 0.11, {name} keeps no Rngs, which changes random numbers and state paths"
 
 
-def _records(rewrite: Rewrite) -> list[LayerRecord]:
-    evidence = rewrite.evidence
-    return [r for r in evidence.report.rng_layers if r.file == evidence.file] if evidence else []
-
-
-def _layer_name(source: Source, node: cst.CSTNode) -> str | None:
+def _layers(source: Source) -> Iterator[tuple[ast.expr, str]]:
     """The shim leaves other classes alone, so an `nnx` from another file may count as Flax's."""
-    is_in_nnx = isinstance(node, cst.Attribute) and inference.last_name(node.value) == "nnx"
-    name = inference.last_name(node) if is_in_nnx else source.nnx_name(node)
-    return name if name in _LAYERS and not _is_wrapped(source, node) else None
+    for node in source.api_references:
+        if (name := source.nnx_name(node)) and name in _LAYERS:
+            yield node, name
+    for node in source.attributes(*sorted(_LAYERS)):
+        if last_name(node.value) == "nnx" and not is_target(node):
+            yield node, node.attr
 
 
-def _is_shim(source: Source, node: cst.CSTNode) -> bool:
-    return isinstance(node, cst.Call) and source.paths(node.func) == {f"compat.{_SHIM}"}
+def _is_wrapped(source: Source, node: ast.expr) -> bool:
+    call = source.parent(node)
+    call = call if isinstance(call, ast.Call) and call.func is not node else node
+    return isinstance(call, ast.Call) and source.is_surely(call.func, f"compat.{_SHIM}")
 
 
-def _is_wrapped(source: Source, node: cst.CSTNode) -> bool:
-    parent = source.parent(node)
-    return _is_shim(source, source.parent(parent) if isinstance(parent, cst.Arg) else node)
-
-
-def _bound_by_partial(source: Source, node: cst.CSTNode) -> cst.CSTNode | None:
-    """`f`, if `node` is `functools.partial(f, ...)`."""
-    if isinstance(node, cst.Call) and source.paths(node.func) == {"functools.partial"}:
-        return next(iter(inference.positional(node.args)), None)
-    return None
-
-
-def _keywords(call: cst.Call) -> dict[str, cst.BaseExpression]:
-    return {argument.keyword.value: argument.value for argument in call.args if argument.keyword}
-
-
-def _makers(source: Source, layers: dict[cst.CSTNode, str]) -> Iterator[tuple[cst.CSTNode, str]]:
+def _makers(source: Source, layers: dict[ast.expr, str]) -> Iterator[tuple[ast.expr, str]]:
     """The expressions through which the source makes such a layer, each with the layer's name."""
     if not layers:
         return
 
-    def name_of(node: cst.CSTNode) -> str | None:
+    def name_of(node: ast.expr) -> str | None:
         value = inference.definition(source, node)
-        if isinstance(value, cst.Param):
-            value = value.default
-        return layers.get(node) or layers.get(value or node)
+        if isinstance(value, ast.arg):
+            signature = source.parent(value)
+            value = default_of(signature, value) if isinstance(signature, ast.arguments) else None
+        return layers.get(node) or (layers.get(value) if isinstance(value, ast.expr) else None)
 
-    for call in source.nodes(cst.Call):
-        if (bound := _bound_by_partial(source, call)) and (name := name_of(bound)):
+    for call in source.nodes(ast.Call):
+        if (bound := inference.bound_by_partial(source, call)) and (name := name_of(bound)):
             yield bound, name
-        elif (name := name_of(call.func)) and _may_keep_rngs(name, call):
+        elif (name := name_of(call.func)) and _may_keep_rngs(name, Arguments.of(call)):
             yield call.func, name
-    for cls in source.nodes(cst.ClassDef):
-        # A decorator may be `dataclass`, which needs the fields that `Dropout` no longer has.
-        bases: dict[cst.CSTNode, str] = {
-            base.value: name
-            for base in cls.bases
-            if (name := name_of(base.value)) and not (cls.decorators and name == "Dropout")
-        }
-        yield from bases.items()
-        for node, name in layers.items() if bases else ():
-            is_super = name in bases.values() and isinstance(source.parent(node), cst.Attribute)
-            if is_super and source.enclosing(node, cst.ClassDef) is cls:
-                yield node, name  # `nnx.Dropout.__init__(self, ...)`
+    derived = set()
+    for cls in source.nodes(ast.ClassDef):
+        for base in cls.bases:
+            # A decorator may be `dataclass`, which needs the fields that `Dropout` no longer has.
+            if (name := name_of(base)) and not (cls.decorator_list and name == "Dropout"):
+                derived.add((cls, name))
+                yield base, name
+    for node, name in layers.items():
+        is_super = (source.enclosing(node, ast.ClassDef), name) in derived
+        if is_super and isinstance(source.parent(node), ast.Attribute):
+            yield node, name  # `nnx.Dropout.__init__(self, ...)`
 
 
-def _may_keep_rngs(name: str, call: cst.Call) -> bool:
-    if any(argument.star for argument in call.args):
+def _may_keep_rngs(name: str, arguments: Arguments) -> bool:
+    if arguments.has_star:
         return True
-    given = _keywords(call)
     if name == "Dropout":
-        return "rngs" in given or len(inference.positional(call.args)) > 1
+        return arguments.get(1, "rngs") is not None
     if name == "MultiHeadAttention":
-        rate = given.get("dropout_rate", cst.Integer("0"))
-        return not isinstance(rate, cst.Integer | cst.Float) or rate.evaluated_value > 0
+        rate = arguments.named.get("dropout_rate", ast.Constant(0))
+        return not (isinstance(rate, ast.Constant) and rate.value == 0)
     return True
 
 
+@remembered
+def _calls_by_place(source: Source) -> dict[tuple[int, int | None], list[ast.Call]]:
+    """By the line and column of a record. One without a column is about a whole line."""
+    found = defaultdict(list)
+    for call in source.nodes(ast.Call):
+        line, offset = source.name_position(call.func)
+        for key in {(line, offset + 1), (line, None), (call.lineno, None)}:
+            found[key].append(call)
+    return found
+
+
 def _audited_makers(
-    source: Source, record: LayerRecord, makers: dict[cst.CSTNode, str]
-) -> list[cst.CSTNode]:
+    source: Source, record: LayerRecord, makers: dict[ast.expr, str]
+) -> list[ast.expr]:
     """What may have been called where the audit saw a layer made, as in `cells[kind](...)`.
 
     The audit names only the line of such a call. Wrapping another call there does no harm.
     """
     if record.class_name not in _LAYERS:  # a library made it
         return []
-    known: list[cst.CSTNode] = []
-    unknown: list[cst.Call] = []
-    for call in source.nodes(cst.Call):
-        starts_here = record.column is None and source.span(call).start.line == record.line
-        if not (starts_here or record.covers(record.file, *source.name_position(call.func))):
-            continue
-        value = inference.definition(source, call.func) or call.func
-        maker = _bound_by_partial(source, value) or call.func
+    known: list[ast.expr] = []
+    unknown: list[ast.Call] = []
+    for call in _calls_by_place(source).get((record.line, record.column), ()):
+        value = inference.resolved(source, call.func)
+        maker = inference.bound_by_partial(source, value) or call.func
         packages = {path.partition(".")[0] for path in source.paths(call.func)}
         if makers.get(maker) == record.class_name:
             known.append(maker)
-        elif not (packages & _MAKE_NO_LAYERS or isinstance(value, cst.ClassDef | cst.FunctionDef)):
+        elif not (packages & _MAKE_NO_LAYERS or isinstance(value, ast.ClassDef | ast.FunctionDef)):
             unknown.append(call)
-    return known + [call.func for call in unknown if not known or "rngs" in _keywords(call)]
+    return known + [c.func for c in unknown if not known or "rngs" in Arguments.of(c).named]
 
 
-def _note_other_use(rewrite: Rewrite, node: cst.CSTNode, name: str) -> None:
+def _note_other_use(rewrite: Rewrite, node: ast.expr, name: str, followed: set[str]) -> None:
     source = rewrite.source
     use = source.parent(node)
-    around = source.parent(use)
-    if isinstance(use, cst.Element):  # as in `isinstance(x, (A, B))`
-        around = source.parent(source.parent(around))
-    if comparison := source.enclosing(node, cst.Comparison):
+    listed = (
+        use if isinstance(use, ast.Tuple | ast.List | ast.Set) else node
+    )  # `isinstance(x, (A, B))`
+    around = source.parent(listed)
+    around = source.parent(around) if isinstance(around, ast.keyword) else around
+    if comparison := source.enclosing(node, ast.Compare):
         if rewrite.written_for.copies_state and _compares_a_type(source, comparison):
             problem = f"compat.{_SHIM} makes a subclass, whose type is not {name}"
             rewrite.note(node, Code.LAYER_RNGS, problem, "use isinstance")
-    elif isinstance(around, cst.ClassDef):
+    elif isinstance(around, ast.ClassDef):
         fix = f"derive from compat.{_SHIM}(nnx.{name}), and call its __init__ from your own"
         rewrite.note(node, Code.LAYER_RNGS, _problem(f"a subclass of {name}"), fix)
-    elif isinstance(around, cst.Call) and inference.last_name(around.func) in _TYPE_CHECKS:
+    elif isinstance(around, ast.Call) and last_name(around.func) in _TYPE_CHECKS:
         return
-    elif _is_handed_on(node, use) and not _was_followed(rewrite, name):
+    elif _is_handed_on(source, node) and name not in followed:
         fix = f"where this class is called, call compat.{_SHIM}(the_class)"
         rewrite.note(node, Code.LAYER_RNGS, _problem(name), fix)
 
 
-def _compares_a_type(source: Source, comparison: cst.Comparison) -> bool:
+def _compares_a_type(source: Source, comparison: ast.Compare) -> bool:
     return any(
-        inference.last_name(side) == "__class__"
-        or (isinstance(side, cst.Call) and source.paths(side.func) == {"builtins.type"})
-        for side in (comparison.left, *(target.comparator for target in comparison.comparisons))
+        last_name(side) == "__class__"
+        or (isinstance(side, ast.Call) and source.is_surely(side.func, "builtins.type"))
+        for side in (comparison.left, *comparison.comparators)
     )
 
 
-def _is_handed_on(node: cst.CSTNode, use: cst.CSTNode) -> bool:
-    if isinstance(use, cst.Attribute):
-        return use.attr.value == "__init__"
-    return use.value is node if isinstance(use, cst.AnnAssign) else isinstance(use, _HANDING_ON)
+def _is_handed_on(source: Source, node: ast.expr) -> bool:
+    match source.parent(node):
+        case ast.Attribute(attr=attribute):
+            return attribute == "__init__"
+        case ast.AnnAssign(value=value):
+            return value is node
+        case ast.Dict():
+            return True
+    return inference.is_handed_on(source, node)
 
 
-def _was_followed(rewrite: Rewrite, name: str) -> bool:
-    """Whether the audit saw such a layer made under another name: that record has no column."""
+def _followed(rewrite: Rewrite) -> set[str]:
+    """The layers that the audit saw made under another name: such a record has no column."""
     records = rewrite.evidence.report.rng_layers if rewrite.evidence else []
-    alike = _CELLS if name in _CELLS else {name}
-    return any(record.column is None and record.class_name in alike for record in records)
+    names = {record.class_name for record in records if record.column is None}
+    return names | _CELLS if names & _CELLS else names
 
 
 def _note_carries(rewrite: Rewrite) -> None:
-    for call in rewrite.source.nodes(cst.Call):
-        if inference.last_name(call.func) == "initialize_carry" and len(call.args) == 1:
+    for call in inference.calls_named(rewrite.source, "initialize_carry"):
+        if len(Arguments.of(call).values) == 1:
             problem = "from Flax 0.11 a cell keeps no Rngs, so initialize_carry raises without one"
             fix = "pass rngs=, or migrate with an audit or --from-flax"
             rewrite.note(call.func, Code.LAYER_RNGS, problem, fix, severity=Severity.WILL_FAIL)

@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import libcst as cst
-
 from compat._tools.api_names import GRAD_TRANSFORMS, MODELESS_FUNCTIONS, OPTIMIZER, TRANSFORMS
 from compat._tools.findings.codes import ADVISORY, Code, Severity
 from compat._tools.findings.report import GraphCall, ModeName, Site, widest
 from compat._tools.migrate.rewrite import Rewrite
+from compat._tools.syntax.inference import is_constant
 from compat._tools.syntax.sites import Form, SourceSite
 
 _CODES = {code.id: code for code in Code}
@@ -66,8 +65,7 @@ def _is_open(rewrite: Rewrite, site: SourceSite) -> bool:
         return False
     if not rewrite.has_keyword(site, "graph"):
         return True
-    graph = site.keyword("graph")
-    is_tree = graph and isinstance(graph.value, cst.Name) and graph.value.value == "False"
+    is_tree = is_constant(site.keyword("graph"), False)
     return not (
         is_tree or site.name not in TRANSFORMS or rewrite.has_keyword(site, "graph_updates")
     )

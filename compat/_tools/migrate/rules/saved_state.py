@@ -1,12 +1,14 @@
 """Report the lines that save or load state whose paths a later Flax may change."""
 
-import libcst as cst
+import ast
 
 from compat._tools.findings.codes import Code
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.migrate.rules import _audited
+from compat._tools.migrate.rules._audited import hazards, note_hazards
 from compat._tools.syntax import inference
-from compat._tools.syntax.source import Source
+from compat._tools.syntax.arguments import Arguments
+from compat._tools.syntax.inference import last_name
+from compat._tools.syntax.source import Source, remembered
 
 _FUNCTIONS = {
     "flax.serialization": {"to_bytes", "from_bytes", "msgpack_serialize", "msgpack_restore"},
@@ -21,13 +23,13 @@ _PROBLEM = (
 
 def apply(rewrite: Rewrite) -> None:
     source, evidence = rewrite.source, rewrite.evidence
-    _audited.apply(rewrite, Code.SAVED_STATE)
+    note_hazards(rewrite, Code.SAVED_STATE)
     if rewrite.written_for.copies_state is False or not _may_change(rewrite):
         return
-    seen = {hazard.line for hazard in _audited.audited(rewrite, Code.SAVED_STATE)}
+    seen = {hazard.line for hazard in hazards(rewrite, Code.SAVED_STATE)}
     if evidence:
-        seen |= {save.line for save in evidence.report.stable_saves if save.file == evidence.file}
-    for call in source.nodes(cst.Call):
+        seen |= {save.line for save in evidence.own(evidence.report.stable_saves)}
+    for call in source.unordered(ast.Call):
         if _saves_or_loads(source, call):
             start, end = source.span(call)
             if seen.isdisjoint(range(start.line, end.line + 1)):
@@ -36,17 +38,18 @@ def apply(rewrite: Rewrite) -> None:
 
 def _may_change(rewrite: Rewrite) -> bool:
     if not rewrite.evidence:  # Linen's checkpoints stay as they are
-        return any(map(rewrite.source.api_name, rewrite.source.imported_names))
+        return any(map(rewrite.source.api_name, rewrite.source.api_references))
     report = rewrite.evidence.report
     has_hazard = any(hazard.code == Code.SAVED_STATE.id for hazard in report.hazards)
     return bool(report.optimizers or report.rng_layers) or has_hazard
 
 
-def _saves_or_loads(source: Source, call: cst.Call) -> bool:
-    name = inference.last_name(call.func)
-    if name in ("save", "restore") and isinstance(call.func, cst.Attribute):
-        return _is_checkpointer(source, call.func.value) or any(
-            _is_orbax_call(source, argument.value) for argument in call.args
+def _saves_or_loads(source: Source, call: ast.Call) -> bool:
+    if isinstance(call.func, ast.Attribute) and call.func.attr in ("save", "restore"):
+        owner = call.func.value
+        involved = (owner, *Arguments.of(call).values)
+        return last_name(owner) in _checkpointers(source) or any(
+            _is_orbax_call(source, node) for node in involved
         )
     return any(
         path.startswith(module) and path.rpartition(".")[2] in names
@@ -55,19 +58,18 @@ def _saves_or_loads(source: Source, call: cst.Call) -> bool:
     )
 
 
-def _is_orbax_call(source: Source, node: cst.CSTNode | None) -> bool:
-    return isinstance(node, cst.Call) and any(
+def _is_orbax_call(source: Source, node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and any(
         path.startswith("orbax.") for path in source.paths(node.func)
     )
 
 
-def _is_checkpointer(source: Source, node: cst.BaseExpression) -> bool:
-    """Made by Orbax on the spot, or spelled as something in this file that is."""
-    makers = [call for call in source.nodes(cst.Call) if _is_orbax_call(source, call)]
-    for maker in makers:
+@remembered
+def _checkpointers(source: Source) -> set[str]:
+    """The names that this file gives to what Orbax makes."""
+    names = set()
+    for maker in (call for call in source.unordered(ast.Call) if _is_orbax_call(source, call)):
         parent = source.parent(maker)
-        entered = parent.asname if isinstance(parent, cst.WithItem) else None
-        target = entered.name if entered else inference.assigned_target(source, maker)
-        if maker is node or (target and inference.last_name(target) == inference.last_name(node)):
-            return True
-    return False
+        entered = parent.optional_vars if isinstance(parent, ast.withitem) else None
+        names.add(last_name(entered or inference.assigned_target(source, maker)))
+    return set(filter(None, names))

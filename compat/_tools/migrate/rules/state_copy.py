@@ -16,6 +16,7 @@ def apply(rewrite: Rewrite) -> None:
             continue  # Written for a Flax that already shares.
         if copies and rewrite.is_compat(site) and not rewrite.keyword_obstacle(site):
             rewrite.add_keyword(site, "copy", "True")
+            rewrite.note(site.node, Code.STATE_COPY, is_mended=True)
         elif copies is None:
             fix = f"name your Flax with --from-flax VERSION, or {Code.STATE_COPY.fix}"
             rewrite.note(site.node, Code.STATE_COPY, fix=fix)

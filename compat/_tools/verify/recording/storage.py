@@ -17,6 +17,7 @@ from typing import BinaryIO
 
 import msgspec
 
+from compat._tools.atomic import require_writable
 from compat._tools.errors import ToolError
 from compat._tools.verify.recording.events import (
     Environment,
@@ -77,15 +78,8 @@ def paths_of_processes(path: Path) -> list[Path]:
     return sorted(other for other in found if other.suffix[1:].isdecimal())
 
 
-def refuse_to_overwrite(path: Path) -> None:
-    """Anything but an earlier recording."""
-    try:
-        if path.is_file():
-            with path.open("rb") as file:
-                if not _TITLE.startswith(file.read(len(_TITLE))):
-                    raise ToolError(f"{path} exists and is no recording, so it is not overwritten")
-    except OSError as error:
-        raise ToolError(f"{path}: cannot write the recording: {error.strerror}") from error
+def is_recording(file: BinaryIO) -> bool:
+    return _TITLE.startswith(file.read(len(_TITLE)))
 
 
 class Writer:
@@ -94,7 +88,7 @@ class Writer:
         self._numbers: dict[Leaf, int] = {}
         self._last: dict[Subject, dict[int, bytes]] = defaultdict(dict)
         self._environment: Environment | None = None
-        refuse_to_overwrite(path)
+        require_writable(path, "recording", is_recording)
         self._append(b"%s%d\n" % (_TITLE, VERSION) + _framed(_Start(header)), "wb")
 
     def add(self, event: Event) -> None:

@@ -1,34 +1,38 @@
 """An `Optimizer` of Flax 0.10 becomes `compat.Optimizer` or `compat.OldOptimizer`.
 
 The first needs proof that numbers and state paths stay, and then every `update(grads)` becomes
-`update(model, grads)`. For audited optimizers, `optimizer_survey` has sought that proof across
+`update(model, grads)`. For audited optimizers, `survey` has sought that proof across
 files before this rule runs. The second is a drop-in, so only the name of the class changes.
 """
 
-import libcst as cst
-from libcst import metadata
+import ast
 
 from compat._tools.api_names import OLD_OPTIMIZER, OPTIMIZER, Origin
 from compat._tools.findings.codes import Code
-from compat._tools.migrate.editing.arguments import prepend_argument
-from compat._tools.migrate.editing.edits import Edit, insertion
+from compat._tools.migrate.editing.arguments import name_argument, prepend_argument
+from compat._tools.migrate.editing.edits import Edit
 from compat._tools.migrate.evidence import place
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.migrate.rules.old_optimizer import transformations, uses
 from compat._tools.migrate.rules.old_optimizer.age import Age, ages
 from compat._tools.syntax import inference
-from compat._tools.syntax.sites import Form, SourceSite, is_target
-from compat._tools.syntax.source import Position, Source, Span
+from compat._tools.syntax.inference import is_target
+from compat._tools.syntax.positions import Position, Span
+from compat._tools.syntax.sites import Form, SourceSite
+from compat._tools.syntax.source import Source
 
 _KEPT_ATTRIBUTES = frozenset({"step", "opt_state", "tx", "wrt"})
-_TYPE_TESTS = ({"builtins.isinstance"}, {"builtins.issubclass"})
 
 
 def apply(rewrite: Rewrite) -> None:
     source = rewrite.source
     sites = [s for s in rewrite.sites if (s.name, s.origin) == (OPTIMIZER, Origin.NNX)]
-    annotations = [s for s in sites if source.enclosing(s.node, cst.Annotation)]
-    makers = [s for s in sites if s not in annotations and not _is_type_test(source, s)]
+    annotations = [s for s in sites if inference.is_annotation(source, s.node)]
+    makers = [
+        s
+        for s in sites
+        if not inference.is_annotation(source, s.node) and not _is_type_test(source, s)
+    ]
     classes = _apply_audited_uses(rewrite)
     if makers:
         classes |= {_apply_to_class(rewrite, s, age) for s, age in ages(rewrite, makers).items()}
@@ -42,14 +46,14 @@ def apply(rewrite: Rewrite) -> None:
         if classes == {OPTIMIZER}:
             rewrite.move_to_compat(site)
         elif classes == {OLD_OPTIMIZER}:
-            _move_to_shim(rewrite, site)
+            rewrite.move(site.node, OLD_OPTIMIZER)
 
 
 def _is_type_test(source: Source, site: SourceSite) -> bool:
     """Such a site stays, because both classes of `compat` derive from Flax's."""
-    call = source.enclosing(site.node, cst.Call)
-    is_tested = call and source.paths(call.func) in _TYPE_TESTS
-    return bool(is_tested) or isinstance(source.parent(site.node), cst.MatchClass)
+    call = source.enclosing(site.node, ast.Call)
+    is_tested = call and source.is_surely(call.func, "builtins.isinstance", "builtins.issubclass")
+    return bool(is_tested) or isinstance(source.parent(site.node), ast.MatchClass)
 
 
 def _apply_audited_uses(rewrite: Rewrite) -> set[str | None]:
@@ -69,7 +73,7 @@ def _apply_audited_uses(rewrite: Rewrite) -> set[str | None]:
 def _apply_to_class(rewrite: Rewrite, site: SourceSite, age: Age) -> str | None:
     """Returns the class of `compat` that the site now names, if it moved."""
     evidence = rewrite.evidence
-    records = evidence.at(evidence.report.optimizers, site.line, site.column) if evidence else []
+    records = evidence.optimizers.at(site.position) if evidence else []
     if records and not any(place(record) in rewrite.held_optimizers for record in records):
         _construct(rewrite, site)
         return OPTIMIZER
@@ -80,7 +84,8 @@ def _apply_to_class(rewrite: Rewrite, site: SourceSite, age: Age) -> str | None:
             _pass_model(rewrite, update, model)
         return OPTIMIZER
     if age is Age.OLD:
-        _move_to_shim(rewrite, site)
+        rewrite.move(site.node, OLD_OPTIMIZER)  # Not `move_to_compat`: this class takes no mode.
+        rewrite.note(site.node, Code.OLD_OPTIMIZER, is_mended=True)
         return OLD_OPTIMIZER
     if age is Age.UNKNOWN:
         problem = "this file does not show which Flax this optimizer is written for"
@@ -94,63 +99,56 @@ def _note_indirect_calls(rewrite: Rewrite, makers: list[SourceSite]) -> None:
     evidence = rewrite.evidence
     assert evidence is not None
     if all(site.form is Form.CALL for site in makers):
-        for record in evidence.elsewhere(evidence.report.optimizers, rewrite.all_sites):
+        for record in evidence.optimizers.apart_from(rewrite.all_sites):
             if not record.subclass:
                 problem = "an Optimizer is made here, under a name that is not imported from Flax"
                 fix = "see that the name leads to compat.OldOptimizer"
-                rewrite.note_at(Position(record.line, 0), Code.OLD_OPTIMIZER, problem, fix)
-
-
-def _move_to_shim(rewrite: Rewrite, site: SourceSite) -> None:
-    """Not `move_to_compat`, after which the site would be given a mode."""
-    rewrite.imports.drop(site.node)
-    rewrite.replace(site.node, f"{rewrite.imports.spell('compat', site.node)}.{OLD_OPTIMIZER}")
+                rewrite.note(Position(record.line, 0), Code.OLD_OPTIMIZER, problem, fix)
 
 
 def _construct(rewrite: Rewrite, site: SourceSite) -> None:
     rewrite.move_to_compat(site)
-    if len(inference.positional(site.arguments)) == 3:
-        rewrite.edits.append(insertion(rewrite.source.span(site.arguments[2]).start, "wrt="))
+    rewrite.note(site.node, Code.OLD_OPTIMIZER, is_mended=True)
+    if len(given := site.arguments.positional) == 3:
+        rewrite.edits.append(name_argument(rewrite.source, given[2], "wrt"))
     elif not site.keyword("wrt"):
         rewrite.add_keyword(site, "wrt", f"{rewrite.imports.spell('flax.nnx', site.node)}.Param")
 
 
-def _pass_model(rewrite: Rewrite, use: cst.Attribute, model: str) -> None:
-    if call := uses.old_update_call(rewrite.source, use):
-        source, grads = rewrite.source, call.args[0]
+def _pass_model(rewrite: Rewrite, use: ast.Attribute, model: str) -> None:
+    source = rewrite.source
+    if call := uses.old_update_call(source, use):
         rewrite.edits += prepend_argument(source, call, model)
-        if grads.keyword:  # It has become positional-only.
+        if not call.args:  # `grads` has become positional-only.
+            grads = call.keywords[0]
             keyword = Span(source.span(grads).start, source.outer_span(grads.value).start)
             rewrite.edits.append(Edit(keyword, ""))
     else:
         rewrite.replace(use, model)
 
 
-def _local_updates(rewrite: Rewrite, site: SourceSite) -> tuple[str, list[cst.Attribute]] | None:
+def _local_updates(rewrite: Rewrite, site: SourceSite) -> tuple[str, list[ast.Attribute]] | None:
     """The model's name and every update, if the optimizer never leaves the scope that makes it."""
     source = rewrite.source
     if site.call is None or not uses.is_plain_constructor(site):
         return None
-    if not transformations.is_blind(source, site):
+    optimizer = inference.bound_once(source, inference.assigned_target(source, site.call))
+    model = inference.bound_once(source, site.arguments.get(0, "model"))
+    if not optimizer or not model or isinstance(optimizer.scope, ast.ClassDef):
         return None
-    target = inference.assigned_target(source, site.call)
-    keyword = site.keyword("model")
-    given = [keyword.value] if keyword else inference.positional(site.arguments)
-    optimizer = target and inference.sole_binding(source, target)
-    model = inference.sole_binding(source, given[0]) if given else None
-    if not optimizer or not model or isinstance(optimizer.scope, metadata.ClassScope):
-        return None
-    in_loop = any(isinstance(a, cst.For | cst.While) for a in source.ancestors(model.node))
-    if in_loop or uses.is_hidden(rewrite, optimizer.name):
+    if (
+        inference.is_in_loop(source, model.bindings[0].node)
+        or optimizer.name in rewrite.hidden_names
+    ):
         return None
     updates = []
-    for access in optimizer.references:
-        use = source.parent(access.node)
-        if not isinstance(use, cst.Attribute) or access.scope is not optimizer.scope:
+    for read in source.scopes.reads(optimizer):
+        use = source.parent(read)
+        if not isinstance(use, ast.Attribute) or source.scopes.scope(read) is not optimizer.scope:
             return None
         call = uses.plain_update_call(source, use)
         if call and not rewrite.is_ignored(use, call):
             updates.append(use)
-        elif use.attr.value not in _KEPT_ATTRIBUTES or is_target(source, use):
+        elif use.attr not in _KEPT_ATTRIBUTES or is_target(use):
             return None
-    return (model.name, updates) if updates else None
+    return (model.name, updates) if updates and transformations.is_blind(source, site) else None

@@ -1,10 +1,9 @@
 """Tell whether a use of `nnx.Optimizer` was written for Flax 0.10 or for a later one."""
 
+import ast
 import enum
 import re
 from collections.abc import Iterator
-
-import libcst as cst
 
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.migrate.rules.old_optimizer import uses
@@ -30,10 +29,12 @@ def ages(rewrite: Rewrite, sites: list[SourceSite]) -> dict[SourceSite, Age]:
     plainly_old = {site for site in sites if any(map(_lacks_wrt, makers[site]))}
     # A subclass may give its own `update` any signature, so calls of that say nothing.
     classes = {site: uses.subclass_at(source, site) for site in sites}
-    overriding = {site for site, cls in classes.items() if cls and _defines(source, cls, "update")}
+    overriding = {site for site, cls in classes.items() if cls and "update" in _methods(cls)}
     calls = (call for site in sites if site not in overriding for call in makers[site])
-    targets = (last_name(inference.assigned_target(source, call)) for call in calls)
-    names = uses.aliases(targets, set(uses.renamings(source)))
+    targets = [last_name(inference.assigned_target(source, call)) for call in calls]
+    renamings = uses.Renamings()
+    renamings.add(source)
+    names = renamings.aliases(targets)
     sure, likely = set[Age](), set[Age]()
     for use, age in _updates(source):
         name = last_name(use.value)
@@ -41,10 +42,10 @@ def ages(rewrite: Rewrite, sites: list[SourceSite]) -> dict[SourceSite, Age]:
             sure.add(age)
         elif age is Age.NEW and _USUAL_NAME.search(name or ""):
             likely.add(age)
-    if any(name.value == "ModelAndOptimizer" for name in source.nodes(cst.Name)):
+    if _mentions(source, "ModelAndOptimizer"):
         sure.add(Age.NEW)
     if Age.NEW in sure | likely:  # Failing may be how the program finds out which Flax it has.
-        plainly_old = {site for site in plainly_old if not source.enclosing(site.node, cst.Try)}
+        plainly_old = {site for site in plainly_old if not source.enclosing(site.node, ast.Try)}
     if plainly_old:
         sure.add(Age.OLD)
     has_run, is_for_old_flax = bool(evidence and evidence.file), rewrite.written_for.copies_state
@@ -58,34 +59,37 @@ def ages(rewrite: Rewrite, sites: list[SourceSite]) -> dict[SourceSite, Age]:
     return {site: Age.OLD if site in plainly_old else others for site in sites}
 
 
-def _makers(source: Source, site: SourceSite) -> Iterator[cst.Call]:
+def _mentions(source: Source, name: str) -> bool:
+    is_imported = any(alias.name == name for alias in source.unordered(ast.alias))
+    return is_imported or bool(source.names(name) or source.attributes(name))
+
+
+def _makers(source: Source, site: SourceSite) -> Iterator[ast.Call]:
     """The calls in this file whose arguments reach Flax's `__init__` through the site."""
     if site.form is Form.CALL and site.call:
         yield site.call
     elif cls := uses.subclass_at(source, site):
-        inherits_init = not _defines(source, cls, "__init__") and not cls.decorators
-        for call in source.nodes(cst.Call):
-            if last_name(call.func) == "__init__":
-                # With several bases, it may be the `__init__` of another.
-                if len(cls.bases) == 1 and source.enclosing(call, cst.ClassDef) is cls:
-                    yield call
-            elif inherits_init and inference.definition(source, call.func) is cls:
-                yield call
+        if len(cls.bases) == 1:  # With several, it may be the `__init__` of another.
+            calls = (node for node in ast.walk(cls) if isinstance(node, ast.Call))
+            inits = (call for call in calls if last_name(call.func) == "__init__")
+            yield from (call for call in inits if source.enclosing(call, ast.ClassDef) is cls)
+        if "__init__" not in _methods(cls) and not cls.decorator_list:
+            named = inference.calls_named(source, cls.name)
+            yield from (call for call in named if inference.definition(source, call.func) is cls)
 
 
-def _defines(source: Source, cls: cst.ClassDef, name: str) -> bool:
-    methods = (f for f in source.nodes(cst.FunctionDef) if f.name.value == name)
-    return any(source.enclosing(method, cst.ClassDef) is cls for method in methods)
+def _methods(cls: ast.ClassDef) -> set[str]:
+    return {node.name for node in ast.walk(cls) if isinstance(node, ast.FunctionDef)}
 
 
-def _lacks_wrt(call: cst.Call) -> bool:
-    return not any(a.star == "**" or last_name(a.keyword) == "wrt" for a in call.args)
+def _lacks_wrt(call: ast.Call) -> bool:
+    return not any(keyword.arg in (None, "wrt") for keyword in call.keywords)
 
 
-def _updates(source: Source) -> Iterator[tuple[cst.Attribute, Age]]:
+def _updates(source: Source) -> Iterator[tuple[ast.Attribute, Age]]:
     """Each call of an `update` whose arguments fit just one of the two signatures."""
-    for node in source.nodes(cst.Attribute):
-        call = inference.call_of(source, node) if node.attr.value == "update" else None
+    for node in source.attributes("update"):
+        call = inference.call_of(source, node)
         if call is None or source.nnx_name(node.value):  # `Optimizer.update(self, grads)`
             continue
         if uses.count_update_arguments(call) == 2:
@@ -94,11 +98,11 @@ def _updates(source: Source) -> Iterator[tuple[cst.Attribute, Age]]:
             yield node, Age.OLD
 
 
-def _is_optimizer(source: Source, node: cst.CSTNode) -> bool:
+def _is_optimizer(source: Source, node: ast.expr) -> bool:
     """Whether it is annotated as Flax's class, or is `super()` in a direct subclass."""
-    if isinstance(node, cst.Call) and last_name(node.func) == "super":
-        cls = source.enclosing(node, cst.ClassDef)
-        return bool(cls and any(uses.is_flax_class(source, b.value) for b in cls.bases))
+    if isinstance(node, ast.Call) and last_name(node.func) == "super":
+        cls = source.enclosing(node, ast.ClassDef)
+        return bool(cls and any(uses.is_flax_class(source, base) for base in cls.bases))
     origin = inference.definition(source, node)
-    annotation = origin.annotation if isinstance(origin, cst.Param) else None
-    return bool(annotation and uses.is_flax_class(source, annotation.annotation))
+    annotation = origin.annotation if isinstance(origin, ast.arg) else None
+    return bool(annotation and uses.is_flax_class(source, annotation))

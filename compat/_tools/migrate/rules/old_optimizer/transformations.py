@@ -4,9 +4,10 @@ Flax 0.10 shows it each array inside a `VariableState`, and `compat.Optimizer` s
 Masks, labels and the program's own functions can see that difference.
 """
 
-import libcst as cst
+import ast
 
 from compat._tools.syntax import inference
+from compat._tools.syntax.arguments import Arguments
 from compat._tools.syntax.sites import SourceSite
 from compat._tools.syntax.source import Source
 
@@ -21,18 +22,17 @@ _WRAPPERS = frozenset({"MultiSteps", "apply_if_finite"})
 
 def is_blind(source: Source, constructor: SourceSite) -> bool:
     """Whether that holds for the `tx` of this call of `Optimizer`."""
-    keyword = constructor.keyword("tx")
-    given = [keyword.value] if keyword else inference.positional(constructor.arguments)[1:]
-    return bool(given) and _is_blind(source, given[0], frozenset())
+    given = constructor.arguments.get(1, "tx")
+    return given is not None and _is_blind(source, given, frozenset())
 
 
-def _is_blind(source: Source, node: cst.CSTNode, seen: frozenset[cst.CSTNode]) -> bool:
-    call = inference.definition(source, node) or node
-    if not isinstance(call, cst.Call) or call in seen or any(map(_may_look, call.args)):
+def _is_blind(source: Source, node: ast.expr, seen: frozenset[ast.AST]) -> bool:
+    call = inference.resolved(source, node)
+    if not isinstance(call, ast.Call) or call in seen or _may_look(Arguments.of(call)):
         return False
-    function, given, seen = call.func, inference.positional(call.args), seen | {call}
-    if isinstance(function, cst.Call) and _name(source, function.func) == "inject_hyperparams":
-        function = function.args[0].value if function.args else function
+    function, given, seen = call.func, call.args, seen | {call}
+    if isinstance(function, ast.Call) and _name(source, function.func) == "inject_hyperparams":
+        function = next(iter(Arguments.of(function).values), function)
     name = _name(source, function)
     if name == "chain":
         return all(_is_blind(source, part, seen) for part in given)
@@ -41,13 +41,12 @@ def _is_blind(source: Source, node: cst.CSTNode, seen: frozenset[cst.CSTNode]) -
     return name in _SAFE_POSITIONS and len(given) <= _SAFE_POSITIONS[name]
 
 
-def _may_look(argument: cst.Arg) -> bool:
-    keyword = argument.keyword.value if argument.keyword else ""
-    return bool(argument.star) or keyword.endswith(("mask", "_fn"))
+def _may_look(arguments: Arguments) -> bool:
+    return arguments.has_star or any(name.endswith(("mask", "_fn")) for name in arguments.named)
 
 
-def _name(source: Source, node: cst.CSTNode) -> str:
+def _name(source: Source, node: ast.expr) -> str:
     """`X`, if `node` surely is `optax.X`."""
     paths = source.paths(node)
-    module, _, name = paths.pop().rpartition(".") if len(paths) == 1 else ("", "", "")
+    module, _, name = (min(paths) if len(paths) == 1 else "").rpartition(".")
     return name if module == "optax" else ""

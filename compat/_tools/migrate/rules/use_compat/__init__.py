@@ -1,19 +1,20 @@
 """`nnx.jit` becomes `compat.jit`, and so for every transform and graph function."""
 
-import libcst as cst
+import ast
 
 from compat._tools.api_names import FUNCTIONS, MODELESS_FUNCTIONS, Origin, split_path
 from compat._tools.findings.codes import Code
 from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.migrate.rules.pin_mode import pin
 from compat._tools.migrate.rules.use_compat.options import Obstacle, adapt
-from compat._tools.syntax.sites import Form, imported_references, is_target
-from compat._tools.syntax.source import Position
+from compat._tools.syntax.inference import is_target
+from compat._tools.syntax.positions import Position
+from compat._tools.syntax.sites import Form
 
 
 def apply(rewrite: Rewrite) -> None:
     source = rewrite.source
-    patched = {source.nnx_name(a) for a in source.nodes(cst.Attribute) if is_target(source, a)}
+    patched = {source.nnx_name(a) for a in source.attributes(*FUNCTIONS) if is_target(a)}
     for site in rewrite.sites:
         if site.name not in FUNCTIONS or site.origin is Origin.COMPAT:
             continue
@@ -41,29 +42,30 @@ def _note_indirect_calls(rewrite: Rewrite) -> None:
     evidence, sites = rewrite.evidence, rewrite.all_sites
     if evidence is None:
         return
-    calls = [(r.line, r.transform) for r in evidence.elsewhere(evidence.report.sites, sites)]
-    calls += [(r.line, r.name) for r in evidence.elsewhere(evidence.report.graph_calls, sites)]
+    calls = [(r.line, r.transform) for r in evidence.sites.apart_from(sites)]
+    calls += [(r.line, r.name) for r in evidence.calls.apart_from(sites)]
     handed_on = {s.name for s in sites if s.form is not Form.CALL and not s.decorated}
     noted = {note.position.line for note in rewrite.notes}
     for line, name in calls:
         if name in FUNCTIONS - handed_on and line not in noted:
             problem = f"{name} ran here, under a name that this file does not import from Flax"
             fix = "import it from Flax or compat in this file, then audit and migrate again"
-            rewrite.note_at(Position(line, 0), Code.USE_COMPAT, problem, fix)
+            rewrite.note(Position(line, 0), Code.USE_COMPAT, problem, fix)
 
 
 def _note_unresolved(rewrite: Rewrite) -> None:
     source = rewrite.source
-    for node in imported_references(source):
+    for node in source.api_references:
         names = filter(None, map(split_path, source.paths(node)))
-        may_be_flax = any(o is not Origin.COMPAT and name in FUNCTIONS for o, name in names)
-        if may_be_flax and source.api_name(node) is None:
+        if source.api_name(node) is None and any(
+            origin is not Origin.COMPAT and name in FUNCTIONS for origin, name in names
+        ):
             problem = f"{source.text(node)} is Flax's under only some of its bindings"
             rewrite.note(node, Code.USE_COMPAT, problem)
-    for statement in source.nodes(cst.ImportFrom):
-        if statement.module and isinstance(statement.names, cst.ImportStar):
-            origin, _ = split_path(f"{source.text(statement.module)}.x") or (Origin.COMPAT, "")
-            if origin is not Origin.COMPAT and not statement.relative:
+    for statement in source.nodes(ast.ImportFrom):
+        if statement.names[0].name == "*" and not statement.level:
+            origin, _ = split_path(f"{statement.module}.x") or (Origin.COMPAT, "")
+            if origin is not Origin.COMPAT:
                 problem = "a star import hides which names are Flax's"
                 fix = "import the names one by one, and migrate again"
                 rewrite.note(statement, Code.USE_COMPAT, problem, fix)

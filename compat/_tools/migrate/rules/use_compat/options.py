@@ -1,18 +1,16 @@
-"""Keep what a call means when it moves to `compat`, where the two functions differ."""
+"""The arguments that mean one thing to Flax's function, and another to that of `compat`."""
 
 import ast
 from collections.abc import Callable
 from typing import NamedTuple
 
-import libcst as cst
-
 from compat._tools.findings.codes import Code, Severity
 from compat._tools.flax_options import ARGUMENT_NUMBERS, renumber
-from compat._tools.migrate.editing.edits import Edit, insertion
-from compat._tools.migrate.editing.imports import root_name
+from compat._tools.migrate.editing.edits import Edit
 from compat._tools.migrate.rewrite import Rewrite
-from compat._tools.syntax import inference
+from compat._tools.syntax.positions import Span
 from compat._tools.syntax.sites import Form, SourceSite
+from compat._tools.syntax.source import root_name
 
 _FIRST_FLAT_STATE = (0, 10, 4)
 
@@ -32,7 +30,7 @@ def adapt(rewrite: Rewrite, site: SourceSite) -> Obstacle | None:
 
 
 def _hides_options(site: SourceSite) -> bool:
-    return site.form is Form.REFERENCE or any(a.star == "**" for a in site.arguments)
+    return site.form is Form.REFERENCE or site.arguments.hides_keywords
 
 
 def _jit_partial(rewrite: Rewrite, site: SourceSite) -> Obstacle | None:
@@ -43,17 +41,17 @@ def _jit_partial(rewrite: Rewrite, site: SourceSite) -> Obstacle | None:
     )
     if site.form is not Form.CALL or _hides_options(site):
         return obstacle
-    options = [found.value for name in ARGUMENT_NUMBERS if (found := site.keyword(name))]
-    if options and any(argument.star for argument in site.arguments):
+    options = [found for name in ARGUMENT_NUMBERS if (found := site.keyword(name))]
+    if options and site.arguments.has_star:
         return obstacle
-    bound = len(inference.positional(site.arguments)[1:])
+    bound = len(site.arguments.positional[1:])
     texts = {}
     for option in options if bound != 1 else ():
         try:
-            given = ast.literal_eval(rewrite.source.text(option))
+            given = ast.literal_eval(option)
             old = () if given is None else (given,) if isinstance(given, int) else tuple(given)
             new = renumber(old, bound)
-        except (ValueError, TypeError, SyntaxError):
+        except (ValueError, TypeError):
             return obstacle
         if new != old:
             texts[option] = str(new[0] if isinstance(given, int) and len(new) == 1 else new)
@@ -67,22 +65,24 @@ def _shard_map(rewrite: Rewrite, site: SourceSite) -> Obstacle | None:
     if auto is None:
         may_have_auto = _hides_options(site) and not site.keyword("axis_names")
         return Obstacle("its options may hold auto=", fix) if may_have_auto else None
-    if mesh is None or not isinstance(root_name(mesh.value), cst.Name):  # It will be read twice.
+    if mesh is None or not isinstance(root_name(mesh), ast.Name):  # It will be read twice.
         reason = "auto= is gone from Flax 0.12.1, and the mesh has no name here"
         return Obstacle(reason, fix, Severity.WILL_FAIL)
-    assert auto.keyword is not None
-    start, end = rewrite.source.outer_span(auto.value)
-    rewrite.replace(auto.keyword, "axis_names")
-    axes = f"{{*{rewrite.source.text(mesh.value)}.axis_names}}"
-    rewrite.edits += [insertion(start, f"{axes}.difference("), insertion(end, ")")]
+    source = rewrite.source
+    keyword = next(keyword for keyword in site.arguments.keywords if keyword.value is auto)
+    start = source.span(keyword).start
+    rewrite.edits.append(Edit(Span(start, start.moved(len("auto"))), "axis_names"))
+    rewrite.enclose(auto, f"{{*{source.text(mesh)}.axis_names}}.difference")
+    problem = "from Flax 0.12.1, shard_map has no option auto="
+    rewrite.note(site.node, Code.CHANGED_API, problem, fix, is_mended=True)
     return None
 
 
 def _flatten(rewrite: Rewrite, site: SourceSite) -> Obstacle | None:
-    keywords = {argument.keyword.value for argument in site.arguments if argument.keyword}
+    keywords = site.arguments.named.keys()
     if others := sorted(keywords - {"graph", "with_paths"}):
         return Obstacle(f"compat.flatten takes no {others[0]}=")
-    if len(inference.positional(site.arguments)) > 1:
+    if len(site.arguments.positional) > 1:
         reason = "flatten takes one positional argument from Flax 0.10.4"
         return Obstacle(reason, "pass ref_index= by keyword", Severity.WILL_FAIL)
     change = "flatten gives a State up to Flax 0.10.3, and (path, leaf) pairs later and in compat"

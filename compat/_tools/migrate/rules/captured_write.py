@@ -1,0 +1,9 @@
+"""A write to what a JAX transform captured. Only a run shows it."""
+
+from compat._tools.findings.codes import Code
+from compat._tools.migrate.rewrite import Rewrite
+from compat._tools.migrate.rules._audited import note_hazards
+
+
+def apply(rewrite: Rewrite) -> None:
+    note_hazards(rewrite, Code.CAPTURED_WRITE)
