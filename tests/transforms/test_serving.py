@@ -11,6 +11,7 @@ import pytest
 from flax import nnx
 from jax import export
 from jax.experimental.serialize_executable import serialize
+from safetensors.numpy import save_file
 from support import Box, Meter, Tally, Tied, X, close, contents, get, needs_refs, put, refused
 
 import compat
@@ -37,9 +38,10 @@ sys.modules.update(dict.fromkeys(["flax", "compat", "compat_engine"]))  # now th
 import jax, numpy as np
 from jax import export
 from jax.experimental.serialize_executable import deserialize_and_load
+from safetensors.numpy import load_file
 
 exported, executable, batches = pickle.loads(open("programs", "rb").read())
-state, results = dict(np.load("state.npz")), []
+state, results = jax.device_put(load_file("state.safetensors")), []
 try:
     compiled = deserialize_and_load(*executable, execution_devices=jax.devices()[:1])
 except TypeError:  # before JAX had that option
@@ -54,12 +56,14 @@ np.savez("results.npz", *results)
 
 def test_another_process_serves_it_without_flax(tmp_path):
     model, batches = Net(), [batch(2), batch(5), batch(4)]
+    put(model.linear.kernel, get(model.linear.kernel).astype(jnp.bfloat16))  # `np.savez` loses it
     function, state = compat.to_jax(compat.jit(Net.__call__), model)
     any_batch = jax.ShapeDtypeStruct(export.symbolic_shape("batch, 3"), jnp.float32)
     exported = export.export(function)(state, any_batch).serialize()
     executable = serialize(function.lower(state, batches[-1]).compile())
     (tmp_path / "programs").write_bytes(pickle.dumps((exported, executable, batches)))
-    np.savez(tmp_path / "state.npz", **state)
+    arrays = {name: np.asarray(value, order="C") for name, value in state.items()}
+    save_file(arrays, tmp_path / "state.safetensors")
     done = subprocess.run([sys.executable, "-c", SERVER], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     results = np.load(tmp_path / "results.npz")
