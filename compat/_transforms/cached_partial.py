@@ -8,7 +8,7 @@ from compat._core.call.public import public
 from compat._core.call.transformed import Transformed
 from compat._core.modes.choice import Flags
 from compat._core.modes.switches import set_graph_mode, set_graph_updates
-from compat._transforms._shared.binding import bind, check_bound_arguments
+from compat._transforms._shared.compiling.partials import bind, check_bound_arguments
 
 R = TypeVar("R")
 

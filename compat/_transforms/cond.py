@@ -8,8 +8,8 @@ import jax
 from compat._core.call.public import public
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
-from compat._transforms._shared.branches import run_one
-from compat._transforms._shared.control import ControlFlow
+from compat._transforms._shared.control_flow.branches import run_one
+from compat._transforms._shared.control_flow.operands import ControlFlow
 from compat._transforms._shared.decorators import refusing_other_keywords
 
 R = TypeVar("R")

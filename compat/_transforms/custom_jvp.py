@@ -12,9 +12,9 @@ from compat._core.call.parameters import Names
 from compat._core.call.transformed import Call, Transformed
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
-from compat._transforms._shared.custom_rules import RuledCall, require_positions
 from compat._transforms._shared.decorators import TakesForwardRule, transform
-from compat._transforms._shared.tangents import complete, read_tangents
+from compat._transforms._shared.derivatives.custom_rules import RuledCall, require_positions
+from compat._transforms._shared.derivatives.tangents import complete, read_tangents
 from compat_engine.adapters import jax_adapter
 from compat_engine.errors import BackwardRuleError
 from compat_engine.objects.rebuild import rebuild_below, roots_of

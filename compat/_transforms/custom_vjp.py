@@ -13,11 +13,11 @@ from compat._core.call.parameters import Names
 from compat._core.call.transformed import Call, Transformed
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
-from compat._transforms._shared import tangents
-from compat._transforms._shared.custom_rules import RuledCall, require_positions
 from compat._transforms._shared.decorators import TakesRule, transform
-from compat._transforms._shared.differentiable import argument_numbers
-from compat._transforms._shared.lost_changes import primal_of
+from compat._transforms._shared.derivatives import tangents
+from compat._transforms._shared.derivatives.custom_rules import RuledCall, require_positions
+from compat._transforms._shared.derivatives.differentiable import argument_numbers
+from compat._transforms._shared.derivatives.lost_changes import primal_of
 from compat_engine.adapters import jax_adapter
 from compat_engine.adapters.jax_adapter import to_abstract
 from compat_engine.errors import BackwardRuleError

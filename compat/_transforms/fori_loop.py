@@ -9,11 +9,11 @@ import numpy as np
 from compat._core.call.boundary import Output
 from compat._core.call.public import public
 from compat._core.modes.choice import Flags
-from compat._transforms._shared.control import ControlFlow, Traced
+from compat._transforms._shared.control_flow.loops import advance, loop_output
+from compat._transforms._shared.control_flow.operands import ControlFlow, Traced
+from compat._transforms._shared.control_flow.replacements import after_loop
+from compat._transforms._shared.control_flow.write_set import WriteSet, anew
 from compat._transforms._shared.decorators import refusing_other_keywords
-from compat._transforms._shared.loops import advance, loop_output
-from compat._transforms._shared.replacements import after_loop
-from compat._transforms._shared.write_set import WriteSet, anew
 from compat_engine.adapters import jax_adapter
 
 T = TypeVar("T")

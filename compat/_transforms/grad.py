@@ -11,7 +11,7 @@ from compat._transforms._shared.decorators import (
     AnyResult,
     transform,
 )
-from compat._transforms._shared.gradient import Grad, GradOptions
+from compat._transforms._shared.derivatives.gradient import Grad, GradOptions
 from compat_engine.prefixes.rules import Filter
 
 

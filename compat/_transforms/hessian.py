@@ -7,7 +7,7 @@ import jax
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
 from compat._transforms._shared.decorators import AnyResult, transform
-from compat._transforms._shared.jacobian import Jacobian
+from compat._transforms._shared.derivatives.jacobian import Jacobian
 from compat_engine.prefixes.rules import Filter
 
 

@@ -14,9 +14,9 @@ from compat._core.call.transformed import Cached, Call
 from compat._core.captures.traces import Traces
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
-from compat._transforms._shared import stages
+from compat._transforms._shared.compiling import stages
+from compat._transforms._shared.compiling.partitioned import Direct, Partition, Partitioned, Variant
 from compat._transforms._shared.decorators import Compiles, transform
-from compat._transforms._shared.partitioned import Direct, Partition, Partitioned, Variant
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.backend import Placement
 from compat_engine.changes.changes import Changes

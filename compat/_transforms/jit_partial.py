@@ -8,7 +8,7 @@ from typing_extensions import Unpack
 from compat._core.call.parameters import Names, Numbers
 from compat._core.call.public import public
 from compat._core.modes.choice import Flags
-from compat._transforms._shared.binding import bind, check_bound_arguments
+from compat._transforms._shared.compiling.partials import bind, check_bound_arguments
 from compat._transforms._shared.decorators import Jitted
 from compat._transforms.jit import JitOptions, jit
 

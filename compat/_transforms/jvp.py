@@ -11,8 +11,12 @@ from compat._core.call.transformed import Call, Transformed
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
 from compat._transforms._shared.decorators import refusing_other_keywords
-from compat._transforms._shared.differentiable import Differentiable
-from compat._transforms._shared.tangents import check_integer_tangents, complete, read_tangents
+from compat._transforms._shared.derivatives.differentiable import Differentiable
+from compat._transforms._shared.derivatives.tangents import (
+    check_integer_tangents,
+    complete,
+    read_tangents,
+)
 from compat_engine.adapters import jax_adapter
 from compat_engine.errors import ArgumentError
 from compat_engine.objects.layout import PLAIN

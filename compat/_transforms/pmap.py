@@ -14,13 +14,13 @@ from compat._core.call.parameters import Numbers
 from compat._core.call.transformed import Cached, Call
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
-from compat._transforms._shared import axes
-from compat._transforms._shared.axes import Axes
+from compat._transforms._shared.compiling.partitioned import Partition, Partitioned, Variant
 from compat._transforms._shared.decorators import (
     SameType,
     transform,
 )
-from compat._transforms._shared.partitioned import Partition, Partitioned, Variant
+from compat._transforms._shared.mapping import axes
+from compat._transforms._shared.mapping.axes import Axes
 from compat_engine.adapters import jax_adapter
 from compat_engine.prefixes.assignment import Assignment
 

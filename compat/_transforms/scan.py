@@ -14,11 +14,12 @@ from compat._core.call.transformed import Cached, Call
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
 from compat._reexports import Carry
-from compat._transforms._shared import axes, programs
-from compat._transforms._shared.axes import Axes
+from compat._transforms._shared.control_flow import programs
+from compat._transforms._shared.control_flow.replacements import after_loop
+from compat._transforms._shared.control_flow.write_set import WriteSet, anew, check_loop_edits
 from compat._transforms._shared.decorators import SameType, transform
-from compat._transforms._shared.replacements import after_loop
-from compat._transforms._shared.write_set import WriteSet, anew, check_loop_edits
+from compat._transforms._shared.mapping import axes
+from compat._transforms._shared.mapping.axes import Axes
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import ControlFlowError, PrefixError
 from compat_engine.objects.rebuild import with_new_containers, with_states_copied

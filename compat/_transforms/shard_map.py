@@ -15,7 +15,7 @@ from compat._transforms._shared.decorators import (
     SameType,
     transform,
 )
-from compat._transforms._shared.grouping import Grouped
+from compat._transforms._shared.mapping.output_groups import Grouped
 from compat_engine.adapters import jax_adapter
 from compat_engine.errors import ArgumentError, PrefixError
 from compat_engine.objects.layout import listing

@@ -6,12 +6,12 @@ from compat._core.call.transformed import Call
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
 from compat._reexports import Carry
-from compat._transforms._shared import axes
-from compat._transforms._shared.axes import Axes
 from compat._transforms._shared.decorators import (
     SameType,
     transform,
 )
+from compat._transforms._shared.mapping import axes
+from compat._transforms._shared.mapping.axes import Axes
 from compat_engine.prefixes.annotations import PARTITION_NAME
 
 

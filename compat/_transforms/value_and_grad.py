@@ -11,7 +11,7 @@ from compat._transforms._shared.decorators import (
     ResultAndGradient,
     transform,
 )
-from compat._transforms._shared.gradient import GradOptions, ValueAndGrad
+from compat._transforms._shared.derivatives.gradient import GradOptions, ValueAndGrad
 from compat_engine.prefixes.rules import Filter
 
 

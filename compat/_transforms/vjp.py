@@ -11,8 +11,12 @@ from compat._core.call.tracebacks import user_facing
 from compat._core.call.transformed import Call, Transformed
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
-from compat._transforms._shared import tangents
-from compat._transforms._shared.differentiable import Differentiable, refuse_reduce_axes, select
+from compat._transforms._shared.derivatives import tangents
+from compat._transforms._shared.derivatives.differentiable import (
+    Differentiable,
+    refuse_reduce_axes,
+    select,
+)
 from compat_engine.adapters import jax_adapter
 from compat_engine.adapters.jax_adapter import to_abstract
 from compat_engine.errors import UnsupportedError

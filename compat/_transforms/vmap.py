@@ -9,13 +9,13 @@ from typing_extensions import TypedDict, Unpack
 from compat._core.call.transformed import Call
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
-from compat._transforms._shared import axes
-from compat._transforms._shared.axes import Axes
 from compat._transforms._shared.decorators import (
     SameType,
     transform,
 )
-from compat._transforms._shared.grouping import Grouped
+from compat._transforms._shared.mapping import axes
+from compat._transforms._shared.mapping.axes import Axes
+from compat._transforms._shared.mapping.output_groups import Grouped
 from compat_engine.adapters import jax_adapter
 
 

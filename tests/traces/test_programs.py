@@ -13,7 +13,7 @@ from safety.crossings import CONTROL_FLOW, CROSSINGS, ONE
 from support import Box, Gain, Meter, X, close, get, line_mesh
 
 import compat
-from compat._transforms._shared import programs
+from compat._transforms._shared.control_flow import programs
 
 FLOWS = {name: CROSSINGS[name] for name in ("scan", *CONTROL_FLOW)}
 FLOWS["map"] = lambda f: lambda m, x: np.asarray(compat.map(lambda x: f(Gain(), x), x[None]))[0]

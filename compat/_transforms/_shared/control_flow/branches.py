@@ -7,9 +7,9 @@ from typing import Any
 
 from compat._core.call.boundary import Outcome, Output, finish
 from compat._core.function import Function
-from compat._transforms._shared.control import ControlFlow, Traced
-from compat._transforms._shared.replacements import after_one_of
-from compat._transforms._shared.write_set import WriteSet
+from compat._transforms._shared.control_flow.operands import ControlFlow, Traced
+from compat._transforms._shared.control_flow.replacements import after_one_of
+from compat._transforms._shared.control_flow.write_set import WriteSet
 from compat_engine.adapters import jax_adapter
 from compat_engine.changes.changes import Changes
 from compat_engine.errors import ControlFlowError

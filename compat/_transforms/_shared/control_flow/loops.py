@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from compat._core.call.boundary import Outcome, Output
-from compat._transforms._shared.control import Traced
-from compat._transforms._shared.write_set import WriteSet, check_loop_edits
+from compat._transforms._shared.control_flow.operands import Traced
+from compat._transforms._shared.control_flow.write_set import WriteSet, check_loop_edits
 from compat_engine.changes.collect import no_changes
 from compat_engine.objects.layout import Layout
 

@@ -11,7 +11,13 @@ from compat._core.call.lifting import lift
 from compat._core.call.transformed import Call
 from compat._core.captures import watch
 from compat._core.function import Function
-from compat._transforms._shared.lost_changes import Made, lost_by_rule, made_in, missing, primal_of
+from compat._transforms._shared.derivatives.lost_changes import (
+    Made,
+    lost_by_rule,
+    made_in,
+    missing,
+    primal_of,
+)
 from compat_engine.adapters import jax_adapter
 from compat_engine.errors import ArgumentError, BackwardRuleError
 from compat_engine.objects import kinds

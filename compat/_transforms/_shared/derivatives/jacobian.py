@@ -8,8 +8,8 @@ import jax
 from compat._core.call.transformed import Call
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
-from compat._transforms._shared.differentiable import Differentiable
-from compat._transforms._shared.gradient import Derivative, check_types
+from compat._transforms._shared.derivatives.differentiable import Differentiable
+from compat._transforms._shared.derivatives.gradient import Derivative, check_types
 from compat_engine.adapters import jax_adapter
 from compat_engine.objects.rebuild import rebuild_below
 from compat_engine.prefixes.rules import Filter

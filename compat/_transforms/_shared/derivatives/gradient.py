@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from compat._core.call.transformed import Call, Transformed
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
-from compat._transforms._shared.differentiable import (
+from compat._transforms._shared.derivatives.differentiable import (
     Differentiable,
     argument_numbers,
     refuse_reduce_axes,

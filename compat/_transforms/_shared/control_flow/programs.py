@@ -13,7 +13,7 @@ import jax
 
 from compat._core.call.boundary import Outcome, Output
 from compat._core.call.callee import Cache
-from compat._transforms._shared import jaxprs
+from compat._transforms._shared.control_flow import jaxprs
 from compat_engine.adapters import jax_adapter
 
 _Program = Callable[..., list[Any]]

@@ -8,7 +8,7 @@ import jax
 
 from compat._core.call.boundary import Body, Outcome, Output, finish
 from compat._core.function import Function
-from compat._transforms._shared.donation import Donation, sized_like
+from compat._transforms._shared.compiling.donation import Donation, sized_like
 from compat._transforms._shared.retry import Retry, settle
 from compat_engine.adapters import jax_adapter
 from compat_engine.backend import Placement

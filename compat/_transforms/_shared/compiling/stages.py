@@ -8,7 +8,7 @@ from compat._core.call.callee import Callee
 from compat._core.call.tracebacks import user_facing
 from compat._core.call.transformed import Call
 from compat._core.captures.traces import Traces
-from compat._transforms._shared.partitioned import Variant
+from compat._transforms._shared.compiling.partitioned import Variant
 from compat._transforms._shared.tracing import abstract_result
 from compat_engine.adapters import jax_adapter
 from compat_engine.adapters.jax_adapter import to_abstract

@@ -6,7 +6,8 @@ from typing import Any
 from compat._core.call.boundary import Body, Outcome
 from compat._core.call.transformed import Call
 from compat._core.function import Function
-from compat._transforms._shared import stored_layers, tangents
+from compat._transforms._shared import stored_layers
+from compat._transforms._shared.derivatives import tangents
 from compat._transforms._shared.refs import RefsByValue
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.changes.snapshot import holds_tracer

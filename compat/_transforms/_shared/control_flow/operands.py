@@ -13,7 +13,7 @@ from compat._core.call.lifting import lift
 from compat._core.call.parameters import Parameters
 from compat._core.function import Function
 from compat._core.modes.choice import Mode
-from compat._transforms._shared import closed, programs
+from compat._transforms._shared.control_flow import closed_functions, programs
 from compat_engine.objects.layout import ARGUMENT, HIDDEN
 from compat_engine.objects.rebuild import with_new_containers, with_states_copied
 from compat_engine.objects.walk import walk
@@ -111,7 +111,9 @@ class ControlFlow:
         guards.require_arrays(layout, layout.leaves, leaves)
         keeping: AbstractContextManager[list[Traced]] = contextlib.nullcontext(traced)
         if self._mode.backend.keeps_closed_functions():
-            keeping = closed.kept(self._functions, layout, (*self._bindings, self._mode), traced)
+            keeping = closed_functions.kept(
+                self._functions, layout, (*self._bindings, self._mode), traced
+            )
         with keeping as functions:
 
             def flat(dynamic: Sequence[Any], *leaves: Any) -> Output:

@@ -1,0 +1,1 @@
+"""For the gradients, the Jacobians, `jvp`, `vjp` and the custom rules."""
