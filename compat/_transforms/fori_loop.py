@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from compat._core.call.boundary import Output
+from compat._core.call.outcome import Output
 from compat._core.call.public import public
 from compat._core.modes.choice import Flags
 from compat._transforms._shared.control_flow.loops import advance, loop_output

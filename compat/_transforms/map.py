@@ -6,7 +6,8 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
-from compat._core.call.boundary import Body, Output
+from compat._core.call.boundary import Body
+from compat._core.call.outcome import Output
 from compat._core.call.public import public
 from compat._core.call.transformed import Call
 from compat._core.function import Function

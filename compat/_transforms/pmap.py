@@ -9,7 +9,7 @@ import jax.extend
 from typing_extensions import TypedDict, Unpack
 
 from compat._core.call import guards
-from compat._core.call.boundary import Outcome, Output
+from compat._core.call.outcome import Outcome, Output
 from compat._core.call.parameters import Numbers
 from compat._core.call.transformed import Cached, Call
 from compat._core.function import Function

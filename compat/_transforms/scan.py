@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from compat._core.call import boundary, guards
-from compat._core.call.boundary import Body, Output, StepResult
+from compat._core.call.boundary import Body, StepResult
 from compat._core.call.by_value import copied
+from compat._core.call.outcome import Output
 from compat._core.call.transformed import Cached, Call
 from compat._core.function import Function
 from compat._core.modes.choice import Flags

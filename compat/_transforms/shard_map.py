@@ -7,7 +7,7 @@ import jax
 from typing_extensions import TypedDict, Unpack
 
 from compat._core.call import guards
-from compat._core.call.boundary import Outcome
+from compat._core.call.outcome import Outcome
 from compat._core.call.transformed import Call, Transformed
 from compat._core.function import Function
 from compat._core.modes.choice import Flags

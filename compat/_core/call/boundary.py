@@ -3,11 +3,10 @@
 import dataclasses
 import functools
 import inspect
-import itertools
 import keyword
 import re
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,6 +16,7 @@ from compat._core.call import difference_warnings, guards, observer
 from compat._core.call.by_value import Copying, call_by_value
 from compat._core.call.callee import Callee
 from compat._core.call.history import Trace
+from compat._core.call.outcome import Outcome, Output
 from compat._core.captures.overlap import Overlap, StoredReads, WrittenReads
 from compat._core.captures.traces import Traces
 from compat._core.captures.watch import Recording
@@ -24,7 +24,6 @@ from compat._core.function import Function
 from compat._core.modes.choice import Mode
 from compat_engine.adapters import jax_adapter
 from compat_engine.backend import Placement
-from compat_engine.changes.changes import Changes
 from compat_engine.changes.collect import Carried, collect
 from compat_engine.changes.snapshot import Snapshot
 from compat_engine.changes.write_back import write_back
@@ -34,31 +33,7 @@ from compat_engine.prefixes.annotations import AxisAnnotations
 from compat_engine.prefixes.assignment import Assignment
 from compat_engine.prefixes.specs import ANY, Spec
 
-
-@dataclasses.dataclass(eq=False)
-class Outcome:
-    """The static half of a call's output. JAX caches it with the trace that it came from."""
-
-    changes: Changes
-    prefixes: Assignment | None = None
-    notes: Sequence[Any] = ()
-    """The observer's, from inside the trace."""
-
-    def output_prefixes(self) -> list[Spec]:
-        outputs = self.changes.outputs
-        return [self.prefixes.specs[i] for i in outputs] if self.prefixes else [ANY] * len(outputs)
-
-    @functools.cached_property
-    def source(self) -> Iterator["Outcome"]:
-        return itertools.repeat(self)
-
-
-# JAX unflattens after it has donated the inputs. Ctrl-C would strike there, and lose the outputs,
-# if that ran any Python code.
-jax.tree_util.register_pytree_node(Outcome, lambda outcome: ((), outcome.source), next)  # type: ignore[arg-type]
-
 T = TypeVar("T")
-Output = tuple[Outcome, list[Any]]
 Invoke = Callable[[Callable[..., Any], list[Any]], Any]
 """Calls the user's function with the rebuilt roots. Gives its result, or a `StepResult`."""
 

@@ -7,8 +7,8 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from compat._core.call.boundary import Outcome
     from compat._core.call.by_value import Copying
+    from compat._core.call.outcome import Outcome
     from compat._core.function import Function
     from compat._core.modes.choice import Mode
     from compat_engine.changes.changes import Changes

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from compat._core.call import boundary, difference_warnings, observer
-from compat._core.call.boundary import Body, Outcome
+from compat._core.call.boundary import Body
 from compat._core.call.callee import Cache, Callee
 from compat._core.call.lifting import Bound, TransformedModule, lift
+from compat._core.call.outcome import Outcome
 from compat._core.call.parameters import CallPattern, Parameters, Selection
 from compat._core.call.tracebacks import drop_our_frames
 from compat._core.captures.traces import Traces

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from compat._core.call.boundary import Output
+from compat._core.call.outcome import Output
 from compat_engine.adapters import jax_adapter
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from compat._core.call import guards
-from compat._core.call.boundary import Outcome
+from compat._core.call.outcome import Outcome
 from compat._core.call.transformed import Call, Transformed
 from compat_engine.objects.rebuild import rebuild_below
 

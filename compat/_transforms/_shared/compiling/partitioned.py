@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from compat._core.call.boundary import Body, Outcome, Output, finish
+from compat._core.call.boundary import Body, finish
+from compat._core.call.outcome import Outcome, Output
 from compat._core.function import Function
 from compat._transforms._shared.compiling.donation import Donation, sized_like
 from compat._transforms._shared.retry import Retry, settle

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from compat._core.call.boundary import Output
 from compat._core.call.callee import Callee
+from compat._core.call.outcome import Output
 from compat._core.call.tracebacks import user_facing
 from compat._core.call.transformed import Call
 from compat._core.captures.traces import Traces

@@ -5,7 +5,8 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from compat._core.call.boundary import Outcome, Output, finish
+from compat._core.call.boundary import finish
+from compat._core.call.outcome import Outcome, Output
 from compat._core.function import Function
 from compat._transforms._shared.control_flow.operands import ControlFlow, Traced
 from compat._transforms._shared.control_flow.replacements import after_one_of

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from compat._core.call.boundary import Outcome, Output
+from compat._core.call.outcome import Outcome, Output
 from compat._transforms._shared.control_flow.operands import Traced
 from compat._transforms._shared.control_flow.write_set import WriteSet, check_loop_edits
 from compat_engine.changes.collect import no_changes

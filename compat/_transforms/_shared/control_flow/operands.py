@@ -6,10 +6,11 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from compat._core.call import boundary, guards, observer
-from compat._core.call.boundary import Body, Output, StepResult
+from compat._core.call.boundary import Body, StepResult
 from compat._core.call.by_value import copied
 from compat._core.call.callee import Callee
 from compat._core.call.lifting import lift
+from compat._core.call.outcome import Output
 from compat._core.call.parameters import Parameters
 from compat._core.function import Function
 from compat._core.modes.choice import Mode

@@ -11,8 +11,8 @@ from typing import Any
 
 import jax
 
-from compat._core.call.boundary import Outcome, Output
 from compat._core.call.callee import Cache
+from compat._core.call.outcome import Outcome, Output
 from compat._transforms._shared.control_flow import jaxprs
 from compat_engine.adapters import jax_adapter
 

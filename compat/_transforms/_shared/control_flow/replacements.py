@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from compat._core.call.boundary import Outcome
+from compat._core.call.outcome import Outcome
 from compat_engine.adapters.flax import nnx
 from compat_engine.errors import ControlFlowError
 from compat_engine.objects import kinds

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from compat._core.call.boundary import Outcome, Output
+from compat._core.call.outcome import Outcome, Output
 from compat._transforms._shared import retry
 from compat._transforms._shared.retry import Retry
 from compat_engine.adapters import jax_adapter

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from compat._core.call.boundary import Body, Outcome, Output
+from compat._core.call.boundary import Body
 from compat._core.call.callee import Callee
 from compat._core.call.lifting import lift
+from compat._core.call.outcome import Outcome, Output
 from compat._core.call.transformed import Call
 from compat._core.captures import watch
 from compat._core.function import Function

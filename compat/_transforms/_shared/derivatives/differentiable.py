@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from compat._core.call.boundary import Body, Outcome
+from compat._core.call.boundary import Body
+from compat._core.call.outcome import Outcome
 from compat._core.call.transformed import Call
 from compat._core.function import Function
 from compat._transforms._shared import stored_layers

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from compat._core.call.boundary import Body, Outcome
+from compat._core.call.boundary import Body
+from compat._core.call.outcome import Outcome
 from compat._core.call.transformed import Call, Transformed
 from compat._core.function import Function
 from compat._core.modes.choice import Flags

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from compat._core.call.boundary import Body, Outcome, Output
+from compat._core.call.boundary import Body
+from compat._core.call.outcome import Outcome, Output
 from compat._core.function import Function
 from compat._transforms._shared.retry import Retry, settle
 from compat_engine.adapters import jax_adapter

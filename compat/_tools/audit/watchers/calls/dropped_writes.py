@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from compat._core.call.boundary import Outcome
+from compat._core.call.outcome import Outcome
 from compat._tools.audit.journal import Observation
 from compat._tools.audit.watchers.calls import plain_containers, state_leaves
 from compat._tools.findings.codes import Code

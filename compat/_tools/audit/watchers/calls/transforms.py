@@ -7,10 +7,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from compat._core.call.boundary import Outcome
 from compat._core.call.by_value import ByValue, Copying
 from compat._core.call.lifting import lift
 from compat._core.call.observer import Observer
+from compat._core.call.outcome import Outcome
 from compat._core.function import Function
 from compat._core.modes.choice import Flags, Mode
 from compat._tools.api_names import GRAD_TRANSFORMS
