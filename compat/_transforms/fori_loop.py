@@ -12,7 +12,7 @@ from compat._core.modes.choice import Flags
 from compat._transforms._shared.control_flow.loops import advance, loop_output
 from compat._transforms._shared.control_flow.operands import ControlFlow, Traced
 from compat._transforms._shared.control_flow.replacements import after_loop
-from compat._transforms._shared.control_flow.write_set import WriteSet, anew
+from compat._transforms._shared.control_flow.write_set import WriteSet, uncached
 from compat._transforms._shared.decorators import refusing_other_keywords
 from compat_engine.adapters import jax_adapter
 
@@ -37,7 +37,7 @@ def _run(flow: ControlFlow, lower: Any, upper: Any, unroll: int | bool | None) -
             return advance(state, functions[0], carry, [counter, *state.leaves_with(carry)[1:]])
 
         def attempt() -> Any:
-            return jax.lax.fori_loop(start, stop, anew(step), state.initial(), unroll=unroll)
+            return jax.lax.fori_loop(start, stop, uncached(step), state.initial(), unroll=unroll)
 
         return loop_output(layout, state, attempt)
 

@@ -17,7 +17,7 @@ from compat._core.modes.choice import Flags
 from compat._reexports import Carry
 from compat._transforms._shared.control_flow import programs
 from compat._transforms._shared.control_flow.replacements import after_loop
-from compat._transforms._shared.control_flow.write_set import WriteSet, anew, check_loop_edits
+from compat._transforms._shared.control_flow.write_set import WriteSet, check_loop_edits, uncached
 from compat._transforms._shared.decorators import SameType, transform
 from compat._transforms._shared.mapping import axes
 from compat._transforms._shared.mapping.axes import Axes
@@ -129,7 +129,7 @@ class Scan(axes.OverAxis, Cached[tuple[Function, Assignment]]):
 
         body = self._mapped_body(call, prefixes, invoke=invoke, is_loop_step=True)
         loop = self._loop(body, prefixes, -1 if root is None else layout.roots[root])
-        return programs.shared(name, loop), prefixes
+        return programs.compiled_by_structure(name, loop), prefixes
 
     def _loop(self, body: Body, prefixes: Assignment, carry: int) -> "Loop":
         return Loop(body, prefixes, carry, self._options)
@@ -195,7 +195,7 @@ class Loop:
             return carry, {index: value for index, value in outputs.items() if index not in carried}
 
         def attempt() -> Any:
-            return jax.lax.scan(anew(step), state.initial(), xs, **self.options)
+            return jax.lax.scan(uncached(step), state.initial(), xs, **self.options)
 
         carry, stacked = state.settle(attempt, "the steps of a scan")
         outcome, carried = state.outcomes[-1], dict(zip(state.indices, carry, strict=True))

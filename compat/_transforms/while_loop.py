@@ -11,7 +11,7 @@ from compat._core.modes.choice import Flags
 from compat._transforms._shared.control_flow.loops import advance, loop_output
 from compat._transforms._shared.control_flow.operands import ControlFlow, Traced
 from compat._transforms._shared.control_flow.replacements import after_loop
-from compat._transforms._shared.control_flow.write_set import WriteSet, anew
+from compat._transforms._shared.control_flow.write_set import WriteSet, uncached
 from compat._transforms._shared.decorators import refusing_other_keywords
 from compat_engine.adapters import jax_adapter
 from compat_engine.errors import ControlFlowError
@@ -49,7 +49,7 @@ def _run(flow: ControlFlow) -> Output:
             return advance(state, body, carry[0], state.leaves_with(carry[0])), [True] * len(flag)
 
         def attempt() -> Any:
-            final, has_run = jax.lax.while_loop(test, anew(step), (state.initial(), flag))
+            final, has_run = jax.lax.while_loop(test, uncached(step), (state.initial(), flag))
             return [*final, *has_run]
 
         return loop_output(layout, state, attempt)

@@ -19,7 +19,7 @@ from compat._core.call.history import Trace
 from compat._core.call.outcome import Outcome, Output
 from compat._core.captures.overlap import Overlap, StoredReads, WrittenReads
 from compat._core.captures.traces import Traces
-from compat._core.captures.watch import Recording
+from compat._core.captures.watch import Watch
 from compat._core.function import Function
 from compat._core.modes.choice import Mode
 from compat_engine.adapters import jax_adapter
@@ -99,16 +99,16 @@ class Body:
         snapshot = Snapshot(inner)
         annotations = self.annotations
         stripped = annotations.strip(inner, self.prefixes) if annotations and self.prefixes else []
-        recording = Recording(function, inner, is_kept=bool(traces))
+        watch = Watch(function, inner, is_kept=bool(traces))
         copyings: list[Copying] = []
         container_writes = difference_warnings.container_writes()
         if self.callee.by_value:
             function = functools.partial(call_by_value, function, copyings)
-        with self.mode.entered(), guards.protecting(recording, layout, given):
-            result = recording.run(functools.partial(self.invoke, function, roots_of(inner)))
+        with self.mode.entered(), guards.protecting(watch, layout, given):
+            result = watch.run(functools.partial(self.invoke, function, roots_of(inner)))
         if annotations:
             annotations.restore(stripped)
-        carried, is_captured = None, functools.partial(guards.is_captured, recording)
+        carried, is_captured = None, functools.partial(guards.is_captured, watch)
         if isinstance(result, StepResult):
             carried = Carried(
                 result.carry_root, result.carry, backend.carry_may_replace_variables()
@@ -118,7 +118,7 @@ class Body:
         if self.is_checked:
             guards.check_new_statics(changes)
             if not self.may_return_captured:
-                guards.check_returned_captures(changes, after, recording)
+                guards.check_returned_captures(changes, after, watch)
             backend.check_changes(changes)
             if not self.is_loop_step:
                 backend.check_replacements(changes)
@@ -128,10 +128,10 @@ class Body:
         if annotations and prefixes and annotations.add(after, prefixes, len(inner.objects)):
             changes, after = collect(snapshot, result, carried, is_captured)
         notes = observer.active.collected(changes, after, copyings) if observer.active else ()
-        recording.finish(after.objects[len(inner.objects) :])
+        watch.finish(after.objects[len(inner.objects) :])
         overlaps: list[Overlap] = []
-        if recording.reach.nodes:
-            overlaps = [StoredReads(recording, layout), WrittenReads(recording, changes, prefixes)]
+        if watch.reach.nodes:
+            overlaps = [StoredReads(watch, layout), WrittenReads(watch, changes, prefixes)]
         if given:
             for overlap in overlaps:
                 overlap.check(given)
@@ -140,7 +140,7 @@ class Body:
         if self.writes_back:
             difference_warnings.tell_of_container_writes(self.callee, changes, container_writes)
         if traces:
-            traces.add(recording, given or inner, overlaps)
+            traces.add(watch, given or inner, overlaps)
         return Outcome(changes, prefixes, notes), list(after.leaves)
 
     def named(self, function: Callable[..., Any] | None = None) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from compat._core.captures.overlap import StoredReads
-from compat._core.captures.watch import Recording
+from compat._core.captures.watch import Watch
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.changes.changes import Changes
 from compat_engine.changes.snapshot import OpaqueGuard, holds_tracer
@@ -17,10 +17,10 @@ from compat_engine.objects import kinds, statics
 from compat_engine.objects.layout import Flat, Layout
 
 
-def _captured_write(recording: Recording, target: object) -> CapturedWriteError:
+def _captured_write(watch: Watch, target: object) -> CapturedWriteError:
     """What to pass is the outermost module from which a walk would reach the target."""
-    routes, objects = recording.reach.routes, recording.reach.objects
-    linked = (link.route for link in recording.reach.links.values() if link.value is target)
+    routes, objects = watch.reach.routes, watch.reach.objects
+    linked = (link.route for link in watch.reach.links.values() if link.value is target)
     if not (route := next(linked, routes.get(id(target))) if target is not None else None):
         subject = f"a {type(target).__name__}" if target is not None else "an object"
         return CapturedWriteError.about(subject, "the object that holds it", target)
@@ -44,25 +44,23 @@ def _target_of(error: Exception) -> Any:
 
 
 @contextlib.contextmanager
-def protecting(recording: Recording, layout: Layout, arguments: Flat | None) -> Iterator[None]:
+def protecting(watch: Watch, layout: Layout, arguments: Flat | None) -> Iterator[None]:
     """Undo and refuse writes to captured objects, and tracers put into static ones."""
     opaque, refusal = OpaqueGuard(layout.statics), None
     try:
         yield
     except flax_adapter.TraceContextError as error:
         target = _target_of(error)
-        is_named = (
-            isinstance(error, CapturedWriteError) and id(target) not in recording.reach.routes
-        )
-        refusal = error if is_named else _captured_write(recording, target)
+        is_named = isinstance(error, CapturedWriteError) and id(target) not in watch.reach.routes
+        refusal = error if is_named else _captured_write(watch, target)
         refusal.__traceback__ = error.__traceback__
     finally:
-        written = recording.originals.restore(recording.reach) if recording.is_complete else []
+        written = watch.originals.restore(watch.reach) if watch.is_complete else []
         leaked = opaque.undo_leaks()
     if refusal or written:
         if arguments:  # the better explanation, if it applies
-            StoredReads(recording, layout).check(arguments)
-        raise refusal or _captured_write(recording, written[0]) from None
+            StoredReads(watch, layout).check(arguments)
+        raise refusal or _captured_write(watch, written[0]) from None
     if leaked is not None:
         raise StructureError(
             f"The function stored a traced array in a static {type(leaked).__name__} that its "
@@ -70,20 +68,20 @@ def protecting(recording: Recording, layout: Layout, arguments: Flat | None) -> 
         )
 
 
-def is_captured(recording: Recording, variable: object) -> bool:
-    if recording.is_complete and recording.is_outside(variable):
+def is_captured(watch: Watch, variable: object) -> bool:
+    if watch.is_complete and watch.is_outside(variable):
         return True
     return bool(flax_adapter.created_at(variable) != flax_adapter.TraceState())
 
 
-def check_returned_captures(changes: Changes, after: Flat, recording: Recording) -> None:
+def check_returned_captures(changes: Changes, after: Flat, watch: Watch) -> None:
     layout = changes.after
     for index in range(len(changes.before.entries), len(layout.entries)):
         obj = after.objects[index]
         # A State is a snapshot on Flax 0.10, so a copy of one is right on every release.
         if layout.entries[index].kind not in kinds.VARIABLES or layout.is_in_state(index):
             continue
-        if is_captured(recording, obj):
+        if is_captured(watch, obj):
             raise CaptureError(
                 f"Cannot return captured Variable `{layout.name(index)}`. Cannot extract graph "
                 "node from different trace level: the caller would get a copy, not the "

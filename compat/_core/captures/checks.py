@@ -50,11 +50,14 @@ class Checks:
         reach: Reach,
         function: object,
         exact: Iterable[Link],
-        vacant: Iterable[Link],
+        moduleless: Iterable[Link],
         on_death: Callable[[Route], None],
     ) -> None:
-        """`on_death` hears of an object that must stay, and has been freed."""
-        chosen = {id(link): (link, False) for link in vacant}
+        """`exact` links must lead to the same object, and `moduleless` ones to no module.
+
+        `on_death` hears of an object that must stay, and has been freed.
+        """
+        chosen = {id(link): (link, False) for link in moduleless}
         chosen |= {id(link): (link, True) for link in exact}
         ways = reach.leading_to(link.owner for link, _ in chosen.values())
         chosen = {id(link): (link, False) for link in ways} | chosen
@@ -84,7 +87,7 @@ class Checks:
                 for link in group:
                     positions.setdefault(id(link.value), size)
                     size += 1
-                stand_ins = [self._watch(link, reach) for link in group] if is_exact else []
+                stand_ins = [self._hold(link, reach) for link in group] if is_exact else []
                 expected = list(map(id if is_exact else type, expected))
             keys, routes, table = [k.key for k in group], [k.route for k in group], None
             if native.IS_IN_USE and fetch.in_c:
@@ -98,7 +101,7 @@ class Checks:
         on_death = self._on_death
         return reference(value, lambda _: on_death(route))
 
-    def _watch(self, link: Link, reach: Reach) -> object:
+    def _hold(self, link: Link, reach: Reach) -> object:
         """See to it that the value's `id` cannot pass to another. Returns its stand-in."""
         if type(value := link.value) in _VALUE_TYPES or id(value) in reach.fixed:
             return value

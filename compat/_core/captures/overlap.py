@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from compat._core.captures import links
 from compat._core.captures.links import Link, Route
-from compat._core.captures.watch import Recording, Use
+from compat._core.captures.watch import Use, Watch
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.changes.changes import Changes
 from compat_engine.errors import CaptureError
@@ -21,11 +21,11 @@ from compat_engine.prefixes.assignment import Assignment
 class StoredReads:
     """The Variables read by functions that the arguments hold. Those would get no gradient."""
 
-    def __init__(self, recording: Recording, layout: Layout) -> None:
-        reach = recording.reach
+    def __init__(self, watch: Watch, layout: Layout) -> None:
+        reach = watch.reach
         read = {
             key
-            for key, use in recording.used.items()
+            for key, use in watch.used.items()
             if use is Use.WHOLE and isinstance(reach.objects[key], flax_adapter.Variable)
         }
         self._readers: dict[int, str] = {}
@@ -47,13 +47,13 @@ class StoredReads:
 class WrittenReads:
     """The state that was read from outside, against the entries that the function writes."""
 
-    def __init__(self, recording: Recording, changes: Changes, prefixes: Assignment | None) -> None:
-        reach, self._changes = recording.reach, changes
+    def __init__(self, watch: Watch, changes: Changes, prefixes: Assignment | None) -> None:
+        reach, self._changes = watch.reach, changes
         nodes = set(reach.nodes)
 
         def is_read(link: Link) -> bool:
             """Nothing is called for `layer.count`, so there the name has to do."""
-            use = recording.used.get(link.owner)
+            use = watch.used.get(link.owner)
             if link.fetch in (links.METADATA, links.METADATUM, links.NAMES):
                 return False
             if link.owner in nodes and use is not Use.WHOLE:

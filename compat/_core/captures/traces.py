@@ -16,7 +16,7 @@ from compat._core.captures.checks import Checks, reference
 from compat._core.captures.links import Link, Route
 from compat._core.captures.overlap import Overlap
 from compat._core.captures.reach import Reach
-from compat._core.captures.watch import Recording, Use, current
+from compat._core.captures.watch import Use, Watch, current
 from compat_engine.objects import statics
 from compat_engine.objects.layout import Flat
 from compat_engine.plan.contents import CONTAINERS
@@ -48,12 +48,12 @@ class Traces:
         self._ran: dict[int, tuple[types.CodeType, type | None]] = {}
         self._used: list[tuple[Callable[[], object], Use]] = []
 
-    def add(self, recording: Recording, flat: Flat, overlaps: list[Overlap]) -> None:
-        reach, names = recording.reach, recording.reach.names
-        exact, vacant = _of_modules(reach), list(_vacancies(reach))
-        if exact or vacant:
-            self._checks.append(Checks(reach, recording.function, exact, vacant, self._release))
-        self._is_complete &= recording.is_complete
+    def add(self, watch: Watch, flat: Flat, overlaps: list[Overlap]) -> None:
+        reach, names = watch.reach, watch.reach.names
+        exact, moduleless = _links_of_modules(reach), list(_places_for_modules(reach))
+        if exact or moduleless:
+            self._checks.append(Checks(reach, watch.function, exact, moduleless, self._release))
+        self._is_complete &= watch.is_complete
         self.can_go_stale |= bool(self._checks) or not self._is_complete
         self.count, self.replaces = self.count + 1, None
         if ("vars",) in names.globals or "__dict__" in names.attributes:
@@ -61,7 +61,7 @@ class Traces:
         self.captured_arrays |= {id(link.value) for link in exact if _is_array(type(link.value))}
         self.overlaps += overlaps
         self._ran |= reach.ran
-        self._used += [(reference(reach.objects[key]), use) for key, use in recording.used.items()]
+        self._used += [(reference(reach.objects[key]), use) for key, use in watch.used.items()]
 
     def _release(self, route: Route) -> None:
         """What a trace rests on is gone. The program would keep its arrays, and cannot run."""
@@ -88,7 +88,7 @@ class Traces:
                     outer.use(node, use)
 
 
-def _of_modules(reach: Reach) -> list[Link]:
+def _links_of_modules(reach: Reach) -> list[Link]:
     for buffer in reach.buffers & reach.within_nodes:
         reach.link(reach.objects[buffer], links.BYTES)
     ways = reach.leading_to(reach.nodes)
@@ -101,7 +101,7 @@ def _of_modules(reach: Reach) -> list[Link]:
     ]
 
 
-def _vacancies(reach: Reach) -> Iterator[Link]:
+def _places_for_modules(reach: Reach) -> Iterator[Link]:
     """Each place that the code may have read, and in which the user can put something else."""
     held, handled = set[int](), reach.names.handled
     for link in reach.links.values():

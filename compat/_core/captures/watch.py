@@ -33,20 +33,20 @@ class Use(enum.IntEnum):
     WHOLE = 2
 
 
-def current() -> "Recording | None":
+def current() -> "Watch | None":
     listener = access.thread.listener
-    return listener if isinstance(listener, Recording) else None
+    return listener if isinstance(listener, Watch) else None
 
 
-class Recording:
-    """Whatever it hears, the recordings of the enclosing transforms hear too."""
+class Watch:
+    """Whatever it hears, the watches of the enclosing transforms hear too."""
 
     def __init__(self, function: Function, inner: Flat, is_kept: bool) -> None:
         """`inner` is the rebuilt arguments."""
         self.function, self._outer = function, current()
         self._number = next(_serial_numbers)
         self._births: dict[int, int] = self._outer._births if self._outer else {}
-        """By its `id`, the recording in which a `TraceState`, and so a node, was made."""
+        """By its `id`, the watch in which a `TraceState`, and so a node, was made."""
         self._copied: set[int] = set()
         self.used: dict[int, Use] = {}
         self.is_complete = False
@@ -103,18 +103,18 @@ class Recording:
 
     def ran(self, code: CodeType, frame: FrameType | None, owner: type | None = None) -> None:
         """`owner` is the class of the first argument, for when there is no frame."""
-        recording: Recording | None = self
-        while recording and id(code) not in recording.reach.ran:
+        watch: Watch | None = self
+        while watch and id(code) not in watch.reach.ran:
             if frame and not owner and code.co_argcount:
                 owner = type(frame.f_locals.get(code.co_varnames[0]))
-            recording.reach.enter(code, frame.f_globals if frame else None, owner)
-            recording = recording._outer
+            watch.reach.enter(code, frame.f_globals if frame else None, owner)
+            watch = watch._outer
 
     def use(self, node: object, use: Use) -> None:
-        for recording in self._from_outside(node):
-            if recording.used.get(id(node), 0) < use:
-                recording.used[id(node)] = use
-                recording.reach.use_node(node, wholly=use is Use.WHOLE)
+        for watch in self._from_outside(node):
+            if watch.used.get(id(node), 0) < use:
+                watch.used[id(node)] = use
+                watch.reach.use_node(node, wholly=use is Use.WHOLE)
 
     def reading(self, objects: Iterable[object]) -> None:
         """The engine reads these without calling Flax."""
@@ -125,14 +125,14 @@ class Recording:
 
     def writing(self, objects: Iterable[object]) -> None:
         for obj in objects:
-            for recording in self._from_outside(obj) if statics.is_node(obj) else (self,):
-                recording.originals.expect_write(obj)
+            for watch in self._from_outside(obj) if statics.is_node(obj) else (self,):
+                watch.originals.expect_write(obj)
 
-    def _from_outside(self, node: object) -> Iterator["Recording"]:
-        recording: Recording | None = self
-        while recording and recording.is_outside(node):
-            yield recording
-            recording = recording._outer
+    def _from_outside(self, node: object) -> Iterator["Watch"]:
+        watch: Watch | None = self
+        while watch and watch.is_outside(node):
+            yield watch
+            watch = watch._outer
 
     def _hear(self, frame: FrameType, origin: Origin) -> None:
         code = frame.f_code
@@ -161,8 +161,8 @@ class Recording:
                 self.reading(filter(_is_variable, statics.nearby(list(vars(node).values()))))
         elif frame.f_globals is flax_adapter.VARIABLE_NAMESPACE:
             if code.co_name in ("copy", "replace"):
-                for recording in self._from_outside(node):
-                    recording._copied.add(id(flax_adapter.trace_state_of(node)))
+                for watch in self._from_outside(node):
+                    watch._copied.add(id(flax_adapter.trace_state_of(node)))
             if self.used.get(id(node)) is not Use.WHOLE:
                 self.use(node, self._use_by(frame, node) if _has_array(node) else Use.WHOLE)
 
@@ -171,7 +171,7 @@ class Recording:
         is_direct = True
         while frame and not is_users_code(frame.f_globals):
             name = frame.f_code.co_name
-            if frame.f_code is Recording.run.__code__ or frame.f_code is Recording.finish.__code__:
+            if frame.f_code is Watch.run.__code__ or frame.f_code is Watch.finish.__code__:
                 return Use.WHOLE
             is_direct = is_direct and frame.f_globals is flax_adapter.VARIABLE_NAMESPACE
             if is_direct and name == "__getattr__":
@@ -187,7 +187,7 @@ class Recording:
 
 def _is_importing(frame: FrameType | None) -> bool:
     """Whether an import runs this code, and not the traced function."""
-    while frame and frame.f_code is not Recording.run.__code__:
+    while frame and frame.f_code is not Watch.run.__code__:
         if frame.f_globals.get("__name__") in _IMPORT_SYSTEM:
             return True
         frame = frame.f_back

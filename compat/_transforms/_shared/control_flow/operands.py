@@ -120,7 +120,9 @@ class ControlFlow:
             def flat(dynamic: Sequence[Any], *leaves: Any) -> Output:
                 return combine(functions, list(leaves), *dynamic)
 
-            return boundary.with_arguments(self.flat, programs.shared(name, flat), dynamic, *leaves)
+            return boundary.with_arguments(
+                self.flat, programs.compiled_by_structure(name, flat), dynamic, *leaves
+            )
 
     def last_carry(self, output: Output) -> Any:
         """Write back, and give the result of a loop."""

@@ -39,7 +39,7 @@ def _program(closed: Any, name: str, with_rules: bool) -> _Program:
     return known or _programs.put(key, _jitted(jaxprs.detached(closed, with_rules), name))
 
 
-def shared(name: str, function: Callable[..., Output]) -> Callable[..., Output]:
+def compiled_by_structure(name: str, function: Callable[..., Output]) -> Callable[..., Output]:
     """Like `jax.jit`, but with one compiled program for all functions that trace alike."""
     by_trace: weakref.WeakKeyDictionary[Outcome, dict[bool, _Program]] = weakref.WeakKeyDictionary()
 

@@ -19,7 +19,7 @@ from compat_engine.prefixes.annotations import is_axis
 T = TypeVar("T")
 
 
-def anew(step: Callable[..., T]) -> Callable[..., T]:
+def uncached(step: Callable[..., T]) -> Callable[..., T]:
     """So that JAX runs it in each attempt, and does not take the last one's trace."""
     return lambda *args: step(*args)
 

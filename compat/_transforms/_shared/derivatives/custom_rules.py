@@ -13,10 +13,10 @@ from compat._core.call.transformed import Call
 from compat._core.captures import watch
 from compat._core.function import Function
 from compat._transforms._shared.derivatives.lost_changes import (
-    Made,
+    NamedChanges,
     lost_by_rule,
-    made_in,
     missing,
+    named_changes,
     primal_of,
 )
 from compat_engine.adapters import jax_adapter
@@ -59,19 +59,19 @@ class RuledCall:
         self.static_slots = [self.layout.roots[root] for root in sorted(pattern.static)]
         self.slots = [self.layout.roots[r] for r in pattern.positional if r not in pattern.static]
         self.outcome: Outcome | None = None
-        self._own: Made | None = None
+        self._own: NamedChanges | None = None
         """The function's changes, if JAX has run it."""
 
     def primal(self, *leaves: Any) -> list[Any]:
         output = self.body(*leaves)
-        self._own = made_in(output[0].changes)
+        self._own = named_changes(output[0].changes)
         return self._conform(leaves, output)
 
     def run_rule(self, invoke: Callable[..., Any], leaves: Sequence[Any]) -> list[Any]:
         body = dataclasses.replace(self.body, callee=self._rule, invoke=invoke)
         ran: set[int] = set()
         output = dataclasses.replace(body, invoke=partial(_noting_code, ran, invoke))(*leaves)
-        made = made_in(output[0].changes)
+        made = named_changes(output[0].changes)
         agrees = self._own is not None and not missing(self._own, made)
         is_checked = not self.layout.nodes or (agrees and not any(map(jax_adapter.is_ref, leaves)))
         if not is_checked and (lost := lost_by_rule(self.body, body, leaves, made, ran)):
@@ -86,7 +86,7 @@ class RuledCall:
         if changes is not expected and (
             not set(changes.writes) <= set(expected.writes) or changes.shape() != expected.shape()
         ):
-            extra = missing(made_in(changes), made_in(expected))
+            extra = missing(named_changes(changes), named_changes(expected))
             raise self._misfit(f"In only one of the two:{listing(extra)}" if extra else "")
         found = dict(zip((*self.layout.leaves, *changes.outputs), (*leaves, *values), strict=True))
         return [primal_of(found[index]) for index in expected.outputs]

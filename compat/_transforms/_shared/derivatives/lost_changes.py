@@ -18,11 +18,11 @@ from compat_engine.errors import BackwardRuleError
 from compat_engine.objects import kinds, statics
 
 T = TypeVar("T")
-Made = dict[str, Hashable]
+NamedChanges = dict[str, Hashable]
 """Each change in words, with the static value that it sets, if any."""
 
 
-class _Stop(NamedTuple):
+class _Failure(NamedTuple):
     error: str
     running: set[int]
     """The `id`s of the user's code that was running."""
@@ -32,10 +32,12 @@ def primal_of(leaf: Any) -> Any:
     return leaf.value if isinstance(leaf, CustomVJPPrimal) else leaf
 
 
-def made_in(changes: Changes, written_refs: Iterable[int] = ()) -> Made:
+def named_changes(changes: Changes, written_refs: Iterable[int] = ()) -> NamedChanges:
     """By name, since the entries of new objects are numbered after a result that may differ."""
     before, after = changes.before, changes.after
-    made: Made = {f"`{before.name(i)}` was written": None for i in (*changes.writes, *written_refs)}
+    made: NamedChanges = {
+        f"`{before.name(i)}` was written": None for i in (*changes.writes, *written_refs)
+    }
     for index in changes.edits:
         entry = after.entries[index]
         metadata = entry.kind.tag(entry.aux, entry.keys) if entry.kind in kinds.VARIABLES else None
@@ -46,11 +48,11 @@ def made_in(changes: Changes, written_refs: Iterable[int] = ()) -> Made:
     return made
 
 
-def missing(wanted: Made, made: Made) -> list[str]:
+def missing(wanted: NamedChanges, made: NamedChanges) -> list[str]:
     return [change for change in wanted if (change, wanted[change]) not in made.items()]
 
 
-def _try(action: Callable[..., T], *args: object) -> tuple[T | None, _Stop | None]:
+def _try(action: Callable[..., T], *args: object) -> tuple[T | None, _Failure | None]:
     """The result, or where it fails, as code that needs real values can do in any way."""
     try:
         return action(*args), None
@@ -59,7 +61,7 @@ def _try(action: Callable[..., T], *args: object) -> tuple[T | None, _Stop | Non
     except Exception as error:
         frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
         running = {id(frame.f_code) for frame in frames if is_users_code(frame.f_globals)}
-        return None, _Stop(f"{type(error).__name__}: {error}".partition("\n")[0], running)
+        return None, _Failure(f"{type(error).__name__}: {error}".partition("\n")[0], running)
 
 
 def _unchecked(body: Body) -> Body:
@@ -67,20 +69,20 @@ def _unchecked(body: Body) -> Body:
 
 
 class _Trace(NamedTuple):
-    made: Made
+    made: NamedChanges
     """With the writes to refs, and without those of the value that was there."""
     has_effects: bool
-    stop: _Stop | None
+    failure: _Failure | None
     """Where the code needed a real value, if it did."""
 
 
 def _trace(body: Body, leaves: Sequence[Any]) -> _Trace:
     """Nothing is computed, so no callback runs and no ref is written."""
-    found, stops = [], []
+    found, failures = [], []
 
     def invoke(function: Callable[..., Any], roots: list[Any]) -> Any:
-        result, stop = _try(body.invoke, function, roots)
-        stops.append(stop)
+        result, failure = _try(body.invoke, function, roots)
+        failures.append(failure)
         return result
 
     def run(*tracers: Any) -> list[Any]:
@@ -96,8 +98,8 @@ def _trace(body: Body, leaves: Sequence[Any]) -> _Trace:
     layout, pairs = body.layout, zip(found[0].writes, _sources(jaxpr), strict=True)
     writes = tuple(index for index, source in pairs if source != layout.leaf_numbers[index])
     refs = (layout.leaves[at] for at in jax_adapter.written_refs(jaxpr))
-    made = made_in(dataclasses.replace(found[0], writes=writes), refs)
-    return _Trace(made, bool(jaxpr.effects), stops[0])
+    made = named_changes(dataclasses.replace(found[0], writes=writes), refs)
+    return _Trace(made, bool(jaxpr.effects), failures[0])
 
 
 def _sources(jaxpr: Any) -> list[int | None]:
@@ -112,7 +114,7 @@ def _sources(jaxpr: Any) -> list[int | None]:
 
 
 def lost_by_rule(
-    function: Body, rule: Body, leaves: Sequence[Any], made: Made, ran: set[int]
+    function: Body, rule: Body, leaves: Sequence[Any], made: NamedChanges, ran: set[int]
 ) -> list[str]:
     """The function's changes that are not among those that the rule has `made` on these leaves.
 
@@ -122,22 +124,22 @@ def lost_by_rule(
     """
     primals = list(map(primal_of, leaves))
     own = _trace(function, primals)
-    if own.stop is None and not missing(own.made, made):
+    if own.failure is None and not missing(own.made, made):
         return []
     ruled = _trace(rule, leaves)
-    if own.stop is None and ruled.stop is None:
+    if own.failure is None and ruled.failure is None:
         return missing(own.made, ruled.made)
     # One of them needs real values. The function's effects must not happen twice.
     if not (own.has_effects or any(map(jax_adapter.is_ref, primals))):
         copies = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in primals]
         if output := _try(_unchecked(function), *copies)[0]:
-            return missing(made_in(output[0].changes), made)
+            return missing(named_changes(output[0].changes), made)
     lost = missing(own.made, ruled.made | made)
-    if not lost and own.stop and not own.stop.running <= ran:
+    if not lost and own.failure and not own.failure.running <= ran:
         raise BackwardRuleError(
             f"`{function.callee.name}` takes a module, but cannot be traced to see if its rule "
             "makes the same changes. Write it with JAX's operations, with `jax.pure_callback` "
             "around other code, or pass it arrays in place of modules. Tracing gave "
-            + own.stop.error
+            + own.failure.error
         )
     return lost
