@@ -5,7 +5,7 @@ from typing import Any, TypeVar, cast
 
 from compat._core.call.by_value import ByValue
 from compat._core.call.lifting import TransformedModule
-from compat._core.call.tracebacks import user_facing
+from compat._core.call.public import user_facing
 from compat_engine.errors import ArgumentError
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -4,7 +4,7 @@ import functools
 import warnings
 from typing import Any
 
-from compat._core.call.tracebacks import user_facing
+from compat._core.call.public import user_facing
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import ArgumentError
 

@@ -7,7 +7,7 @@ import jax
 from typing_extensions import TypeVar
 
 from compat._core.call.history import levels_to_user
-from compat._core.call.tracebacks import user_facing
+from compat._core.call.public import user_facing
 from compat._core.modes.choice import Flags
 from compat._graph import attributes, nodes
 from compat._graph.splitting import state

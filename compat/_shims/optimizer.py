@@ -6,8 +6,7 @@ import jax
 from typing_extensions import TypeVar
 
 from compat._core.call import observer
-from compat._core.call.public import Omitted
-from compat._core.call.tracebacks import user_facing
+from compat._core.call.public import Omitted, user_facing
 from compat._core.modes.choice import Flags
 from compat._graph import flax_graphs, nodes
 from compat._shims.placing import as_annotated

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from compat._core.call.tracebacks import user_facing
+from compat._core.call.public import user_facing
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any, cast
 
-from compat._core.call.tracebacks import user_facing
+from compat._core.call.public import user_facing
 from compat._graph.splitting import clone
 from compat._shims.metadata import set_metadata
 from compat_engine.adapters import flax as flax_adapter

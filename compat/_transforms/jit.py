@@ -9,7 +9,7 @@ from typing_extensions import TypedDict, Unpack
 from compat._core.call import boundary, guards
 from compat._core.call.lifting import Bound
 from compat._core.call.parameters import Names, Numbers
-from compat._core.call.tracebacks import user_facing
+from compat._core.call.public import user_facing
 from compat._core.call.transformed import Cached, Call
 from compat._core.captures.traces import Traces
 from compat._core.function import Function

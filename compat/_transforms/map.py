@@ -12,7 +12,7 @@ from compat._core.call.public import public
 from compat._core.call.transformed import Call
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
-from compat._transforms._shared.control_flow.write_set import check_loop_edits
+from compat._transforms._shared.control_flow.loops import check_loop_edits
 from compat._transforms._shared.decorators import refusing_other_keywords
 from compat._transforms._shared.mapping.axes import Axes
 from compat._transforms.scan import Loop, Scan

@@ -16,8 +16,9 @@ from compat._core.function import Function
 from compat._core.modes.choice import Flags
 from compat._reexports import Carry
 from compat._transforms._shared.control_flow import programs
+from compat._transforms._shared.control_flow.loops import check_loop_edits
 from compat._transforms._shared.control_flow.replacements import after_loop
-from compat._transforms._shared.control_flow.write_set import WriteSet, check_loop_edits, uncached
+from compat._transforms._shared.control_flow.write_set import WriteSet, uncached
 from compat._transforms._shared.decorators import SameType, transform
 from compat._transforms._shared.mapping import axes
 from compat._transforms._shared.mapping.axes import Axes

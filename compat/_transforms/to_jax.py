@@ -12,8 +12,7 @@ import jax.numpy as jnp
 from compat._core.call import guards
 from compat._core.call.boundary import Body
 from compat._core.call.lifting import signature_of
-from compat._core.call.public import public
-from compat._core.call.tracebacks import user_facing
+from compat._core.call.public import public, user_facing
 from compat._core.call.transformed import Call, Transformed
 from compat._core.function import Function
 from compat._core.modes.choice import Flags

@@ -6,8 +6,7 @@ from typing import Any
 
 import jax
 
-from compat._core.call.public import public
-from compat._core.call.tracebacks import user_facing
+from compat._core.call.public import public, user_facing
 from compat._core.call.transformed import Call, Transformed
 from compat._core.function import Function
 from compat._core.modes.choice import Flags

@@ -1,4 +1,4 @@
-"""What every public function passes through."""
+"""What every public function passes through: tools hear of it, and its errors hide our frames."""
 
 import enum
 import functools
@@ -6,10 +6,42 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from compat._core import own_code
 from compat._core.call import observer
-from compat._core.call.tracebacks import user_facing
+from compat_engine.adapters import jax_adapter
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+for _folder in own_code.FOLDERS:
+    jax_adapter.hide_from_jax(str(_folder))
+
+
+def drop_our_frames(error: BaseException) -> None:
+    first = last = error.__traceback__
+    if first is None or last is None or not jax_adapter.filters_tracebacks():
+        return
+    while (following := last.tb_next) is not None:
+        if own_code.is_our_file(following.tb_frame.f_code.co_filename):
+            last.tb_next = following.tb_next
+        else:
+            last = following
+    error.__traceback__ = first.tb_next  # Python 3.10 still shows the first one
+
+
+def user_facing(function: F) -> F:
+    """Errors leave without our frames, unless JAX_TRACEBACK_FILTERING is off."""
+
+    @functools.wraps(function)
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            drop_our_frames(error)
+            raise
+
+    return cast(F, entry)
 
 
 class Omitted(enum.Enum):

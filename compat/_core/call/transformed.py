@@ -12,7 +12,7 @@ from compat._core.call.callee import Cache, Callee
 from compat._core.call.lifting import Bound, TransformedModule, lift
 from compat._core.call.outcome import Outcome
 from compat._core.call.parameters import CallPattern, Parameters, Selection
-from compat._core.call.tracebacks import drop_our_frames
+from compat._core.call.public import drop_our_frames
 from compat._core.captures.traces import Traces
 from compat._core.function import Function
 from compat._core.modes.choice import Flags, Mode

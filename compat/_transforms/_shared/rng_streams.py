@@ -9,8 +9,7 @@ import jax.numpy as jnp
 
 from compat._core.call import difference_warnings
 from compat._core.call.lifting import TransformedModule
-from compat._core.call.public import Omitted
-from compat._core.call.tracebacks import user_facing
+from compat._core.call.public import Omitted, user_facing
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
 from compat_engine.adapters import flax as flax_adapter, jax_adapter

@@ -13,8 +13,7 @@ from typing import Any, Literal
 
 from compat._core import own_code
 from compat._tools.audit.journal import Container, Journal
-from compat._tools.audit.watchers.built_classes import ClassWatcher
-from compat._tools.audit.watchers.construction import Listener
+from compat._tools.audit.watchers.construction import ClassWatcher, Listener
 from compat._tools.running import frames
 from compat._tools.running.frames import Spot
 from compat._tools.running.stand_ins import is_internal

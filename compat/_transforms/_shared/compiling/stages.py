@@ -5,7 +5,7 @@ from typing import Any
 
 from compat._core.call.callee import Callee
 from compat._core.call.outcome import Output
-from compat._core.call.tracebacks import user_facing
+from compat._core.call.public import user_facing
 from compat._core.call.transformed import Call
 from compat._core.captures.traces import Traces
 from compat._transforms._shared.compiling.partitioned import Variant

@@ -7,14 +7,10 @@ from typing import Any, TypeVar
 import jax
 
 from compat._core.call.outcome import Outcome, Output
-from compat._transforms._shared import retry
-from compat._transforms._shared.retry import Retry
+from compat._transforms._shared.retry import Retry, settle
 from compat_engine.adapters import jax_adapter
-from compat_engine.changes.changes import EditedKey
 from compat_engine.errors import ControlFlowError
-from compat_engine.objects import kinds
 from compat_engine.objects.layout import PLAIN, Layout, Slot, listing
-from compat_engine.prefixes.annotations import is_axis
 
 T = TypeVar("T")
 
@@ -97,7 +93,7 @@ class WriteSet:
         try:
             if jax_adapter.checks_leaks() and not jax_adapter.jit_is_disabled():
                 self._rehearse(run)
-            return retry.settle(attempt, self.indices)
+            return settle(attempt, self.indices)
         except TypeError:
             differing = [(i, seen) for i, seen in self._types.items() if len(seen) > 1]
             if self._in_user_code or not differing or not self.outcomes:
@@ -108,43 +104,3 @@ class WriteSet:
                 f"Arrays must keep their shape and type between {between}:{listing(lines)}"
                 "Cast or reshape the new value to match."
             ) from None
-
-
-def _fills_placeholder(key: EditedKey) -> bool:
-    """Whether state takes the place of a static value, as a cache takes that of None."""
-    return key.new is not None and key.old is not None and key.old < 0
-
-
-def check_loop_edits(outcome: Outcome) -> None:
-    """A step is traced once, so it can only add or replace state that is stacked over the steps."""
-    changes, prefixes = outcome.changes, outcome.prefixes
-
-    def is_stacked(layout: Layout, slot: Slot | None) -> bool:
-        if slot is None:
-            return True
-        leaves = layout.leaves_below(slot)
-        return (
-            prefixes is not None
-            and bool(leaves)
-            and all(is_axis(prefixes.specs[i]) for i in leaves)
-        )
-
-    for index in changes.edits:
-        old, new = changes.before.entries[index], changes.after.entries[index]
-        keys = list(changes.edited_keys(index))
-        if old.kind in kinds.VARIABLES:
-            is_kept = prefixes is not None and is_axis(prefixes.specs[index])
-            is_kept &= old.kind.tag(old.aux, old.keys) == new.kind.tag(new.aux, new.keys)
-        else:
-            is_kept = all(
-                is_stacked(changes.after, key.new)
-                and (is_stacked(changes.before, key.old) or _fills_placeholder(key))
-                for key in keys
-            )
-        if not (keys and is_kept):
-            raise ControlFlowError(
-                f"A loop step made a static change:{listing(changes.edit_descriptions(index))}"
-                "The step is traced once, so the change cannot be repeated. Make it before the "
-                "loop, or keep the value in a Variable of fixed shape. In `scan`, sown values can "
-                "be stacked: give their type an axis with `compat.prefix`."
-            )
