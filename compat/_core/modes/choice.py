@@ -53,7 +53,7 @@ class Flags:
         self.graph, self.graph_updates = graph, graph_updates
 
     def mode(self) -> Mode:
-        key = self.graph, self.graph_updates, switches.positions()
+        key = self.graph, self.graph_updates, switches.readings()
         return _modes.get(key) or _modes.setdefault(key, self._find_mode())
 
     def _find_mode(self) -> Mode:

@@ -33,20 +33,29 @@ class _Switch:
         self._variable.set(value)
 
     @classmethod
+    def _read(cls) -> bool | str | None:
+        """The context's value, or else the environment's word."""
+        if (value := cls._variable.get()) is not None:
+            return value
+        try:  # cheaper than `get`, and every call of a transform comes here
+            return os.environ[cls._environment_name]
+        except KeyError:
+            return None
+
+    @classmethod
     def current_value(cls) -> bool:
         """The context's value, or else the environment's, or else True."""
-        value = cls._variable.get()
-        if value is not None:
-            return value
-        word = os.environ.get(cls._environment_name, "")
-        value = _WORDS.get(word.strip().lower())
+        reading = cls._read()
+        if not isinstance(reading, str):
+            return reading is not False
+        value = _WORDS.get(reading.strip().lower())
         if value is None:
-            raise ArgumentError(f"{cls._environment_name} must be true or false, not {word!r}.")
+            raise ArgumentError(f"{cls._environment_name} must be true or false, not {reading!r}.")
         return value
 
     @classmethod
     def is_set(cls) -> bool:
-        return cls._variable.get() is not None or cls._environment_name in os.environ
+        return cls._read() is not None
 
     def __enter__(self) -> None:
         if not self._is_statement:
@@ -122,13 +131,6 @@ class set_graph_updates(_Switch):
     _environment_name = "COMPAT_GRAPH_UPDATES"
 
 
-# `os.environ` raises twice inside for a name that is not set, which would slow every call.
-_environment = vars(os.environ)["_data"].get
-_GRAPH_KEY = os.environ.encodekey(set_graph_mode._environment_name)
-_UPDATES_KEY = os.environ.encodekey(set_graph_updates._environment_name)
-_graph, _updates = set_graph_mode._variable.get, set_graph_updates._variable.get
-
-
-def positions() -> tuple[object, ...]:
+def readings() -> tuple[object, object]:
     """All that the two `current_value`s depend on."""
-    return _graph(), _updates(), _environment(_GRAPH_KEY), _environment(_UPDATES_KEY)
+    return set_graph_mode._read(), set_graph_updates._read()
