@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 
 from compat._core.call import difference_warnings, guards, observer
-from compat._core.call.by_value import Copying, call_by_value
+from compat._core.call.by_value import call_by_value
 from compat._core.call.callee import Callee
 from compat._core.call.history import Trace
 from compat._core.call.outcome import Outcome, Output
@@ -100,10 +100,10 @@ class Body:
         annotations = self.annotations
         stripped = annotations.strip(inner, self.prefixes) if annotations and self.prefixes else []
         watch = Watch(function, inner, is_kept=bool(traces))
-        copyings: list[Copying] = []
+        listener = observer.active.tracing() if observer.active else observer.TraceObserver()
         container_writes = difference_warnings.container_writes()
         if self.callee.by_value:
-            function = functools.partial(call_by_value, function, copyings)
+            function = functools.partial(call_by_value, function, listener)
         with self.mode.entered(), guards.protecting(watch, layout, given):
             result = watch.run(functools.partial(self.invoke, function, roots_of(inner)))
         if annotations:
@@ -127,7 +127,7 @@ class Body:
         )
         if annotations and prefixes and annotations.add(after, prefixes, len(inner.objects)):
             changes, after = collect(snapshot, result, carried, is_captured)
-        notes = observer.active.collected(changes, after, copyings) if observer.active else ()
+        notes = listener.collected(changes, after)
         watch.finish(after.objects[len(inner.objects) :])
         overlaps: list[Overlap] = []
         if watch.reach.nodes:

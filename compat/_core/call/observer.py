@@ -7,13 +7,26 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from compat._core.call.by_value import Copying
     from compat._core.call.outcome import Outcome
     from compat._core.function import Function
     from compat._core.modes.choice import Mode
     from compat_engine.changes.changes import Changes
     from compat_engine.objects.layout import Flat
     from compat_engine.prefixes.specs import Prefix
+
+
+class TraceObserver:
+    """Ignores the events inside one trace."""
+
+    def copying(
+        self, function: Function, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Function:
+        """The function gets copies of these. Returns what to run: it, or a wrapper that watches."""
+        return function
+
+    def collected(self, changes: Changes, after: Flat) -> Sequence[object]:
+        """The function has run. Returns the `notes` of the outcome."""
+        return ()
 
 
 class Observer:
@@ -43,11 +56,9 @@ class Observer:
     def recaptured(self, flat: Flat, name: str) -> None:
         """A captured module has changed since the last trace, which is dropped."""
 
-    def collected(
-        self, changes: Changes, after: Flat, copyings: Sequence[Copying]
-    ) -> Sequence[object]:
-        """Inside a trace, when the function has run. Returns the `notes` of the outcome."""
-        return ()
+    def tracing(self) -> TraceObserver:
+        """The function is about to run. Returns what hears of this one run."""
+        return TraceObserver()
 
     def finished(self, flat: Flat, outcome: Outcome) -> None:
         """Before the write-back. Calls that hit a cache have the same layout and outcome."""

@@ -3,20 +3,55 @@
 import operator
 from collections import OrderedDict
 from collections.abc import Iterator, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
-from compat._core.call.by_value import Copying
+from compat._core.function import Function
 from compat._tools.audit.journal import Observation
 from compat._tools.findings.codes import Code
 from compat._tools.flax_options import PLAIN_CONTAINER
 from compat_engine.changes.changes import Changes
-from compat_engine.objects import kinds
+from compat_engine.objects import kinds, statics
 from compat_engine.objects.layout import ARGUMENT, Flat, Layout
 from compat_engine.objects.walk import walk
 
 FIX = "wrap the function in compat.with_jax_containers, as migrate does"
+
+
+class Copying(NamedTuple):
+    """One call by value, when it is over."""
+
+    originals: list[Any]
+    """Each container and leaf of the arguments."""
+    copies: list[Any]
+    """What the function got in their place."""
+    result: Any
+    """As the function gave it."""
+
+
+def _parts(tree: Any) -> list[Any]:
+    """Each container and leaf, down to the modules and Variables."""
+    found = []
+
+    def is_node(part: object) -> bool:
+        found.append(part)
+        return statics.is_node(part)
+
+    jax.tree.leaves(tree, is_node)
+    return found
+
+
+def logged(function: Function, arguments: object, log: list[Copying]) -> Function:
+    """A wrapper for the function, which is called with copies of these `(args, kwargs)`."""
+
+    def run(*args: object, **kwargs: object) -> object:
+        copies = _parts((args, kwargs))
+        result = function(*args, **kwargs)
+        log.append(Copying(_parts(arguments), copies, result))
+        return result
+
+    return run
 
 
 def copies_by_id(copying: Copying) -> dict[int, Any]:

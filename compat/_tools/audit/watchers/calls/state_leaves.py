@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from compat._core.call.by_value import Copying
 from compat._tools.audit.journal import Observation
 from compat._tools.audit.watchers.calls import plain_containers
+from compat._tools.audit.watchers.calls.plain_containers import Copying
 from compat._tools.findings.codes import Code
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.changes.changes import Changes

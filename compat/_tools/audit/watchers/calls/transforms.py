@@ -7,9 +7,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from compat._core.call.by_value import ByValue, Copying
+from compat._core.call.by_value import ByValue
 from compat._core.call.lifting import lift
-from compat._core.call.observer import Observer
+from compat._core.call.observer import Observer, TraceObserver
 from compat._core.call.outcome import Outcome
 from compat._core.function import Function
 from compat._core.modes.choice import Flags, Mode
@@ -24,6 +24,7 @@ from compat._tools.audit.watchers.calls import (
     state_leaves,
 )
 from compat._tools.audit.watchers.calls.arguments import ArgumentWatcher
+from compat._tools.audit.watchers.calls.plain_containers import Copying
 from compat._tools.findings.codes import Code
 from compat._tools.running.frames import Spot
 from compat_engine.adapters import flax as flax_adapter
@@ -63,6 +64,23 @@ class _Note(NamedTuple):
     written: list[int]
     order: list[Observation]
     aliases: list[Observation]
+
+
+class _TraceWatcher(TraceObserver):
+    def __init__(self) -> None:
+        self._copyings: list[Copying] = []
+
+    def copying(
+        self, function: Function, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Function:
+        return plain_containers.logged(function, (args, kwargs), self._copyings)
+
+    def collected(self, changes: Changes, after: Flat) -> Sequence[object]:
+        note = _Note([], [], list(state_leaves.of_result(changes, after, self._copyings)))
+        for copying in self._copyings:
+            note.written.extend(plain_containers.written(changes, after, copying))
+            note.order.extend(plain_containers.of_order(changes, copying))
+        return [note]
 
 
 class TransformWatcher(Observer):
@@ -157,14 +175,8 @@ class TransformWatcher(Observer):
         if token := self._running.get(id(flat)):
             token.calls.observe(frozen_modules.of_change(token.name, name))
 
-    def collected(
-        self, changes: Changes, after: Flat, copyings: Sequence[Copying]
-    ) -> Sequence[object]:
-        note = _Note([], [], list(state_leaves.of_result(changes, after, copyings)))
-        for copying in copyings:
-            note.written.extend(plain_containers.written(changes, after, copying))
-            note.order.extend(plain_containers.of_order(changes, copying))
-        return [note]
+    def tracing(self) -> TraceObserver:
+        return _TraceWatcher()
 
     def finished(self, flat: Flat, outcome: Outcome) -> None:
         token = self._running.pop(id(flat), None)
