@@ -3,14 +3,14 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
 from compat._core.call.parameters import Names
 from compat._core.call.transformed import Call, Transformed
-from compat._core.function import Function
+from compat._core.function import F, Function
 from compat._core.modes.choice import Flags
 from compat._transforms._shared.decorators import TakesForwardRule, transform
 from compat._transforms._shared.derivatives.custom_rules import RuledCall, require_positions
@@ -18,8 +18,6 @@ from compat._transforms._shared.derivatives.tangents import complete, read_tange
 from compat_engine.adapters import jax_adapter
 from compat_engine.errors import BackwardRuleError
 from compat_engine.objects.rebuild import rebuild_below, roots_of
-
-F = TypeVar("F", bound=Function)
 
 
 def _type(value: Any) -> tuple[Any, Any]:

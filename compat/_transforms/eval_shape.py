@@ -8,7 +8,7 @@ import jax
 from compat._core.call.public import public
 from compat._core.call.transformed import Call
 from compat._core.modes.choice import Flags
-from compat._transforms._shared.tracing import Tracing, abstract_result
+from compat._transforms._shared.tracing import Tracing
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.adapters.jax_adapter import to_abstract
 from compat_engine.objects import kinds
@@ -50,7 +50,7 @@ class EvalShape(Tracing):
         declared = jax_adapter.declared_shardings(traced.jaxpr.jaxpr)
         values = list(map(jax_adapter.abstract_on, shapes, declared))
         settled = set(map(id, values)) - set(map(id, shapes))
-        result = abstract_result(list(map(to_abstract, call.flat.leaves)), outcome, values)
+        result = outcome.rebuild_result(list(map(to_abstract, call.flat.leaves)), values)
         _report_annotations(result, settled)
         return result
 

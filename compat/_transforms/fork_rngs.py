@@ -1,9 +1,10 @@
 """`fork_rngs`: fresh keys for RNG streams."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 from compat._core.call.public import public
+from compat._core.function import F
 from compat._core.modes.choice import Flags
 from compat._transforms._shared.rng_streams import (
     NO_NODE,
@@ -15,8 +16,6 @@ from compat._transforms._shared.rng_streams import (
     splitter,
 )
 from compat_engine.objects.paths import Path
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 @overload

@@ -107,9 +107,9 @@ class Jit(Cached[_Executable]):
         return call.assign([ANY if s is None else s for s in specs], "in_shardings")
 
     def _build(self, call: Call, prefixes: Assignment | None) -> _Executable:
-        layout, result_spec = call.flat.layout, self._out_shardings.spec
+        result_spec = self._out_shardings.spec
         call.pattern.require_hashable_statics(roots_of(call.flat))
-        guards.require_arrays(layout, layout.leaves, call.flat.leaves)
+        guards.require_array_arguments(call.flat)
         result_prefix = ANY if result_spec is None else result_spec, "out_shardings"
         body = self._body(call, prefixes=prefixes, result_prefix=result_prefix)
         donated = call.pattern.roots(self._donate)

@@ -14,7 +14,7 @@ from compat._transforms._shared.decorators import (
     AnyResult,
     transform,
 )
-from compat._transforms._shared.tracing import Tracing, abstract_result
+from compat._transforms._shared.tracing import Tracing
 from compat_engine.adapters import jax_adapter
 from compat_engine.adapters.jax_adapter import to_abstract
 
@@ -40,7 +40,7 @@ class MakeJaxpr(Tracing):
         call.report(outcome)
         if not self._options.get("return_shape"):
             return jaxpr
-        return jaxpr, abstract_result(list(map(to_abstract, call.flat.leaves)), outcome, values)
+        return jaxpr, outcome.rebuild_result(list(map(to_abstract, call.flat.leaves)), values)
 
 
 @transform(AnyResult)

@@ -52,7 +52,7 @@ class Pmap(axes.OverAxis, Cached[Partitioned]):
     def _build(self, call: Call, prefixes: Assignment | None) -> Partitioned:
         assert prefixes is not None
         in_axes, options = tuple(prefixes.of_leaves()), self._options
-        guards.require_arrays(call.flat.layout, call.flat.layout.leaves, call.flat.leaves)
+        guards.require_array_arguments(call.flat)
         axes.check_sizes(call.flat, in_axes, 1 if all(axis is None for axis in in_axes) else None)
         body = self._mapped_body(call, prefixes)
 

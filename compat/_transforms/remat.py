@@ -43,7 +43,7 @@ class Remat(Cached[_ByRefPositions]):
         self._options = jax_adapter.supported(jax.checkpoint, options)
 
     def _build(self, call: Call, prefixes: Assignment | None) -> _ByRefPositions:
-        guards.require_arrays(call.flat.layout, call.flat.layout.leaves, call.flat.leaves)
+        guards.require_array_arguments(call.flat)
         prevent_cse = self._prevent_cse.spec
         if not isinstance(prevent_cse, bool):
             specs = self._specs(

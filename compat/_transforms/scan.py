@@ -110,7 +110,7 @@ class Scan(axes.OverAxis, Cached[tuple[Function, Assignment]]):
         assert prefixes is not None
         pattern, layout = call.pattern, call.flat.layout
         root, position = self._carry_root(call), self._carry_out
-        guards.require_arrays(layout, layout.leaves, call.flat.leaves)
+        guards.require_array_arguments(call.flat)
         out_spec, name = self._out_axes.spec, self._callee.name
 
         def invoke(function: Function, roots: list[Any]) -> Any:

@@ -1,18 +1,17 @@
 """`split_rngs`: an axis of keys for RNG streams."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 import jax
 
 from compat._core.call.public import public
+from compat._core.function import F
 from compat._core.modes.choice import Flags
 from compat._transforms._shared.rng_streams import NO_NODE, Derive, Splits, apply, matches
 from compat_engine.errors import ArgumentError
 from compat_engine.objects.paths import Path
 from compat_engine.prefixes.rules import Filter
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 @overload

@@ -22,7 +22,7 @@ from compat_engine.changes.changes import Changes
 from compat_engine.errors import ArgumentError, StructureError
 from compat_engine.objects import kinds
 from compat_engine.objects.layout import COPIED, Layout, listing
-from compat_engine.objects.rebuild import rebuild_below, roots_of
+from compat_engine.objects.rebuild import roots_of
 from compat_engine.objects.walk import walk
 
 
@@ -125,10 +125,7 @@ class _Plain(NamedTuple):
             [*values[: len(written)], *values[count:]],
             strict=True,
         )
-        arrays = dict(
-            zip((*changes.before.leaves, *changes.outputs), (*leaves, *values[:count]), strict=True)
-        )
-        result = rebuild_below(changes.after, [changes.result], arrays)[0]
+        result = outcome.rebuild_result(leaves, values[:count])
         updates = {self.names[at]: _stored(value) for at, value in pairs}
         return result, {**state, **updates} if self.is_donated else updates
 

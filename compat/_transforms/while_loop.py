@@ -16,7 +16,6 @@ from compat._transforms._shared.decorators import refusing_other_keywords
 from compat_engine.adapters import jax_adapter
 from compat_engine.errors import ControlFlowError
 from compat_engine.objects.layout import Layout, listing
-from compat_engine.objects.rebuild import rebuild_below
 
 T = TypeVar("T")
 _Carry = tuple[list[Any], list[Any]]
@@ -31,8 +30,7 @@ def _holds(layout: Layout, predicate: Traced, leaves: list[Any]) -> Any:
             f"The predicate of `while_loop` must not write, but it changed:{listing(names)}"
             "Move the write into the body, and carry its result to the predicate."
         )
-    given = dict(zip((*layout.leaves, *changes.outputs), (*leaves, *values), strict=True))
-    return rebuild_below(changes.after, [changes.result], given)[0]
+    return outcome.rebuild_result(leaves, values)
 
 
 def _run(flow: ControlFlow) -> Output:

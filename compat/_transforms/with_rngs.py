@@ -6,6 +6,7 @@ from typing import Any, TypeVar, overload
 import jax.numpy as jnp
 
 from compat._core.call.public import public
+from compat._core.function import F
 from compat._core.modes.choice import Flags
 from compat._transforms._shared.rng_streams import (
     NO_NODE,
@@ -21,7 +22,6 @@ from compat_engine.objects.paths import Path
 from compat_engine.prefixes.rules import Filter
 
 A = TypeVar("A")
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 @overload

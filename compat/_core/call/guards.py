@@ -120,3 +120,7 @@ def require_arrays(
                 f"`{layout.name(index)}` is a {type(value).__name__}, which is not a valid JAX "
                 f"type. {remedy}, or register its class as a pytree."
             )
+
+
+def require_array_arguments(flat: Flat) -> None:
+    require_arrays(flat.layout, flat.layout.leaves, flat.leaves)

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from compat_engine.changes.changes import Changes
+from compat_engine.objects.rebuild import rebuild_below
 from compat_engine.prefixes.assignment import Assignment
 from compat_engine.prefixes.specs import ANY, Spec
 
@@ -25,6 +26,13 @@ class Outcome:
     def output_prefixes(self) -> list[Spec]:
         outputs = self.changes.outputs
         return [self.prefixes.specs[i] for i in outputs] if self.prefixes else [ANY] * len(outputs)
+
+    def rebuild_result(self, inputs: Sequence[object], values: Sequence[object]) -> Any:
+        """The result as new objects throughout, even where the function returned an input."""
+        changes = self.changes
+        leaves = dict(zip(changes.before.leaves, inputs, strict=True))
+        leaves.update(zip(changes.outputs, values, strict=True))
+        return rebuild_below(changes.after, [changes.result], leaves)[0]
 
     @functools.cached_property
     def source(self) -> Iterator["Outcome"]:

@@ -3,15 +3,12 @@
 import enum
 import functools
 import sys
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from compat._core import own_code
 from compat._core.call import observer
+from compat._core.function import F
 from compat_engine.adapters import jax_adapter
-
-F = TypeVar("F", bound=Callable[..., Any])
-
 
 for _folder in own_code.FOLDERS:
     jax_adapter.hide_from_jax(str(_folder))

@@ -1,14 +1,12 @@
 """The two switches that choose the mode. This module imports no JAX."""
 
 import os
-from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, ClassVar, TypeVar, cast
+from typing import ClassVar, cast
 
+from compat._core.function import F
 from compat._core.modes.scoped import setting
 from compat_engine.errors import ArgumentError
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _WORDS = dict.fromkeys(("1", "true", "yes", "on", ""), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False

@@ -7,11 +7,11 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overloa
 
 from compat._core.call.lifting import TransformedModule, lift
 from compat._core.call.public import public
+from compat._core.function import F
 from compat._transforms._shared.compiling import stages
 from compat_engine.errors import UnsupportedError
 from compat_engine.objects import recipes
 
-F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
 Rest = ParamSpec("Rest")
 Options = ParamSpec("Options")

@@ -9,7 +9,6 @@ from compat._core.call.public import user_facing
 from compat._core.call.transformed import Call
 from compat._core.captures.traces import Traces
 from compat._transforms._shared.compiling.partitioned import Variant
-from compat._transforms._shared.tracing import abstract_result
 from compat_engine.adapters import jax_adapter
 from compat_engine.adapters.jax_adapter import to_abstract
 from compat_engine.errors import ArgumentError, CaptureError, UnsupportedError
@@ -106,7 +105,7 @@ class _Stage:
         outcome, values = self._out_info
         # Older releases of JAX do not tell the `out_shardings` here.
         shapes = map(jax_adapter.abstract_on, map(to_abstract, values), outcome.output_prefixes())
-        return abstract_result(self._execution.inputs, outcome, list(shapes))
+        return outcome.rebuild_result(self._execution.inputs, list(shapes))
 
 
 class Compiled(_Stage):
@@ -120,8 +119,10 @@ class Compiled(_Stage):
 
     @property
     def output_shardings(self) -> Any:
-        inputs = self._stage.input_shardings[0]
-        return abstract_result(inputs, self._out_info[0], self._stage.output_shardings[1])
+        outcome, _ = self._out_info
+        return outcome.rebuild_result(
+            self._stage.input_shardings[0], self._stage.output_shardings[1]
+        )
 
     @property
     def input_layouts(self) -> Any:

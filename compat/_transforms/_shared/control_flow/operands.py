@@ -109,7 +109,7 @@ class ControlFlow:
     def run(self, name: str, combine: Callable[..., Output], *dynamic: Any) -> Output:
         """Trace and run `combine(functions, leaves, *dynamic)`."""
         traced, layout, leaves = self._traced(), self.layout, self.flat.leaves
-        guards.require_arrays(layout, layout.leaves, leaves)
+        guards.require_array_arguments(self.flat)
         keeping: AbstractContextManager[list[Traced]] = contextlib.nullcontext(traced)
         if self._mode.backend.keeps_closed_functions():
             keeping = closed_functions.kept(
