@@ -133,7 +133,8 @@ class Jit(Cached[_Executable]):
         is_given_copies = flax_adapter.take_partial_cache()
         program, traces = self._program(call)
         if is_given_copies:
-            _refuse_lost_edits(program.trace(call)[1].out_info[0].changes)
+            _, traced = program.trace(call)
+            _refuse_lost_edits(traced.out_info[0].changes)
         if jax_adapter.jit_is_disabled():  # with no trace cache, a retry would run it twice
             return call.finish(*self._body(call)(*call.flat.leaves))
         compiled, placement = program

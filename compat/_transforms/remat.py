@@ -63,7 +63,8 @@ class Remat(Cached[_ByRefPositions]):
     def _run(self, call: Call) -> Any:
         leaves = call.flat.leaves
         refs = RefsByValue.among(leaves, range(len(leaves)))
-        outcome, values = self._program(call)[0](refs.positions)(*refs.read(leaves))
+        checkpointed, _ = self._program(call)
+        outcome, values = checkpointed(refs.positions)(*refs.read(leaves))
         return call.finish(outcome, refs.write(leaves, values))
 
 

@@ -1,7 +1,8 @@
 """`scan`: a loop over an axis."""
 
+import enum
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Final
 
 import jax
 import jax.numpy as jnp
@@ -30,8 +31,13 @@ from compat_engine.prefixes.assignment import Assignment
 from compat_engine.prefixes.specs import Branch, Prefix, Spec
 from graph_mode import rng_restarts
 
-_SOLE = -1
-"""The position of a carry that is the only argument, or the whole result."""
+
+class _Position(enum.Enum):
+    SOLE = enum.auto()
+    """That of a carry that is the only argument, or the whole result."""
+
+
+_SOLE: Final = _Position.SOLE
 
 
 def _below(spec: Spec) -> Iterable[Spec]:
@@ -41,7 +47,7 @@ def _below(spec: Spec) -> Iterable[Spec]:
             yield from _below(child)
 
 
-def _carry_position(prefix: Prefix) -> int | None:
+def _carry_position(prefix: Prefix) -> int | _Position | None:
     """Where the carry is among the arguments or results."""
     spec = prefix.spec
     if spec is Carry:
@@ -89,12 +95,12 @@ class Scan(axes.OverAxis, Cached[tuple[Function, Assignment]]):
             )
         _check_out_axes(self._out_axes)
         self._in_axes.spec = rng_restarts.with_restarts(self._in_axes.spec)
-        self._positions_needed = self._positions_needed or (1 if self._carry_in == _SOLE else 0)
+        self._positions_needed = self._positions_needed or (1 if self._carry_in is _SOLE else 0)
         self._options = options
 
     def _assign(self, call: Call) -> Assignment:
         spec, count = self._in_axes.spec, len(call.pattern.positional)
-        if self._carry_in == _SOLE and count != 1:
+        if self._carry_in is _SOLE and count != 1:
             raise PrefixError(
                 f"When in_axes=Carry, the function must take exactly one argument, not {count}. "
                 "Give `in_axes` a tuple with an entry for each."
@@ -104,7 +110,9 @@ class Scan(axes.OverAxis, Cached[tuple[Function, Assignment]]):
         return call.assign(specs, "in_axes")
 
     def _carry_root(self, call: Call) -> int | None:
-        return None if self._carry_in is None else call.pattern.positional[max(self._carry_in, 0)]
+        if (position := self._carry_in) is None:
+            return None
+        return call.pattern.positional[0 if position is _SOLE else position]
 
     def _build(self, call: Call, prefixes: Assignment | None) -> tuple[Function, Assignment]:
         assert prefixes is not None
@@ -117,7 +125,7 @@ class Scan(axes.OverAxis, Cached[tuple[Function, Assignment]]):
             result = pattern.invoke(function, roots)
             if root is None or position is None:
                 return with_states_copied(result)
-            if position == _SOLE:
+            if position is _SOLE:
                 return StepResult(None, root, result)
             if not isinstance(result, (tuple, list)) or len(result) != len(out_spec.children):
                 raise ControlFlowError(
@@ -151,7 +159,7 @@ class Scan(axes.OverAxis, Cached[tuple[Function, Assignment]]):
         carry = with_new_containers(layout, layout.roots[root], objects)
         if self._callee.by_value:
             carry = copied(carry)
-        return carry if self._carry_out == _SOLE else _replace_at(result, self._carry_out, carry)
+        return carry if self._carry_out is _SOLE else _replace_at(result, self._carry_out, carry)
 
 
 def _has_steps(leaves: Sequence[Any], prefixes: Assignment, length: int | None) -> bool:

@@ -1,7 +1,7 @@
 """`with_rngs`: a copy whose RNG streams are split, broadcast or forked."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
 import jax.numpy as jnp
 
@@ -22,6 +22,11 @@ from compat_engine.objects.paths import Path
 from compat_engine.prefixes.rules import Filter
 
 A = TypeVar("A")
+
+
+class _Rule(NamedTuple):
+    test: Filter
+    derive: Derive
 
 
 @overload
@@ -97,9 +102,11 @@ def with_rngs(
 
     forks = [] if fork is None else fork if isinstance(fork, (list, tuple)) else [fork]
     rules = [
-        [] if split is None else [(t, splitter(s)) for t, s in by_filter(split).items()],
-        [] if broadcast is None else [(t, broadcaster(s)) for t, s in by_filter(broadcast).items()],
-        [(test, splitter(None)) for test in forks],
+        [] if split is None else [_Rule(t, splitter(s)) for t, s in by_filter(split).items()],
+        []
+        if broadcast is None
+        else [_Rule(t, broadcaster(s)) for t, s in by_filter(broadcast).items()],
+        [_Rule(test, splitter(None)) for test in forks],
     ]
 
     def applies(test: Any, path: Path, stream: Any) -> bool:
@@ -108,14 +115,16 @@ def with_rngs(
         return bool(nnx.filterlib.to_predicate(test)(path, subject))
 
     def choose(path: Path, stream: Any) -> Derive | None:
-        firsts = (next((r for r in group if applies(r[0], path, stream)), None) for group in rules)
+        firsts = (
+            next((r for r in group if applies(r.test, path, stream)), None) for group in rules
+        )
         found = [rule for rule in firsts if rule] if applies(only, path, stream) else []
         if len([test for test, _ in found if test not in (..., True)]) > 1:
             raise ArgumentError(
                 f"The stream at {path} matches multiple rules: {[test for test, _ in found]}. "
                 "Name it in only one of `split`, `broadcast` and `fork`."
             )
-        return found[0][1] if found else None
+        return found[0].derive if found else None
 
     options = split, fork, broadcast, only
     return apply(node, choose, Flags(graph, graph_updates), options, may_be_in_place=False)

@@ -29,6 +29,14 @@ def reference(value: object, on_death: Callable[[Any], None] | None = None) -> C
         return lambda: value
 
 
+class _Group(NamedTuple):
+    """What the links of one level have in common."""
+
+    depth: int
+    fetch: Fetch
+    is_exact: bool
+
+
 class _Level(NamedTuple):
     fetch: Fetch
     is_exact: bool
@@ -73,14 +81,15 @@ class Checks:
         """The roots that are modules. They go when the user drops them."""
         depths = dict.fromkeys((id(function), *roots, *nodes), 0)
         positions = {key: at for at, key in enumerate(depths)}
-        groups: dict[tuple[int, Fetch, bool], list[Link]] = defaultdict(list)
+        groups: dict[_Group, list[Link]] = defaultdict(list)
         for link, is_exact in ordered:
-            groups[depths[link.owner], link.fetch, is_exact].append(link)
+            groups[_Group(depths[link.owner], link.fetch, is_exact)].append(link)
             if not link.fetch.is_summary:
                 depths.setdefault(id(link.value), depths[link.owner] + 1)
         size = len(positions)
         self._levels: list[_Level] = []
-        for (_, fetch, is_exact), group in sorted(groups.items(), key=lambda item: item[0][0]):
+        for kind in sorted(groups, key=lambda kind: kind.depth):
+            fetch, is_exact, group = kind.fetch, kind.is_exact, groups[kind]
             owners_at = tuple(positions[link.owner] for link in group)
             expected, stand_ins = [link.value for link in group], []
             if not fetch.is_summary:

@@ -5,7 +5,7 @@ import dis
 import functools
 import itertools
 from types import CodeType
-from typing import Any
+from typing import NamedTuple
 
 SHAPE_NAMES = frozenset({"dtype", "ndim", "shape", "size"})
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
@@ -13,8 +13,16 @@ _CONSTANT = ("LOAD_CONST", "LOAD_SMALL_INT")
 _GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 
 
-Chain = tuple[Any, ...]
-"""A variable, then `(key, is_attribute)` for each step such as those of `nets["teacher"].head`."""
+class Step(NamedTuple):
+    key: str | int
+    is_attribute: bool
+
+
+class Chain(NamedTuple):
+    """A variable and what is taken from it, such as `nets["teacher"].head`."""
+
+    name: str
+    steps: tuple[Step, ...] = ()
 
 
 @dataclasses.dataclass
@@ -37,28 +45,29 @@ class Names:
             getattr(self, field).update(found)
 
 
-def _steps(code: CodeType) -> list[dis.Instruction]:
+def _instructions(code: CodeType) -> list[dis.Instruction]:
     """Padded for looking ahead."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    return steps + [steps[0]._replace(opname="")] * 2
+    ops = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
+    return ops + [ops[0]._replace(opname="")] * 2
 
 
-def _chain(steps: list[dis.Instruction], at: int) -> Chain:
-    chain: Chain = (steps[at].argval,)
+def _chain(ops: list[dis.Instruction], at: int) -> Chain:
+    name, path = ops[at].argval, list[Step]()
     while True:
-        first, second = steps[at + 1 : at + 3]
+        first, second = ops[at + 1 : at + 3]
         is_item = second.opname == "BINARY_SUBSCR" or second.argrepr == "[]"
         is_item &= first.opname in _CONSTANT and isinstance(first.argval, (str, int))
         if not (is_item or first.opname in ("LOAD_ATTR", "LOAD_METHOD")):
-            return chain
-        chain, at = (*chain, (first.argval, not is_item)), at + 1 + is_item
+            return Chain(name, tuple(path))
+        path.append(Step(first.argval, is_attribute=not is_item))
+        at += 1 + is_item
 
 
-def _counted_position(steps: list[dis.Instruction], at: int) -> int:
+def _counted_position(ops: list[dis.Instruction], at: int) -> int:
     """That of the last name in an argument such as `self.data`, if it is all of the call's."""
-    while steps[at + 1].opname == "LOAD_ATTR":
+    while ops[at + 1].opname == "LOAD_ATTR":
         at += 1
-    return at if steps[at + 1].opname in ("CALL", "PRECALL", "CALL_FUNCTION") else -1
+    return at if ops[at + 1].opname in ("CALL", "PRECALL", "CALL_FUNCTION") else -1
 
 
 def names_in(code: CodeType) -> Names:
@@ -68,21 +77,21 @@ def names_in(code: CodeType) -> Names:
 
 @functools.lru_cache(maxsize=4096)
 def _names_in(code: CodeType, _: int) -> Names:
-    found, steps, counted = Names(), _steps(code), -1
-    for at, step in enumerate(steps):
-        operation, value = step.opname, step.argval
+    found, ops, counted = Names(), _instructions(code), -1
+    for at, op in enumerate(ops):
+        operation, value = op.opname, op.argval
         if operation in _GLOBAL and value == "len":
-            counted = _counted_position(steps, at + 1 + (steps[at + 1].opname == "PUSH_NULL"))
+            counted = _counted_position(ops, at + 1 + (ops[at + 1].opname == "PUSH_NULL"))
         if at != counted and isinstance(value, str):
             found.handled.add(value)
         if operation in _ATTRIBUTE:
-            before = steps[at - 1 - (steps[at - 1].opname in ("COPY", "DUP_TOP"))].argval  # `+=`
+            before = ops[at - 1 - (ops[at - 1].opname in ("COPY", "DUP_TOP"))].argval  # `+=`
             is_own = (before[-1:] if isinstance(before, tuple) else (before,)) == ("self",)
             (found.attributes if is_own else found.of_others).add(value)
         elif operation in _GLOBAL or (operation.startswith("LOAD") and operation.endswith("DEREF")):
-            (found.globals if operation in _GLOBAL else found.cells).add(_chain(steps, at))
+            (found.globals if operation in _GLOBAL else found.cells).add(_chain(ops, at))
         elif operation == "IMPORT_NAME":
-            found.imports.add("." * steps[at - 2].argval + value)
+            found.imports.add("." * ops[at - 2].argval + value)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             found.update(names_in(constant))
@@ -90,13 +99,13 @@ def _names_in(code: CodeType, _: int) -> Names:
         elif isinstance(constant, str) and "getattr" in code.co_names:
             found.attributes.update(filter(str.isidentifier, constant.split(".")))
     found.attributes |= found.of_others
-    found.cells = {chain for chain in found.cells if chain[0] in code.co_freevars}
+    found.cells = {chain for chain in found.cells if chain.name in code.co_freevars}
     return found
 
 
 @functools.lru_cache(maxsize=4096)
 def shape_reads(code: CodeType) -> set[int]:
     """The offsets of the instructions whose result is asked only for its shape or type."""
-    pairs = itertools.pairwise(_steps(code))
+    pairs = itertools.pairwise(_instructions(code))
     reads = ((a, b) for a, b in pairs if b.opname in _ATTRIBUTE and b.argval in SHAPE_NAMES)
     return {offset for before, read in reads for offset in range(before.offset, read.offset)}

@@ -58,14 +58,16 @@ def _has_company() -> bool:
 
 
 def _gained_tracer(obj: object, kind: kinds.Kind, old: kinds.Parts) -> bool:
-    before = set(map(id, old[2]))
-    return holds_tracer([value for value in kind.split(obj)[2] if id(value) not in before])
+    (*_, old_values), (*_, values) = old, kind.split(obj)
+    before = set(map(id, old_values))
+    return holds_tracer([value for value in values if id(value) not in before])
 
 
 def _has_changed(obj: object, kind: kinds.Kind, old: kinds.Parts) -> bool:
+    old_aux, old_keys, old_values = old
     if kind.dotted:
-        forget_cached(obj, old[1])
+        forget_cached(obj, old_keys)
     aux, keys, values = kind.split(obj)
-    if keys != old[1] or not kinds.identical(values, old[2]):
+    if keys != old_keys or not kinds.identical(values, old_values):
         return True
-    return kind is not kinds.MODULE and not statics.same(aux, old[0])
+    return kind is not kinds.MODULE and not statics.same(aux, old_aux)

@@ -23,7 +23,7 @@ import numpy as np
 from compat._core.captures import attributes, links, origins, summaries
 from compat._core.captures.link_graph import LinkGraph
 from compat._core.captures.links import Fetch
-from compat._core.captures.names import Chain, Names, names_in
+from compat._core.captures.names import Chain, Names, Step, names_in
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.objects import statics
 from compat_engine.plan.contents import CONTAINERS
@@ -137,10 +137,10 @@ class Reach(LinkGraph):
             self._follow(self.link(owner, fetch, key))
 
     def _follow_chains(self, owner: object, fetch: Fetch, chains: set[Chain]) -> None:
-        for name, *steps in sorted(chains, key=str):
+        for name, steps in sorted(chains, key=str):
             self._try(self._follow_end, self.link(owner, fetch, name), steps)
 
-    def _follow_end(self, value: object, steps: list[tuple[object, bool]]) -> None:
+    def _follow_end(self, value: object, steps: Iterable[Step]) -> None:
         """Only what a chain ends at can be passed on. A method or a property gets its owner."""
         for key, is_attribute in steps:
             fetch = attributes.stored_in(value, key, is_attribute)
@@ -167,7 +167,11 @@ class Reach(LinkGraph):
 
     def _follow_unnamed(self) -> bool:
         """For code that is seen to read more than it names. Returns whether anything was left."""
-        left = [p for p in self._unnamed if p[1] and not issubclass(type(p[0]), _NAMESPACES)]
+        left = [
+            (obj, unnamed)
+            for obj, unnamed in self._unnamed
+            if unnamed and not issubclass(type(obj), _NAMESPACES)
+        ]
         for obj, unnamed in left:
             self._try(self._follow_attributes, obj, sorted(unnamed, key=str))
             unnamed.clear()
@@ -277,8 +281,9 @@ class Reach(LinkGraph):
         elif summaries.holds_only_fixed(container):
             self.link(container, links.ATOMS)
         elif issubclass(cls, summaries.SEQUENCES):
-            self._follow_each(container, links.INDEX, range(self.link(container, links.OUTLINE)[1]))
+            _, length = self.link(container, links.OUTLINE)
+            self._follow_each(container, links.INDEX, range(length))
         else:
-            members = self.link(container, links.OUTLINE)[1]
+            _, members = self.link(container, links.OUTLINE)
             self._follow_each(container, links.ITEM, members if issubclass(cls, dict) else ())
             self._follow_each(container, links.MEMBER, filterfalse(summaries.is_inert, members))

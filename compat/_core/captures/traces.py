@@ -14,6 +14,7 @@ import jax
 from compat._core.captures import links, origins
 from compat._core.captures.checks import Checks, reference
 from compat._core.captures.links import Link, Route
+from compat._core.captures.names import Chain
 from compat._core.captures.overlap import Overlap
 from compat._core.captures.reach import Reach
 from compat._core.captures.watch import Use, Watch, current
@@ -56,7 +57,7 @@ class Traces:
         self._is_complete &= watch.is_complete
         self.can_go_stale |= bool(self._checks) or not self._is_complete
         self.count, self.replaces = self.count + 1, None
-        if ("vars",) in names.globals or "__dict__" in names.attributes:
+        if Chain("vars") in names.globals or "__dict__" in names.attributes:
             self.orders = flat.attribute_orders()
         self.captured_arrays |= {id(link.value) for link in exact if _is_array(type(link.value))}
         self.overlaps += overlaps

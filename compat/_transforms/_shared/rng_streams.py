@@ -91,11 +91,16 @@ def streams_in(flat: Flat) -> Iterator[tuple[int, Path, Any]]:
             yield index, path, flat.objects[index]
 
 
+class _Write(NamedTuple):
+    variable: object
+    before: object
+    after: object
+
+
 class _Draw(NamedTuple):
     stream: Any
     derived: Any
-    writes: list[tuple[Any, Any, Any]]
-    """Each Variable that the draw changes, with its value before and after."""
+    writes: list[_Write]
 
 
 class Backups(Sequence[tuple[Any, ...]]):
@@ -104,8 +109,8 @@ class Backups(Sequence[tuple[Any, ...]]):
     def __init__(self, draws: Sequence[_Draw]) -> None:
         """Makes the draws, and gives the streams their temporary keys. Refs are set aside whole."""
         self._writes = [change for draw in draws for change in draw.writes]
-        for variable, _, value in self._writes:
-            write(variable, value)
+        for change in self._writes:
+            write(change.variable, change.after)
         held = flax_adapter.raw_value
         self._items = [(d.stream, held(d.stream.key), held(d.stream.count)) for d in draws]
         for draw in draws:
@@ -122,8 +127,8 @@ class Backups(Sequence[tuple[Any, ...]]):
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         restore(self)
-        for variable, value, _ in self._writes if failure else ():
-            write(variable, value)
+        for change in self._writes if failure else ():
+            write(change.variable, change.before)
 
 
 def _try_draw(flat: Flat, index: int, derive: Derive) -> _Draw:
@@ -136,7 +141,7 @@ def _try_draw(flat: Flat, index: int, derive: Derive) -> _Draw:
     stream, *copies = rebuild_below(layout, [index, *below], leaves)
     derived = derive(stream())
     after = zip(below, map(read, copies), strict=True)
-    writes = [(objects[i], before[i], value) for i, value in after if value is not before[i]]
+    writes = [_Write(objects[i], before[i], value) for i, value in after if value is not before[i]]
     return _Draw(objects[index], derived, writes)
 
 

@@ -54,9 +54,10 @@ class Variant:
         try:
             # A signal that came during the call is raised only after `extend` has kept the output.
             outputs.extend(itertools.starmap(function or self.function, (leaves,)))
+            outcome, values = outputs[0]
             if donation:
-                donation.note_written(outputs[0][1])
-            return finish(flat, *outputs[0], placement)[0]
+                donation.note_written(values)
+            return finish(flat, outcome, values, placement)[0]
         except (KeyboardInterrupt, SystemExit):
             if outputs and donation:  # then the outputs are all that is left of the state
                 despite_interrupts(lambda: finish(flat, *outputs[0], placement))

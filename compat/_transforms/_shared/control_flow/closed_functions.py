@@ -29,7 +29,7 @@ def _outside(functions: Sequence[Any]) -> Hashable:
         if type(function) is not types.FunctionType or names_in(function.__code__).imports:
             return None
         code = function.__code__
-        values += (links.GLOBAL.one(function, name) for name, *_ in names_in(code).globals)
+        values += (links.GLOBAL.one(function, chain.name) for chain in names_in(code).globals)
         values += (links.CELL.one(function, name) for name in code.co_freevars)
         values += links.defaults(function).values()
     codes = [function.__code__ for function in functions]
