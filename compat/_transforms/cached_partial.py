@@ -1,11 +1,12 @@
 """`cached_partial`: a transformed function with its first arguments."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from compat._core.call.lifting import Bound
 from compat._core.call.public import public
 from compat._core.call.transformed import Transformed
+from compat._core.function import Function
 from compat._core.modes.choice import Flags
 from compat._core.modes.switches import set_graph_mode, set_graph_updates
 from compat._transforms._shared.compiling.partials import bind, check_bound_arguments
@@ -13,7 +14,7 @@ from compat._transforms._shared.compiling.partials import bind, check_bound_argu
 R = TypeVar("R")
 
 
-def _in_mode(function: Any, flags: Flags) -> Any:
+def _in_mode(function: Function, flags: Flags) -> Function:
     if flags.graph is None and flags.graph_updates is None:
         return function
     if isinstance(function, Bound):
@@ -31,7 +32,7 @@ def _in_mode(function: Any, flags: Flags) -> Any:
 @public
 def cached_partial(
     f: Callable[..., R],
-    *cached_args: Any,
+    *cached_args: object,
     graph: bool | None = None,
     graph_updates: bool | None = None,
 ) -> Callable[..., R]:

@@ -18,7 +18,7 @@ class Checkify(Transformed):
         super().__init__(function, flags)
         self._errors = errors
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         self._admit(call)
         checked = jax_checkify.checkify(self._body(call).named(), self._errors)
         error, output = checked(*call.flat.leaves)

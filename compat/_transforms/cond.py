@@ -15,17 +15,17 @@ from compat._transforms._shared.decorators import refusing_other_keywords
 R = TypeVar("R")
 
 
-def _select(pred: Any, branches: list[Function]) -> Any:
+def _select(pred: object, branches: list[Function]) -> Any:
     return jax.lax.cond(pred, *branches)
 
 
 @public
 @refusing_other_keywords
 def cond(
-    pred: Any,
+    pred: object,
     true_fun: Callable[..., R],
     false_fun: Callable[..., R],
-    *operands: Any,
+    *operands: object,
     graph: bool | None = None,
     graph_updates: bool | None = None,
 ) -> R:

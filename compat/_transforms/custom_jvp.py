@@ -20,11 +20,11 @@ from compat_engine.errors import BackwardRuleError
 from compat_engine.objects.rebuild import rebuild_below, roots_of
 
 
-def _type(value: Any) -> tuple[Any, Any]:
+def _type(value: Any) -> tuple[object, object]:
     return np.shape(value), jax_adapter.dtype_of(value)
 
 
-def _kept(tangent: Any, old: Any, new: Any) -> Any:
+def _kept(tangent: object, old: object, new: object) -> object:
     """The tangent of a written value, or None if the old one's cannot serve."""
     if _type(old) != _type(new) or jax_adapter.varying_axes(old) - jax_adapter.varying_axes(new):
         return None
@@ -40,13 +40,13 @@ class _Rule(RuledCall):
     rule_name = "rule"
 
     def push_forward(
-        self, primals: Sequence[Any], tangents: Sequence[Any]
-    ) -> tuple[list[Any], list[Any]]:
+        self, primals: Sequence[object], tangents: Sequence[object]
+    ) -> tuple[list[object], list[object]]:
         layout, pattern = self.layout, self.pattern
         given = dict(zip(layout.leaves, tangents, strict=True))
         returned = []
 
-        def invoke(rule: Function, roots: list[Any]) -> Any:
+        def invoke(rule: Function, roots: list[object]) -> object:
             moving = tuple(roots[root] for root in pattern.positional if root not in pattern.static)
             own = roots[self.first_argument : pattern.positional.start]
             static = [roots[root] for root in sorted(pattern.static)]
@@ -70,7 +70,12 @@ class _Rule(RuledCall):
         return values, complete(changes.after, changes.outputs, found, values)
 
 
-def _add_up(function: Function, rules: Sequence[Any], primals: Any, tangents: Any) -> Any:
+def _add_up(
+    function: Function,
+    rules: Sequence[Function | None],
+    primals: Sequence[object],
+    tangents: Sequence[object],
+) -> object:
     """The rule that has one term for each argument."""
     result = function(*primals)
     pairs = zip(rules, tangents, strict=True)
@@ -87,7 +92,7 @@ class CustomJvp(Transformed):
         super().__init__(function, flags)
         self._static = self._parameters.select("nondiff_argnums", argnums, argnames)
         self._positions_needed = len(self._parameters.visible)
-        self.jvp: Any = None
+        self.jvp: Function | None = None
         self._terms: Sequence[Function | None] | None = None
         self._symbolic_zeros = False
 
@@ -138,8 +143,7 @@ class CustomJvp(Transformed):
     def _rule(self, call: Call) -> Function:
         name, pattern = self._callee.name, call.pattern
         if self.jvp is not None:
-            rule: Function = self.jvp
-            return rule
+            return self.jvp
         if self._terms is None:
             raise BackwardRuleError(f"`{name}` has no rule yet. Call `{name}.defjvp(rule)`.")
         if len(self._terms) != len(pattern.positional):
@@ -149,12 +153,12 @@ class CustomJvp(Transformed):
             )
         terms, own = self._terms, roots_of(call.flat)[: pattern.positional.start]
 
-        def summed(*args: Any) -> Any:
+        def summed(*args: Any) -> object:
             return _add_up(functools.partial(self, *args[:-2]), terms, *args[-2:])
 
         return functools.partial(summed, *own)
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         self._admit(call)
         require_positions(call)
         ruled = _Rule(self._body(call), call, self._rule(call))

@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 
@@ -45,15 +44,15 @@ class CustomVjp(Transformed):
         plain = [number for number in numbers if number not in self._filters]
         self._static = self._parameters.select("nondiff_argnums", plain, argnames)
         self._positions_needed = len(self._parameters.visible)
-        self.fwd: Any = None
-        self.bwd: Any = None
+        self.fwd: Function | None = None
+        self.bwd: Function | None = None
 
     def defvjp(
         self,
-        fwd: Callable[..., Any],
-        bwd: Callable[..., Any],
+        fwd: Callable[..., object],
+        bwd: Callable[..., object],
         symbolic_zeros: bool = False,
-        **options: Any,
+        **options: object,
     ) -> None:
         """Set the forward and the backward rule.
 
@@ -86,10 +85,10 @@ class CustomVjp(Transformed):
         self._options = jax_adapter.supported(jax.custom_vjp.defvjp, options)
         self.fwd, self.bwd = fwd, bwd
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         self._admit(call)
         pattern, name = call.pattern, self._callee.name
-        if self.fwd is None:
+        if self.fwd is None or self.bwd is None:
             raise BackwardRuleError(f"`{name}` has no rule yet. Call `{name}.defvjp(fwd, bwd)`.")
         require_positions(call)
         specs: list[Spec] = [False] * len(call.flat.layout.roots)
@@ -115,6 +114,10 @@ class _Residuals:
     layout: Layout
 
 
+_Saved = tuple[_Residuals, list[object], dict[int, object]]
+"""The layout and the leaves of the residuals, and the leaves of the static arguments."""
+
+
 class _Rules(RuledCall):
     rule_name = "forward rule"
 
@@ -128,14 +131,14 @@ class _Rules(RuledCall):
             for index, leaf in zip(self.layout.leaves, call.flat.leaves, strict=True)
         }
 
-    def forward(self, *given: Any) -> tuple[list[Any], Any]:
+    def forward(self, *given: object) -> tuple[list[object], _Saved]:
         layout, saved = self.layout, []
         leaves = [
             leaf if self.chosen[index] else primal_of(leaf)
             for index, leaf in zip(layout.leaves, given, strict=True)
         ]
 
-        def invoke(function: Function, roots: list[Any]) -> Any:
+        def invoke(function: Function, roots: list[object]) -> object:
             pair = function(*roots[self.first_argument : self.pattern.count])
             if not isinstance(pair, (tuple, list)) or len(pair) != 2:
                 raise BackwardRuleError("The forward rule must return a pair (result, residuals).")
@@ -148,7 +151,7 @@ class _Rules(RuledCall):
         }
         return values, (_Residuals(saved[0].layout), list(map(primal_of, saved[0].leaves)), static)
 
-    def backward(self, saved: Any, cotangents: list[Any]) -> tuple[Any, ...]:
+    def backward(self, saved: _Saved, cotangents: list[object]) -> tuple[object, ...]:
         takes_states = self.mode.backend.backward_rule_takes_states()
         with self.mode.entered():
             try:
@@ -163,14 +166,16 @@ class _Rules(RuledCall):
                     f"`graph=True, graph_updates={not takes_states}` to `custom_vjp`."
                 ) from error
 
-    def _works(self, saved: Any, cotangents: list[Any], takes_states: bool) -> bool:
+    def _works(self, saved: _Saved, cotangents: list[object], takes_states: bool) -> bool:
         try:
             self._pull_back(saved, cotangents, takes_states)
         except Exception:  # only a diagnosis: the first error is the one to report
             return False
         return True
 
-    def _pull_back(self, saved: Any, cotangents: list[Any], takes_states: bool) -> tuple[Any, ...]:
+    def _pull_back(
+        self, saved: _Saved, cotangents: list[object], takes_states: bool
+    ) -> tuple[object, ...]:
         structure, leaves, static = saved
         layout = self.layout
         residuals = roots_of(rebuild(structure.layout, leaves))[0]
@@ -190,7 +195,9 @@ class _Rules(RuledCall):
             for index, shape in self.shapes.items()
         )
 
-    def _cotangent(self, cotangents: list[Any], takes_states: bool) -> tuple[Any, dict[str, Any]]:
+    def _cotangent(
+        self, cotangents: list[object], takes_states: bool
+    ) -> tuple[object, dict[str, object]]:
         """The rule's last positional argument, and its keywords."""
         assert self.outcome is not None
         changes, layout = self.outcome.changes, self.layout
@@ -214,7 +221,7 @@ class _Rules(RuledCall):
         return result, {"updates_g": tuple(rebuild_below(layout, slots, masked))}
 
 
-def _takes_updates(rule: Any) -> bool:
+def _takes_updates(rule: Function) -> bool:
     signature = signature_of(rule)
     return signature is not None and any(
         name == "updates_g" or parameter.kind is inspect.Parameter.VAR_KEYWORD
@@ -226,7 +233,7 @@ def _takes_updates(rule: Any) -> bool:
 def custom_vjp(
     fun: Function,
     *,
-    nondiff_argnums: Sequence[Any] = (),
+    nondiff_argnums: Sequence[object] = (),
     nondiff_argnames: Names = (),
     graph: bool | None = None,
     graph_updates: bool | None = None,

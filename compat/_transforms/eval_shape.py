@@ -1,7 +1,7 @@
 """`eval_shape`: a function's result without its arrays."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import jax
 
@@ -17,7 +17,7 @@ from compat_engine.objects.walk import walk
 R = TypeVar("R")
 
 
-def _report_annotations(result: Any, settled: set[int]) -> None:
+def _report_annotations(result: object, settled: set[int]) -> None:
     """Tracing does not show the sharding that an annotation asks for on automatic mesh axes."""
     layout, objects, *_ = walk([result], ["result"])
     context = jax_adapter.context_mesh()
@@ -42,7 +42,7 @@ def _report_annotations(result: Any, settled: set[int]) -> None:
 
 
 class EvalShape(Tracing):
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         traced = jax.jit(self._flat_function(call)).trace(*call.flat.leaves)
         outcome, out_info = traced.out_info
         call.report(outcome)
@@ -59,10 +59,10 @@ class EvalShape(Tracing):
 def eval_shape(
     f: Callable[..., R],
     /,
-    *args: Any,
+    *args: object,
     graph: bool | None = None,
     graph_updates: bool | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> R:
     """Find what a call would return, without computing or allocating it. Nothing is written.
 

@@ -27,13 +27,13 @@ def _known(bound: Any) -> Any:
     return np.asarray(bound).item() if is_weak else np.asarray(bound)[()]
 
 
-def _run(flow: ControlFlow, lower: Any, upper: Any, unroll: int | bool | None) -> Output:
+def _run(flow: ControlFlow, lower: object, upper: object, unroll: int | bool | None) -> Output:
     layout, known = flow.layout, (_known(lower), _known(upper))
 
-    def combine(functions: list[Traced], leaves: list[Any], *traced: Any) -> Output:
+    def combine(functions: list[Traced], leaves: list[object], *traced: object) -> Output:
         state, (start, stop) = WriteSet(layout, leaves, layout.roots[1]), traced or known
 
-        def step(counter: Any, carry: list[Any]) -> list[Any]:
+        def step(counter: object, carry: list[object]) -> list[object]:
             return advance(state, functions[0], carry, [counter, *state.leaves_with(carry)[1:]])
 
         def attempt() -> Any:
@@ -49,8 +49,8 @@ def _run(flow: ControlFlow, lower: Any, upper: Any, unroll: int | bool | None) -
 @public
 @refusing_other_keywords
 def fori_loop(
-    lower: Any,
-    upper: Any,
+    lower: object,
+    upper: object,
     body_fun: Callable[[Any, T], T],
     init_val: T,
     *,

@@ -10,6 +10,7 @@ from compat._transforms._shared.rng_streams import (
     NO_NODE,
     Derive,
     Splits,
+    Stream,
     apply,
     by_filter,
     matches,
@@ -36,7 +37,7 @@ def fork_rngs(
 ) -> Any: ...
 @public
 def fork_rngs(
-    node: Any = NO_NODE,
+    node: object = NO_NODE,
     /,
     *,
     split: Mapping[Any, Splits | None] | Splits | None = None,
@@ -76,7 +77,7 @@ def fork_rngs(
         (1, 0)
     """
 
-    def choose(path: Path, stream: Any) -> Derive | None:
+    def choose(path: Path, stream: Stream) -> Derive | None:
         shapes = [shape for test, shape in by_filter(split).items() if matches(test, path, stream)]
         return splitter(shapes[0]) if shapes else None
 

@@ -1,7 +1,6 @@
 """`grad`: the gradient of a function of modules."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 from typing_extensions import Unpack
 
@@ -19,7 +18,7 @@ from compat_engine.prefixes.rules import Filter
 def grad(
     f: Function,
     *,
-    argnums: Any = 0,
+    argnums: object = 0,
     wrt: Filter = None,
     has_aux: bool = False,
     holomorphic: bool = False,

@@ -1,7 +1,5 @@
 """`jacfwd`: a Jacobian, in forward mode."""
 
-from typing import Any
-
 import jax
 
 from compat._core.function import Function
@@ -15,7 +13,7 @@ from compat_engine.prefixes.rules import Filter
 def jacfwd(
     f: Function,
     *,
-    argnums: Any = 0,
+    argnums: object = 0,
     wrt: Filter = None,
     has_aux: bool = False,
     holomorphic: bool = False,

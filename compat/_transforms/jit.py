@@ -41,7 +41,7 @@ class _Executable(NamedTuple):
     compiled: Direct
     placement: Placement | None = None
 
-    def call(self, call: Call, traces: Traces, variant: Variant, function: Function) -> Any:
+    def call(self, call: Call, traces: Traces, variant: Variant, function: Function) -> object:
         return variant.call(call.flat, traces.captured_arrays, self.placement, function)
 
     def trace(self, call: Call) -> tuple[Variant, Any]:
@@ -120,7 +120,7 @@ class Jit(Cached[_Executable]):
         if any(sharding is not None for sharding in inputs):
             options["in_shardings"] = inputs
 
-        def wrap(function: Function, partition: Partition) -> Any:
+        def wrap(function: Function, partition: Partition) -> Function:
             outputs = list(_for_jax(partition.outputs or ()))
             is_set = any(sharding is not None for sharding in outputs)
             extra: dict[str, Any] = {"out_shardings": (None, outputs)} if is_set else {}
@@ -129,7 +129,7 @@ class Jit(Cached[_Executable]):
         placement = call.mode.backend.placement(prefixes) if prefixes else None
         return _Executable(Partitioned(body, wrap, donated), placement)
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         is_given_copies = flax_adapter.take_partial_cache()
         program, traces = self._program(call)
         if is_given_copies:
@@ -141,7 +141,7 @@ class Jit(Cached[_Executable]):
         return compiled.run(Variant.call, call.flat, traces.captured_arrays, placement)
 
     @user_facing
-    def trace(self, /, *args: Any, **kwargs: Any) -> stages.Traced:
+    def trace(self, /, *args: object, **kwargs: object) -> stages.Traced:
         """Trace the function without running it. Nothing is written.
 
         Args:
@@ -164,7 +164,7 @@ class Jit(Cached[_Executable]):
         return stages.Traced(traced, execute, traced.out_info)
 
     @user_facing
-    def lower(self, /, *args: Any, **kwargs: Any) -> stages.Lowered:
+    def lower(self, /, *args: object, **kwargs: object) -> stages.Lowered:
         """Trace and lower the function, to compile it ahead of time. Nothing is written.
 
         Args:
@@ -185,7 +185,7 @@ class Jit(Cached[_Executable]):
         return self.trace(*args, **kwargs).lower()
 
     @user_facing
-    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+    def eval_shape(self, /, *args: object, **kwargs: object) -> Any:
         """Find the shapes of the result without running the function. Nothing is written.
 
         Args:
@@ -222,8 +222,8 @@ def jit(
     fun: Function,
     /,
     *,
-    in_shardings: Any = None,
-    out_shardings: Any = None,
+    in_shardings: object = None,
+    out_shardings: object = None,
     static_argnums: Numbers = None,
     static_argnames: Names = None,
     donate_argnums: Numbers = None,

@@ -1,7 +1,7 @@
 """`jit_partial`: `jit` with the first arguments given."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from typing_extensions import Unpack
 
@@ -16,8 +16,8 @@ R = TypeVar("R")
 
 
 class JitPartialOptions(JitOptions, total=False):
-    in_shardings: Any
-    out_shardings: Any
+    in_shardings: object
+    out_shardings: object
     static_argnums: Numbers
     static_argnames: Names
     donate_argnums: Numbers
@@ -29,7 +29,7 @@ class JitPartialOptions(JitOptions, total=False):
 
 @public
 def jit_partial(
-    fun: Callable[..., R], *partial_args: Any, **options: Unpack[JitPartialOptions]
+    fun: Callable[..., R], *partial_args: object, **options: Unpack[JitPartialOptions]
 ) -> Jitted[..., R]:
     """Compile a function, and give it its first arguments once and for all.
 

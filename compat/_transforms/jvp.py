@@ -30,7 +30,7 @@ class Jvp(Transformed):
         super().__init__(function, flags)
         self._tangents, self._has_aux = tangents, has_aux
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         self._admit(call)
         layout, objects = call.flat.layout, call.flat.objects
         slots = [layout.roots[root] for root in call.pattern.positional]
@@ -54,9 +54,9 @@ class Jvp(Transformed):
 @public
 @refusing_other_keywords
 def jvp(
-    f: Callable[..., Any] | None = None,
-    primals: Sequence[Any] | None = None,
-    tangents: Sequence[Any] | None = None,
+    f: Callable[..., object] | None = None,
+    primals: Sequence[object] | None = None,
+    tangents: Sequence[object] | None = None,
     *,
     has_aux: bool = False,
     graph: bool | None = None,

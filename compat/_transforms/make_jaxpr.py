@@ -33,9 +33,9 @@ class MakeJaxpr(Tracing):
         self._static = self._parameters.select("static_argnums", static)
         self._options = jax_adapter.supported(jax.make_jaxpr, options)
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         options: dict[str, Any] = self._options | {"return_shape": True}
-        make: Any = jax.make_jaxpr(self._flat_function(call), **options)
+        make: Function = jax.make_jaxpr(self._flat_function(call), **options)
         jaxpr, (outcome, values) = make(*call.flat.leaves)
         call.report(outcome)
         if not self._options.get("return_shape"):

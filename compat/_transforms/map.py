@@ -38,7 +38,7 @@ class _BatchedLoop(Loop):
         if not has_slices or any(jax_adapter.is_ref(leaf) for leaf in leaves):
             return super().__call__(*leaves)
 
-        def step(slices: list[Any]) -> Output:
+        def step(slices: list[object]) -> Output:
             current = list(leaves)
             for at, value in zip(mapped, slices, strict=True):
                 current[at] = value
@@ -58,7 +58,7 @@ class Map(Scan):
         super().__init__(function, flags, Axes(0, 0, None), {"length": None})
         self._batch_size = batch_size
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         try:
             return super()._run(call)
         except PrefixError as error:
@@ -76,7 +76,7 @@ class Map(Scan):
 @refusing_other_keywords
 def map(
     f: Callable[[Any], R],
-    xs: Any,
+    xs: object,
     *,
     batch_size: int | None = None,
     graph: bool | None = None,

@@ -56,19 +56,21 @@ class Pmap(axes.OverAxis, Cached[Partitioned]):
         axes.check_sizes(call.flat, in_axes, 1 if all(axis is None for axis in in_axes) else None)
         body = self._mapped_body(call, prefixes)
 
-        def wrap(function: Function, partition: Partition) -> Any:
+        def wrap(function: Function, partition: Partition) -> Function:
             out_axes = 0 if partition.outputs is None else (None, list(partition.outputs))
             donated = partition.donated
             return _restarting_pmap(
                 function, in_axes=in_axes, out_axes=out_axes, donate_argnums=donated, **options
             )
 
-        def check(traced: Callable[..., Output], outcome: Outcome, leaves: Sequence[Any]) -> None:
+        def check(
+            traced: Callable[..., Output], outcome: Outcome, leaves: Sequence[object]
+        ) -> None:
             _check_replicated_writes(traced, outcome, leaves, in_axes, options["axis_name"])
 
         return Partitioned(body, wrap, call.pattern.roots(self._donate), check)
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         program, traces = self._program(call)
         return program.run(Variant.call, call.flat, traces.captured_arrays)
 
@@ -81,7 +83,7 @@ def _restarting_pmap(function: Function, **options: Any) -> Function:
 
     mapped = start()
 
-    def call(*leaves: Any) -> Any:
+    def call(*leaves: object) -> object:
         nonlocal mapped
         try:
             return mapped(*leaves)
@@ -96,7 +98,7 @@ def _check_replicated_writes(
     traced: Callable[..., Output],
     outcome: Outcome,
     leaves: Sequence[Any],
-    in_axes: tuple[Any, ...],
+    in_axes: tuple[object, ...],
     axis_name: Hashable,
 ) -> None:
     """`pmap` would keep the first device's value unasked. Batching shows if they differ."""
@@ -112,7 +114,7 @@ def _check_replicated_writes(
     program = jax.extend.core.jaxpr_as_fun(jax.make_jaxpr(traced)(*leaves))
     varying: list[int] = []
 
-    def probe(*arrays: Any) -> None:
+    def probe(*arrays: object) -> None:
         values = program(*arrays)
         varying.extend(i for at, i in broadcast.items() if jax_adapter.is_batched(values[at]))
 
@@ -136,14 +138,14 @@ def pmap(
     /,
     *,
     axis_name: Hashable | None = None,
-    in_axes: Any = 0,
-    out_axes: Any = 0,
+    in_axes: object = 0,
+    out_axes: object = 0,
     static_broadcasted_argnums: Numbers = (),
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[object] | None = None,
     backend: str | None = None,
     axis_size: int | None = None,
     donate_argnums: Numbers = (),
-    transform_metadata: Mapping[str, Any] | None = None,
+    transform_metadata: Mapping[str, object] | None = None,
     graph: bool | None = None,
     graph_updates: bool | None = None,
     **options: Unpack[PmapOptions],

@@ -20,7 +20,7 @@ _Occurrence = tuple[str, int, Path]
 
 
 class _Function(Rule):
-    def __init__(self, function: Callable[[Path, Any], Any]) -> None:
+    def __init__(self, function: Callable[[Path, Any], object]) -> None:
         self._function = function
 
     def choose(self, path: Path, state: object) -> Spec:
@@ -75,8 +75,8 @@ def _choose(flat: Flat, rule: Rule, backend: Backend) -> dict[int, Spec]:
 
 @public
 def prefix(
-    node: Any,
-    filter_map: Mapping[Any, Any] | Callable[[Path, Any], Any],
+    node: object,
+    filter_map: Mapping[Any, object] | Callable[[Path, Any], object],
     /,
     *,
     graph: bool | None = None,

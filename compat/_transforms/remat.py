@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 from typing_extensions import TypedDict, Unpack
@@ -54,13 +53,13 @@ class Remat(Cached[_ByRefPositions]):
         body = self._body(call)
 
         @functools.cache
-        def checkpointed(ref_positions: tuple[int, ...]) -> Any:
+        def checkpointed(ref_positions: tuple[int, ...]) -> Function:
             function = body.named(lambda *values: RefsByValue(ref_positions).call(body, values))
             return jax.checkpoint(function, prevent_cse=prevent_cse, **self._options)
 
         return checkpointed
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         leaves = call.flat.leaves
         refs = RefsByValue.among(leaves, range(len(leaves)))
         checkpointed, _ = self._program(call)
@@ -73,10 +72,10 @@ def remat(
     f: Function,
     /,
     *,
-    prevent_cse: bool | tuple[Any, ...] = True,
+    prevent_cse: bool | tuple[object, ...] = True,
     static_argnums: Numbers = (),
     static_argnames: Names = (),
-    policy: Callable[..., Any] | None = None,
+    policy: Callable[..., object] | None = None,
     graph: bool | None = None,
     graph_updates: bool | None = None,
     **options: Unpack[RematOptions],

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Final
+from typing import Any, Final, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,13 @@ class _Position(enum.Enum):
 
 
 _SOLE: Final = _Position.SOLE
+
+
+class ScanOptions(TypedDict, total=False):
+    length: int | None
+    reverse: bool
+    unroll: int | bool
+    _split_transpose: bool
 
 
 def _below(spec: Spec) -> Iterable[Spec]:
@@ -83,9 +90,7 @@ class Scan(axes.OverAxis, Cached[tuple[Function, Assignment]]):
 
     _markers = (None, Carry)
 
-    def __init__(
-        self, function: Function, flags: Flags, over: Axes, options: dict[str, Any]
-    ) -> None:
+    def __init__(self, function: Function, flags: Flags, over: Axes, options: ScanOptions) -> None:
         super().__init__(function, flags, over)
         self._carry_in, self._carry_out = map(_carry_position, (self._in_axes, self._out_axes))
         if (self._carry_in is None) != (self._carry_out is None):
@@ -121,7 +126,7 @@ class Scan(axes.OverAxis, Cached[tuple[Function, Assignment]]):
         guards.require_array_arguments(call.flat)
         out_spec, name = self._out_axes.spec, self._callee.name
 
-        def invoke(function: Function, roots: list[Any]) -> Any:
+        def invoke(function: Function, roots: list[object]) -> object:
             result = pattern.invoke(function, roots)
             if root is None or position is None:
                 return with_states_copied(result)
@@ -143,7 +148,7 @@ class Scan(axes.OverAxis, Cached[tuple[Function, Assignment]]):
     def _loop(self, body: Body, prefixes: Assignment, carry: int) -> "Loop":
         return Loop(body, prefixes, carry, self._options)
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         (program, prefixes), _ = self._program(call)
         length = self._options["length"]
         try:
@@ -167,7 +172,7 @@ def _has_steps(leaves: Sequence[Any], prefixes: Assignment, length: int | None) 
     return next((np.shape(leaf)[axis] for leaf, axis in pairs if is_axis(axis)), length) != 0
 
 
-def _replace_at(items: Any, position: int, value: Any) -> Any:
+def _replace_at(items: Any, position: int, value: object) -> object:
     replaced = [*items[:position], value, *items[position + 1 :]]
     return getattr(type(items), "_make", type(items))(replaced)
 
@@ -175,9 +180,7 @@ def _replace_at(items: Any, position: int, value: Any) -> Any:
 class Loop:
     """Mapped leaves are sliced, written ones are carried, and the others are constants."""
 
-    def __init__(
-        self, body: Body, prefixes: Assignment, carry: int, options: dict[str, Any]
-    ) -> None:
+    def __init__(self, body: Body, prefixes: Assignment, carry: int, options: ScanOptions) -> None:
         self.layout, self.traced = body.layout, body.traced_once()
         self.carry, self.options = carry, options
         specs = {index: prefixes.specs[index] for index in body.layout.leaves}
@@ -186,14 +189,16 @@ class Loop:
             index for index, axis in specs.items() if axis is rng_restarts.Axis.RESTART
         }
 
-    def __call__(self, *leaves: Any) -> Output:
+    def __call__(self, *leaves: object) -> Output:
         numbers, state = (
             self.layout.leaf_numbers,
             WriteSet(self.layout, leaves, self.carry, self.mapped),
         )
         xs = [_move(leaves[numbers[index]], axis, 0) for index, axis in self.mapped.items()]
 
-        def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], dict[int, Any]]:
+        def step(
+            carry: list[object], slices: list[object]
+        ) -> tuple[list[object], dict[int, object]]:
             current = state.leaves_with(carry, skip=self.restarting)
             for index, value in zip(self.mapped, slices, strict=True):
                 current[numbers[index]] = value
@@ -203,7 +208,7 @@ class Loop:
             carried = set(state.indices)
             return carry, {index: value for index, value in outputs.items() if index not in carried}
 
-        def attempt() -> Any:
+        def attempt() -> tuple[list[object], dict[int, object]]:
             return jax.lax.scan(uncached(step), state.initial(), xs, **self.options)
 
         carry, stacked = state.settle(attempt, "the steps of a scan")
@@ -217,7 +222,7 @@ class Loop:
         return outcome, values
 
 
-def _move(array: Any, source: int, destination: int) -> Any:
+def _move(array: Any, source: int, destination: int) -> object:
     return array if source == destination else jnp.moveaxis(array, source, destination)
 
 
@@ -229,9 +234,9 @@ def scan(
     reverse: bool = False,
     unroll: int | bool = 1,
     _split_transpose: bool = False,
-    in_axes: Any = (Carry, 0),
-    out_axes: Any = (Carry, 0),
-    transform_metadata: Mapping[str, Any] | None = None,
+    in_axes: object = (Carry, 0),
+    out_axes: object = (Carry, 0),
+    transform_metadata: Mapping[str, object] | None = None,
     graph: bool | None = None,
     graph_updates: bool | None = None,
 ) -> Function:
@@ -281,7 +286,7 @@ def scan(
         >>> y.shape, peaks.shape
         ((3,), (4,))
     """
-    options: dict[str, Any] = {"length": length, "reverse": reverse, "unroll": unroll}
+    options: ScanOptions = {"length": length, "reverse": reverse, "unroll": unroll}
     if _split_transpose:
         options["_split_transpose"] = True
     over = Axes(in_axes, out_axes, transform_metadata)

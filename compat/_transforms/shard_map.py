@@ -23,7 +23,7 @@ from compat_engine.objects.layout import listing
 _REPLICATED = jax.sharding.PartitionSpec()
 
 
-def _output_specs(outcome: Outcome) -> list[Any]:
+def _output_specs(outcome: Outcome) -> list[object]:
     return [_REPLICATED if spec is None else spec for spec in outcome.output_prefixes()]
 
 
@@ -48,7 +48,7 @@ class ShardMap(Transformed):
         self._in_specs = self._argument_prefix("in_specs", in_specs)
         self._out_specs = self._prefix("out_specs", out_specs)
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         self._admit(call)
         layout, leaves = call.flat.layout, call.flat.leaves
         specs = self._specs(call, self._in_specs, keywords=_REPLICATED)
@@ -67,7 +67,7 @@ class ShardMap(Transformed):
             self._mesh, self._axis_names, self._check, self._options
         )
 
-        def wrap(function: Function, out_specs: list[Any]) -> Any:
+        def wrap(function: Function, out_specs: list[object]) -> Any:
             return jax_shard_map(function, in_specs=in_specs, out_specs=out_specs)
 
         likely = [_REPLICATED, *in_specs, *self._in_specs.values, *self._out_specs.values]
@@ -96,8 +96,8 @@ def shard_map(
     /,
     *,
     mesh: Any = None,
-    in_specs: Any,
-    out_specs: Any,
+    in_specs: object,
+    out_specs: object,
     axis_names: Iterable[Hashable] = frozenset(),
     check_vma: bool | None = None,
     check_rep: bool | None = None,

@@ -8,7 +8,7 @@ import jax
 from compat._core.call.public import public
 from compat._core.function import F
 from compat._core.modes.choice import Flags
-from compat._transforms._shared.rng_streams import NO_NODE, Derive, Splits, apply, matches
+from compat._transforms._shared.rng_streams import NO_NODE, Derive, Splits, Stream, apply, matches
 from compat_engine.errors import ArgumentError
 from compat_engine.objects.paths import Path
 from compat_engine.prefixes.rules import Filter
@@ -36,7 +36,7 @@ def split_rngs(
 ) -> Any: ...
 @public
 def split_rngs(
-    node: Any = NO_NODE,
+    node: object = NO_NODE,
     /,
     *,
     splits: Splits,
@@ -82,11 +82,11 @@ def split_rngs(
     if squeeze and splits != 1:
         raise ArgumentError("squeeze=True is only supported for splits=1.")
 
-    def derive(key: Any) -> Any:
+    def derive(key: jax.Array) -> jax.Array:
         keys = jax.random.split(key, splits)
         return keys[0] if squeeze else keys
 
-    def choose(path: Path, stream: Any) -> Derive | None:
+    def choose(path: Path, stream: Stream) -> Derive | None:
         return derive if matches(only, path, stream) else None
 
     return apply(node, choose, Flags(graph, graph_updates), (splits, only, squeeze))

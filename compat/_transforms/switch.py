@@ -1,7 +1,7 @@
 """`switch`: one of several functions, by a traced index."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 
@@ -18,9 +18,9 @@ R = TypeVar("R")
 @public
 @refusing_other_keywords
 def switch(
-    index: Any,
+    index: object,
     branches: Sequence[Callable[..., R]],
-    *operands: Any,
+    *operands: object,
     graph: bool | None = None,
     graph_updates: bool | None = None,
 ) -> R:

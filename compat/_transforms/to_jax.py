@@ -37,7 +37,7 @@ def _is_key(value: object) -> bool:
     return bool(jnp.issubdtype(jax_adapter.dtype_of(value), jax.dtypes.prng_key))
 
 
-def _stored(value: Any) -> Any:
+def _stored(value: Any) -> object:
     """NumPy has no type for RNG keys."""
     if not _is_key(value):
         return value
@@ -61,7 +61,7 @@ def _check_is_plain(changes: Changes) -> None:
             )
 
 
-def _check_has_no_nodes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _check_has_no_nodes(args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     layout = walk([args, *kwargs.values()], ["rest", *kwargs]).layout
     if layout.nodes:
         index = layout.nodes[0]
@@ -91,7 +91,7 @@ def _signature(function: Function, given: int) -> inspect.Signature | None:
     return inspect.Signature([inspect.Parameter("state", kind), *rest])
 
 
-def _donates_state(options: Mapping[str, Any]) -> bool:
+def _donates_state(options: Mapping[str, object]) -> bool:
     donated = jax.tree.leaves([options.get("donate_argnums"), options.get("donate_argnames")])
     return 0 in donated or "state" in donated
 
@@ -101,11 +101,13 @@ class _Plain(NamedTuple):
 
     make_body: Callable[[tuple[Any, ...], dict[str, Any]], Body]
     names: list[str]
-    key_types: dict[int, Any]
+    key_types: dict[int, object]
     refs: RefsByValue
     is_donated: bool
 
-    def __call__(self, state: Mapping[str, Any], *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def __call__(
+        self, state: Mapping[str, Any], *args: object, **kwargs: object
+    ) -> tuple[object, object]:
         if wrong := sorted(set(self.names).symmetric_difference(state)):
             raise ArgumentError(
                 f"`state` must have the keys that `to_jax` gave, but differs in:{listing(wrong)}"
@@ -131,11 +133,11 @@ class _Plain(NamedTuple):
 
 
 class ToJax(Transformed):
-    def __init__(self, function: Function, flags: Flags, options: Mapping[str, Any]) -> None:
+    def __init__(self, function: Function, flags: Flags, options: Mapping[str, object]) -> None:
         super().__init__(function, flags)
         self._options = jax_adapter.supported(jax.jit, options)
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         self._admit(call)
         pattern, mode, callee = call.pattern, call.mode, self._callee
         # Plain data is state here too: a write to it comes back among the updates.
@@ -145,8 +147,8 @@ class ToJax(Transformed):
         refs = RefsByValue.among(leaves, range(len(leaves)))
         leaves = refs.read(leaves)
 
-        def make_body(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Body:
-            def invoke(function: Function, roots: list[Any]) -> Any:
+        def make_body(args: tuple[object, ...], kwargs: dict[str, object]) -> Body:
+            def invoke(function: Function, roots: list[object]) -> object:
                 return pattern.invoke(lambda *a, **k: function(*a, *args, **k | kwargs), roots)
 
             return Body(callee, invoke, layout, mode, writes_back=False)
@@ -156,7 +158,7 @@ class ToJax(Transformed):
         plain = _Plain(make_body, names, key_types, refs, is_donated)
 
         @user_facing
-        def function(state: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        def function(state: Mapping[str, object], *args: object, **kwargs: object) -> object:
             return plain(state, *args, **kwargs)
 
         function.__name__ = function.__qualname__ = callee.name
@@ -169,12 +171,12 @@ class ToJax(Transformed):
 
 @public
 def to_jax(
-    f: Callable[..., Any],
+    f: Callable[..., object],
     /,
-    *objects: Any,
+    *objects: object,
     graph: bool | None = None,
     graph_updates: bool | None = None,
-    **options: Any,
+    **options: object,
 ) -> tuple[Any, dict[str, Any]]:
     """Turn a function of modules into a `jax.jit` of plain arrays, to export it or to serve it.
 
@@ -205,7 +207,7 @@ def to_jax(
         >>> list(updates), updates["norm.mean"].tolist()
         (['norm.mean', 'norm.var'], [3.0])
     """
-    made: tuple[Any, dict[str, Any]] = ToJax(f, Flags(graph, graph_updates), options).for_user()(
-        *objects
-    )
+    made: tuple[object, dict[str, object]] = ToJax(
+        f, Flags(graph, graph_updates), options
+    ).for_user()(*objects)
     return made

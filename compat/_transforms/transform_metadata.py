@@ -1,7 +1,5 @@
 """`transform_metadata`: treats sharding annotations as a mapped axis does."""
 
-from typing import Any
-
 from compat._core.call.transformed import Call
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
@@ -18,7 +16,7 @@ from compat_engine.prefixes.annotations import PARTITION_NAME
 class TransformMetadata(axes.OverAxis):
     _markers = (None, Carry)
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         self._admit(call)
         body = self._mapped_body(
             call, self._assign(call), returns_only_arrays=False, is_checked=False
@@ -31,8 +29,8 @@ def transform_metadata(
     f: Function,
     /,
     *,
-    in_axes: Any = 0,
-    out_axes: Any = 0,
+    in_axes: object = 0,
+    out_axes: object = 0,
     partition: str | None,
     graph: bool | None = None,
     graph_updates: bool | None = None,

@@ -1,7 +1,6 @@
 """`value_and_grad`: a function's value with its gradient."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 from typing_extensions import Unpack
 
@@ -19,7 +18,7 @@ from compat_engine.prefixes.rules import Filter
 def value_and_grad(
     f: Function,
     *,
-    argnums: Any = 0,
+    argnums: object = 0,
     wrt: Filter = None,
     has_aux: bool = False,
     holomorphic: bool = False,

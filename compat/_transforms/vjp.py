@@ -38,7 +38,7 @@ class Vjp(Transformed):
             if not isinstance(value, bool | None):
                 raise UnsupportedError(f"`{name}` takes one bool for all the primals here.")
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         self._admit(call)
         selected, present = select(call, dict.fromkeys(call.pattern.positional), self._wrt)
         function = Differentiable(self._body, call, selected, self._has_aux)
@@ -49,7 +49,9 @@ class Vjp(Transformed):
         shapes = list(map(to_abstract, outputs))
 
         @user_facing
-        def pull_back(pull: Callable[..., Any], cotangent: Any) -> Any:
+        def pull_back(
+            pull: Callable[[object], Sequence[Sequence[object]]], cotangent: object
+        ) -> object:
             found = tangents.read_tangents(layout, layout.roots, [cotangent], add_shared=True)
             return present(pull(tangents.complete(layout, layout.leaves, found, shapes))[0])
 
@@ -59,11 +61,11 @@ class Vjp(Transformed):
 
 @public
 def vjp(
-    f: Callable[..., Any] | None = None,
-    *primals: Any,
+    f: Callable[..., object] | None = None,
+    *primals: object,
     has_aux: bool = False,
     wrt: Filter = None,
-    reduce_axes: Sequence[Any] = (),
+    reduce_axes: Sequence[object] = (),
     graph: bool | None = None,
     graph_updates: bool | None = None,
     **options: Any,

@@ -1,7 +1,6 @@
 """`vmap`: map over an axis."""
 
 from collections.abc import Hashable, Mapping
-from typing import Any
 
 import jax
 from typing_extensions import TypedDict, Unpack
@@ -30,7 +29,7 @@ class Vmap(axes.OverAxis):
         super().__init__(function, flags, over)
         self._options = jax_adapter.supported(jax.vmap, options)
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         self._admit(call)
         prefixes = self._assign(call)
         body = self._mapped_body(call, prefixes)
@@ -38,7 +37,7 @@ class Vmap(axes.OverAxis):
         mapped = [at for at, axis in enumerate(leaf_axes) if axis is not None]
         in_axes = tuple(leaf_axes[at] for at in mapped)
 
-        def wrap(function: Function, out_axes: list[Any]) -> Any:
+        def wrap(function: Function, out_axes: list[object]) -> Function:
             return jax.vmap(function, in_axes, out_axes, **self._options)
 
         if self._options["axis_size"] is not None:  # JAX 0.4 would ignore one that does not fit
@@ -66,12 +65,12 @@ def vmap(
     f: Function,
     /,
     *,
-    in_axes: Any = 0,
-    out_axes: Any = 0,
+    in_axes: object = 0,
+    out_axes: object = 0,
     axis_name: Hashable | None = None,
     axis_size: int | None = None,
     spmd_axis_name: Hashable | None = None,
-    transform_metadata: Mapping[str, Any] | None = None,
+    transform_metadata: Mapping[str, object] | None = None,
     graph: bool | None = None,
     graph_updates: bool | None = None,
     **options: Unpack[VmapOptions],

@@ -21,7 +21,7 @@ T = TypeVar("T")
 _Carry = tuple[list[Any], list[Any]]
 
 
-def _holds(layout: Layout, predicate: Traced, leaves: list[Any]) -> Any:
+def _holds(layout: Layout, predicate: Traced, leaves: list[object]) -> object:
     outcome, values = predicate(*leaves)
     changes = outcome.changes
     if changes.writes or changes.edits:
@@ -37,16 +37,16 @@ def _run(flow: ControlFlow) -> Output:
     """Outside a trace, the loop also carries a flag that tells whether it took a step."""
     layout, flag = flow.layout, [] if jax_adapter.is_tracing() else [False]
 
-    def combine(functions: list[Traced], leaves: list[Any]) -> Output:
+    def combine(functions: list[Traced], leaves: list[object]) -> Output:
         state, (predicate, body) = WriteSet(layout, leaves, layout.roots[0]), functions
 
-        def test(carry: _Carry) -> Any:
+        def test(carry: _Carry) -> object:
             return _holds(layout, predicate, state.leaves_with(carry[0]))
 
         def step(carry: _Carry) -> _Carry:
             return advance(state, body, carry[0], state.leaves_with(carry[0])), [True] * len(flag)
 
-        def attempt() -> Any:
+        def attempt() -> list[object]:
             final, has_run = jax.lax.while_loop(test, uncached(step), (state.initial(), flag))
             return [*final, *has_run]
 
@@ -60,7 +60,7 @@ def _run(flow: ControlFlow) -> Output:
 @public
 @refusing_other_keywords
 def while_loop(
-    cond_fun: Callable[[T], Any],
+    cond_fun: Callable[[T], object],
     body_fun: Callable[[T], T],
     init_val: T,
     *,

@@ -12,6 +12,7 @@ from compat._transforms._shared.rng_streams import (
     NO_NODE,
     Derive,
     Splits,
+    Stream,
     apply,
     by_filter,
     nnx,
@@ -33,7 +34,7 @@ class _Rule(NamedTuple):
 def with_rngs(
     *,
     split: Mapping[Any, Splits] | Splits | None = ...,
-    fork: Any = ...,
+    fork: object = ...,
     broadcast: Mapping[Any, Splits] | Splits | None = ...,
     only: Filter = ...,
     graph: bool | None = ...,
@@ -45,7 +46,7 @@ def with_rngs(
     /,
     *,
     split: Mapping[Any, Splits] | Splits | None = ...,
-    fork: Any = ...,
+    fork: object = ...,
     broadcast: Mapping[Any, Splits] | Splits | None = ...,
     only: Filter = ...,
     graph: bool | None = ...,
@@ -53,11 +54,11 @@ def with_rngs(
 ) -> A: ...
 @public
 def with_rngs(
-    node: Any = NO_NODE,
+    node: object = NO_NODE,
     /,
     *,
     split: Mapping[Any, Splits] | Splits | None = None,
-    fork: Any = None,
+    fork: object = None,
     broadcast: Mapping[Any, Splits] | Splits | None = None,
     only: Filter = True,
     graph: bool | None = None,
@@ -109,12 +110,12 @@ def with_rngs(
         [_Rule(test, splitter(None)) for test in forks],
     ]
 
-    def applies(test: Any, path: Path, stream: Any) -> bool:
+    def applies(test: Filter, path: Path, stream: Stream) -> bool:
         # Old streams have no tag of their own, but their keys do.
         subject = stream.key if isinstance(test, str) else stream
         return bool(nnx.filterlib.to_predicate(test)(path, subject))
 
-    def choose(path: Path, stream: Any) -> Derive | None:
+    def choose(path: Path, stream: Stream) -> Derive | None:
         firsts = (
             next((r for r in group if applies(r.test, path, stream)), None) for group in rules
         )

@@ -41,9 +41,9 @@ Invoke = Callable[[Callable[..., Any], list[Any]], Any]
 class StepResult(NamedTuple):
     """What the step of a loop returned, with its carry set apart."""
 
-    result: Any
+    result: object
     carry_root: int
-    carry: Any
+    carry: object
 
 
 _ANY_ARRAYS = inspect.signature(lambda *leaves: None)
@@ -81,7 +81,7 @@ class Body:
     is_checked: bool = True
     """False where an enclosing transform applies the mode's rules."""
 
-    def __call__(self, *leaves: Any) -> Output:
+    def __call__(self, *leaves: object) -> Output:
         if self.traces is None or jax_adapter.jit_is_disabled():
             return self._cross(leaves)
         trace = Trace(self.layout, list(map(jax_adapter.typeof, leaves)), self.mode)
@@ -143,11 +143,11 @@ class Body:
             traces.add(watch, given or inner, overlaps)
         return Outcome(changes, prefixes, notes), list(after.leaves)
 
-    def named(self, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    def named(self, function: Function | None = None) -> Function:
         """The body, or a function of the same arrays, under the names that JAX's messages use."""
         target = function or self
 
-        def flat(*leaves: Any) -> Any:
+        def flat(*leaves: object) -> object:
             return target(*leaves)
 
         vars(flat)["__signature__"] = self._signature
@@ -187,7 +187,7 @@ def finish(
     outcome: Outcome,
     values: Sequence[object],
     placement: Placement | None = None,
-) -> tuple[Any, Sequence[Any]]:
+) -> tuple[Any, Sequence[object]]:
     """Update the caller's objects. Returns the result, and the object of each entry."""
     if observer.active:
         observer.active.finished(flat, outcome)

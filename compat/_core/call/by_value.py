@@ -1,7 +1,6 @@
 """Handing plain containers on as JAX does: as copies, and each dict with its keys sorted."""
 
 import functools
-from typing import Any
 
 import jax
 
@@ -11,7 +10,7 @@ from compat_engine.adapters import flax as flax_adapter
 from compat_engine.objects import statics
 
 
-def copied(result: Any) -> Any:
+def copied(result: object) -> object:
     """The leaves of a Flax 0.10 `State` stay, so that an audit sees which were arguments."""
 
     def is_kept(part: object) -> bool:
@@ -20,7 +19,9 @@ def copied(result: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf, result, is_leaf=is_kept)
 
 
-def call_by_value(function: Function, listener: TraceObserver, /, *args: Any, **kwargs: Any) -> Any:
+def call_by_value(
+    function: Function, listener: TraceObserver, /, *args: object, **kwargs: object
+) -> object:
     run = listener.copying(function, args, kwargs)
     args, kwargs = jax.tree.map(lambda leaf: leaf, (args, kwargs), is_leaf=statics.is_node)
     return copied(run(*args, **kwargs))
@@ -33,5 +34,5 @@ class ByValue(flax_adapter.Method):
         functools.update_wrapper(self, function, updated=())
         self.function = function
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         return call_by_value(self.function, TraceObserver(), *args, **kwargs)

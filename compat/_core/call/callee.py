@@ -27,7 +27,7 @@ class Cache(dict[Hashable, Any]):
             kept: T = self.setdefault(key, value)
         return kept
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Cache, ()
 
 
@@ -40,7 +40,7 @@ class Callee:
         self.history = History(self.name, max_traces)
         self._kept = Cache()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Callee, (self.function, self.history.limit, self.by_value)
 
     def clear(self) -> None:

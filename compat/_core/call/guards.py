@@ -4,7 +4,6 @@ import contextlib
 import traceback
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from compat._core.captures.overlap import StoredReads
 from compat._core.captures.watch import Watch
@@ -35,7 +34,7 @@ def _captured_write(watch: Watch, target: object) -> CapturedWriteError:
     return CapturedWriteError.about(f"`{route}`", f"`{passed}`", target, holder)
 
 
-def _target_of(error: Exception) -> Any:
+def _target_of(error: Exception) -> object:
     if isinstance(error, CapturedWriteError):
         return error.target
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

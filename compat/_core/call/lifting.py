@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import jax
 
 from compat._core.call.by_value import ByValue
+from compat._core.function import Function
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import ArgumentError
 from compat_engine.objects import recipes, statics
 
 
 class Lifted(NamedTuple):
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    function: Callable[..., object]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
     by_value: bool
     is_module: bool
     """Whether the callable was a module, or a transformed one, and nothing more."""
@@ -30,8 +31,8 @@ def lift(target: Any) -> Lifted:
             f"Expected a function or a callable module, not a {type(target).__name__}. "
             "Options are passed by keyword."
         )
-    args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = {}
+    args: tuple[object, ...] = ()
+    kwargs: dict[str, object] = {}
     by_value = is_module = False
     while type(target) is ByValue or (
         not isinstance(target, (types.FunctionType, type)) and statics.holds_nodes(target)
@@ -51,15 +52,15 @@ def lift(target: Any) -> Lifted:
 class Bound(functools.partial[Any]):
     """A transformed function with its first arguments. Only our own walk sees them."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_") and name not in ("__name__", "__qualname__"):
             raise AttributeError(name)
         return getattr(self.func, name)
 
-    def _staging(self, name: str) -> Callable[..., Any]:
+    def _staging(self, name: str) -> Callable[..., object]:
         found = getattr(self.func, name)
 
-        def stage(*args: Any, **kwargs: Any) -> Any:
+        def stage(*args: object, **kwargs: object) -> object:
             made = found(*self.args, *args, **self.keywords | kwargs)
             return made if name == "eval_shape" else made.given(self.args, self.keywords)
 
@@ -70,7 +71,7 @@ class Bound(functools.partial[Any]):
     lower = property(lambda self: self._staging("lower"))
     eval_shape = property(lambda self: self._staging("eval_shape"))
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: object = None) -> object:
         return self
 
 
@@ -82,12 +83,14 @@ class TransformedModule(Bound):
     A transformed method is none, since the module that holds it is mostly its own `self`.
     """
 
-    def decorated(self, decorate: Callable[[Any], Any], *how: object) -> "TransformedModule":
+    def decorated(
+        self, decorate: Callable[[Function], Function], *how: object
+    ) -> "TransformedModule":
         """Wrap the function, which takes the layer first. A closure would hide the layer."""
         recipes.note_wrapper(wrapper := decorate(self.func), self.func, *how)
         return TransformedModule(wrapper, *self.args)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], object]:
         return [(jax.tree_util.GetAttrKey("args"), self.args)], recipes.recipe_of(self.func)
 
     @classmethod
@@ -96,7 +99,7 @@ class TransformedModule(Bound):
         return cls(function, *args) if type(args) is tuple else cls(function, args)
 
 
-def signature_of(function: Any) -> inspect.Signature | None:
+def signature_of(function: Function) -> inspect.Signature | None:
     try:
         return inspect.signature(function)
     except (TypeError, ValueError):

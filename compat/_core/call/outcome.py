@@ -27,7 +27,7 @@ class Outcome:
         outputs = self.changes.outputs
         return [self.prefixes.specs[i] for i in outputs] if self.prefixes else [ANY] * len(outputs)
 
-    def rebuild_result(self, inputs: Sequence[object], values: Sequence[object]) -> Any:
+    def rebuild_result(self, inputs: Sequence[object], values: Sequence[object]) -> object:
         """The result as new objects throughout, even where the function returned an input."""
         changes = self.changes
         leaves = dict(zip(changes.before.leaves, inputs, strict=True))

@@ -3,10 +3,11 @@
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from compat._core.call.lifting import signature_of
+from compat._core.function import Function
 from compat_engine.errors import ArgumentError, PrefixError
 from compat_engine.objects.layout import ARGUMENT, HIDDEN, STATIC
 from compat_engine.plan.planner import Planner
@@ -26,7 +27,9 @@ class Selection(NamedTuple):
 class Parameters:
     """The parameters that are left once the hidden arguments are given."""
 
-    def __init__(self, function: object, hidden: int = 0, hidden_names: Iterable[str] = ()) -> None:
+    def __init__(
+        self, function: Function, hidden: int = 0, hidden_names: Iterable[str] = ()
+    ) -> None:
         self._function, self.hidden, self.hidden_names = function, hidden, frozenset(hidden_names)
 
     @functools.cached_property
@@ -82,8 +85,8 @@ class Parameters:
         )
 
     def to_positions(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: int
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        self, args: tuple[object, ...], kwargs: dict[str, object], wanted: int
+    ) -> tuple[tuple[object, ...], dict[str, object]]:
         """Pass keywords and defaults by position, until `wanted` visible arguments are."""
         if len(args) >= self.hidden + wanted:
             return args, kwargs
@@ -130,7 +133,7 @@ class CallPattern:
         by_position = (self.positional[at] for at in selection.positions if -size <= at < size)
         return frozenset([*by_position, *self._named(selection.names)])
 
-    def invoke(self, function: Callable[..., Any], roots: Sequence[object]) -> Any:
+    def invoke(self, function: Function, roots: Sequence[object]) -> Any:
         keywords = dict(zip(self.keywords, roots[self.count :], strict=True))
         return function(*roots[: self.count], **keywords)
 

@@ -3,7 +3,7 @@
 import enum
 import functools
 import sys
-from typing import Any, cast
+from typing import cast
 
 from compat._core import own_code
 from compat._core.call import observer
@@ -30,7 +30,7 @@ def user_facing(function: F) -> F:
     """Errors leave without our frames, unless JAX_TRACEBACK_FILTERING is off."""
 
     @functools.wraps(function)
-    def entry(*args: Any, **kwargs: Any) -> Any:
+    def entry(*args: object, **kwargs: object) -> object:
         __tracebackhide__ = True
         try:
             return function(*args, **kwargs)
@@ -56,7 +56,7 @@ def public(function: F) -> F:
 
     @user_facing
     @functools.wraps(function)
-    def announced(*args: Any, **kwargs: Any) -> Any:
+    def announced(*args: object, **kwargs: object) -> object:
         if observer.active is None:
             return function(*args, **kwargs)
         # Frame 1 is that of `user_facing`.

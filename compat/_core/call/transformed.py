@@ -111,14 +111,14 @@ class Transformed(flax_adapter.Method):
         self._prefixes.append(prefix)
         return prefix
 
-    def _argument_prefix(self, option: str, tree: Any) -> Prefix:
+    def _argument_prefix(self, option: str, tree: object) -> Prefix:
         """An option that is one prefix for all arguments, or a tuple or list with one for each."""
         prefix = self._prefix(option, tree)
-        if type(tree) in (tuple, list):
+        if type(tree) is tuple or type(tree) is list:
             self._positions_needed = len(tree)
         return prefix
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         """`user_facing` and `with_arguments` are written out, since each frame shows in a step."""
         __tracebackhide__ = True
         try:
@@ -132,11 +132,11 @@ class Transformed(flax_adapter.Method):
             drop_our_frames(error)
             raise
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         raise NotImplementedError
 
     def _enter(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], only_traces: bool = False
+        self, args: tuple[object, ...], kwargs: dict[str, object], only_traces: bool = False
     ) -> Call:
         mode = self._flags.mode()
         if self._positions_needed:

@@ -42,11 +42,11 @@ class _Level(NamedTuple):
     is_exact: bool
     """Otherwise a link may lead to anything else that is no module."""
     pick_owners: Picker
-    keys: list[Any]
-    expected: list[Any]
+    keys: list[object]
+    expected: list[object]
     """Summaries, or else `id`s if it is exact and types if it is not."""
     routes: list[Route]
-    stand_ins: list[Any]
+    stand_ins: list[object]
     """For each link the number, string or tuple that an equal one may replace."""
     table: tuple[Any, ...] | None
     """The same for the extension, which only tells whether all is as it was."""
@@ -140,7 +140,7 @@ class Checks:
                 pool += found
         return None
 
-    def _still_fits(self, level: _Level, at: int, owner: Any, now: Any) -> bool:
+    def _still_fits(self, level: _Level, at: int, owner: object, now: object) -> bool:
         was = level.expected[at]
         try:
             if level.fetch.is_summary:

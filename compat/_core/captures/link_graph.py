@@ -16,7 +16,7 @@ class LinkGraph:
     def __init__(self, on_mutable: Callable[[object], None]) -> None:
         """`on_mutable` is called with each module, container and record as it is first reached."""
         self._on_mutable = on_mutable
-        self.objects: dict[int, Any] = {}
+        self.objects: dict[int, object] = {}
         self.routes: dict[int, Route] = {}
         self.roots: list[int] = []
         self.nodes: list[int] = []

@@ -20,7 +20,7 @@ MISSING = object()
 class Fetch:
     """It looks at what is stored, and calls no property."""
 
-    many: Callable[[Sequence[Any], Sequence[Any]], Iterable[Any]]
+    many: Callable[[Sequence[Any], Sequence[Any]], Iterable[object]]
     """From owners and keys to values. It takes whole lists, since checks run at every call."""
     label: str = "{owner}"
     """How the user would write the value."""
@@ -36,7 +36,7 @@ class Fetch:
     def one(self, owner: object, key: object = None) -> Any:
         return next(iter(self.many((owner,), (key,))))
 
-    def if_any(self, owner: object, key: object) -> Any:
+    def if_any(self, owner: object, key: object) -> object:
         try:
             return self.one(owner, key)
         except Exception:  # the owner may be of any kind
@@ -64,20 +64,20 @@ class Link(NamedTuple):
     owner: int
     """Its `id`."""
     fetch: Fetch
-    key: Any
-    value: Any
+    key: object
+    value: object
     route: Route
 
 
-def _each(function: Callable[[Any, Any], object]) -> Callable[..., Iterable[Any]]:
+def _each(function: Callable[[Any, Any], object]) -> Callable[..., Iterable[object]]:
     return lambda owners, keys: map(function, owners, keys)
 
 
-def _keyless(function: Callable[[Any], object]) -> Callable[..., Iterable[Any]]:
+def _keyless(function: Callable[[Any], object]) -> Callable[..., Iterable[object]]:
     return lambda owners, _: map(function, owners)
 
 
-def _items(owners: Iterable[Any], keys: Sequence[Any]) -> Iterable[Any]:
+def _items(owners: Iterable[Any], keys: Sequence[object]) -> Iterable[object]:
     return map(dict.get, owners, keys, repeat(MISSING))
 
 

@@ -3,7 +3,6 @@
 import sys
 import threading
 import traceback
-from typing import Any
 
 from compat._core.captures.origins import is_users_code
 from compat._core.captures.reach import Reach
@@ -15,7 +14,7 @@ _THREAD_STARTS = frozenset({"start", "submit", "apply_async", "map_async"})
 
 class Originals:
     def __init__(self) -> None:
-        self._saved: dict[int, tuple[Any, kinds.Kind, kinds.Parts]] = {}
+        self._saved: dict[int, tuple[object, kinds.Kind, kinds.Parts]] = {}
         self._written: set[int] = set()
         self._had_company: bool | None = None
 
@@ -30,7 +29,7 @@ class Originals:
         self.save(obj)
         self._written.add(id(obj))
 
-    def restore(self, reach: Reach) -> list[Any]:
+    def restore(self, reach: Reach) -> list[object]:
         """Returns the objects that this thread had changed."""
         changed = [saved for saved in self._saved.values() if _has_changed(*saved)]
         if not changed:

@@ -28,7 +28,7 @@ from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.objects import statics
 from compat_engine.plan.contents import CONTAINERS
 
-_PARTS: dict[Any, list[tuple[Fetch, str | None]]] = {
+_PARTS: dict[type | tuple[type, ...], list[tuple[Fetch, str | None]]] = {
     types.MethodType: [(links.PART, "__func__"), (links.BOUND, "__self__")],
     (types.BuiltinFunctionType, types.MethodWrapperType): [(links.BOUND, "__self__")],
     (staticmethod, classmethod): [(links.PART, "__func__")],
@@ -60,10 +60,10 @@ class Reach(LinkGraph):
         """The containers in which nothing can change."""
         self._followed: set[tuple[int, bool]] = set()
         self._functions: dict[int, list[types.FunctionType]] = defaultdict(list)
-        self._unnamed: list[tuple[Any, set[str]]] = []
+        self._unnamed: list[tuple[object, set[str]]] = []
         """Objects with the attributes that no code has named yet."""
         self._imports: set[tuple[str, str]] = set()
-        self._pending: deque[Any] = deque()
+        self._pending: deque[object] = deque()
 
     # Events
 
@@ -74,7 +74,7 @@ class Reach(LinkGraph):
             self._drain()
 
     def enter(
-        self, code: types.CodeType, namespace: dict[str, Any] | None, owner: type | None
+        self, code: types.CodeType, namespace: dict[str, object] | None, owner: type | None
     ) -> None:
         """This code of the user's is about to run. `namespace` is its globals, if known."""
         self.ran[id(code)] = code, owner
@@ -157,7 +157,7 @@ class Reach(LinkGraph):
         self._unnamed.append((obj, set(attributes.names(obj))))
         self._follow_named(self._unnamed[-1:])
 
-    def _follow_named(self, objects: list[tuple[Any, set[str]]]) -> None:
+    def _follow_named(self, objects: list[tuple[object, set[str]]]) -> None:
         for obj, unnamed in objects:
             is_open = id(obj) in self.within_nodes and not issubclass(type(obj), _NAMESPACES)
             is_open = is_open and not _REFLECTION.isdisjoint(self.names.handled)
@@ -270,7 +270,7 @@ class Reach(LinkGraph):
         else:
             self._follow_when_named(obj)
 
-    def _expand_container(self, container: Any) -> None:
+    def _expand_container(self, container: object) -> None:
         cls, is_state = type(container), id(container) in self.within_nodes
         if not (is_state or self._searches_data or summaries.may_hold_module(container, False)):
             self._unsearched.append(container)

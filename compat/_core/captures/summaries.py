@@ -102,7 +102,7 @@ def is_fixed(value: object) -> bool:
 class Atoms:
     """A container of fixed values."""
 
-    def __init__(self, container: Any) -> None:
+    def __init__(self, container: object) -> None:
         self._cls, self._items = type(container), items(container)
         self._contents = Contents(container)
 
@@ -130,14 +130,14 @@ def _is_read_only(array: Any) -> bool:
 class Bytes:
     """An array or another buffer. One that cannot be written is known by its identity."""
 
-    def __init__(self, buffer: Any) -> None:
+    def __init__(self, buffer: object) -> None:
         array = np.asanyarray(buffer)
         self._type = type(buffer), array.dtype, array.shape
         is_fixed = array is buffer and _is_read_only(array)
         self._fixed = weakref.ref(array) if is_fixed else None
         self._bytes = b"" if is_fixed else array.tobytes()
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
         array = np.asanyarray(other)
         if (type(other), array.dtype, array.shape) != self._type:
             return False

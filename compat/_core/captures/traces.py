@@ -35,7 +35,7 @@ class Traces:
     """JAX keeps the traces, one for each set of types."""
 
     def __init__(self, replaces: Staleness | None) -> None:
-        self.program: Any = None
+        self.program: object = None
         self.replaces = replaces
         """Why the last program for this key was dropped, until that has been told."""
         self.count, self.can_go_stale, self._is_complete = 0, False, True

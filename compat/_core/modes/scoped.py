@@ -3,17 +3,19 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
 from contextvars import ContextVar
-from typing import Any, cast
+from typing import Any, Generic, TypeVar, cast
 
 from compat._core.function import Function
 
+T = TypeVar("T")
 
-class _Scope:
+
+class _Scope(Generic[T]):
     """The value inside one call. A generator keeps it between its steps."""
 
-    def __init__(self, variable: ContextVar[Any], value: object) -> None:
+    def __init__(self, variable: ContextVar[T], value: T) -> None:
         self._variable, self._value = variable, value
 
     @contextlib.contextmanager
@@ -27,7 +29,7 @@ class _Scope:
             self._variable.set(outer)
 
 
-def setting(variable: ContextVar[Any], value: object, function: Function) -> Function:
+def setting(variable: ContextVar[T], value: T, function: Function) -> Function:
     """The function may also be a coroutine, or a generator of either kind."""
     # A `TransformedModule`, which cannot be imported without JAX.
     if isinstance(function, functools.partial) and hasattr(type(function), "decorated"):
@@ -35,17 +37,17 @@ def setting(variable: ContextVar[Any], value: object, function: Function) -> Fun
         decorate = functools.partial(setting, variable, value)
         return cast(Function, layer.decorated(decorate, variable.name, value))
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         with _Scope(variable, value).entered():
             return function(*args, **kwargs)
 
-    async def wait(*args: Any, **kwargs: Any) -> Any:
+    async def wait(*args: object, **kwargs: object) -> object:
         with _Scope(variable, value).entered():
             return await function(*args, **kwargs)
 
-    def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+    def generate(*args: object, **kwargs: object) -> Generator[object, object, object]:
         scope, inner = _Scope(variable, value), function(*args, **kwargs)
-        resume: Callable[[], Any] = inner.__next__
+        resume: Callable[[], object] = inner.__next__
         while True:
             try:
                 with scope.entered():
@@ -57,9 +59,9 @@ def setting(variable: ContextVar[Any], value: object, function: Function) -> Fun
             except BaseException as error:  # also the `GeneratorExit` of `close`
                 resume = functools.partial(inner.throw, error)
 
-    async def generate_async(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+    async def generate_async(*args: object, **kwargs: object) -> AsyncGenerator[object, object]:
         scope, inner = _Scope(variable, value), function(*args, **kwargs)
-        resume: Callable[[], Any] = inner.__anext__
+        resume: Callable[[], Awaitable[object]] = inner.__anext__
         while True:
             try:
                 with scope.entered():

@@ -25,14 +25,14 @@ class Jitted(Protocol[P, R_co]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
     @overload
-    def __get__(self, instance: None, owner: Any = None) -> "Jitted[P, R_co]": ...
+    def __get__(self, instance: None, owner: object = None) -> "Jitted[P, R_co]": ...
     @overload
     def __get__(
-        self: "Jitted[Concatenate[Any, Rest], R_co]", instance: object, owner: Any = None
+        self: "Jitted[Concatenate[Any, Rest], R_co]", instance: object, owner: object = None
     ) -> "Jitted[Rest, R_co]": ...
-    def trace(self, *args: Any, **kwargs: Any) -> stages.Traced: ...
-    def lower(self, *args: Any, **kwargs: Any) -> stages.Lowered: ...
-    def eval_shape(self, *args: Any, **kwargs: Any) -> Any: ...
+    def trace(self, *args: object, **kwargs: object) -> stages.Traced: ...
+    def lower(self, *args: object, **kwargs: object) -> stages.Lowered: ...
+    def eval_shape(self, *args: object, **kwargs: object) -> Any: ...
     def clear_cache(self) -> None: ...
 
 
@@ -42,10 +42,10 @@ class WithRule(Protocol[P, R_co]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
     def defvjp(
         self,
-        fwd: Callable[..., Any],
-        bwd: Callable[..., Any],
+        fwd: Callable[..., object],
+        bwd: Callable[..., object],
         symbolic_zeros: bool = False,
-        **options: Any,
+        **options: object,
     ) -> None: ...
 
 
@@ -54,7 +54,7 @@ class WithForwardRule(Protocol[P, R_co]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
     def defjvp(self, jvp: F, symbolic_zeros: bool = False) -> F: ...
-    def defjvps(self, *jvps: Callable[..., Any] | None) -> None: ...
+    def defjvps(self, *jvps: Callable[..., object] | None) -> None: ...
 
 
 class SameType:
@@ -91,7 +91,7 @@ class Transform(Protocol[Options, Gives]):
     @overload
     def __call__(
         self: "Transform[Options, AnyResult]",
-        f: Callable[P, Any],
+        f: Callable[P, object],
         *args: Options.args,
         **kwargs: Options.kwargs,
     ) -> Callable[P, Any]: ...
@@ -134,7 +134,7 @@ def refusing_other_keywords(function: F) -> F:
         return function
 
     @functools.wraps(function)
-    def checked(*args: Any, **options: Any) -> object:
+    def checked(*args: object, **options: object) -> object:
         for name in options:
             if name not in parameters:
                 raise UnsupportedError(
@@ -157,7 +157,7 @@ def transform(
 
         @public
         @functools.wraps(make)
-        def either(*args: Any, **options: Any) -> object:
+        def either(*args: object, **options: object) -> object:
             if not args and first in options:
                 args = (options.pop(first),)
             if not args:

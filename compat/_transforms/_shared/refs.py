@@ -16,7 +16,7 @@ class RefsByValue(NamedTuple):
     def among(cls, leaves: Sequence[object], candidates: Iterable[int]) -> "RefsByValue":
         return cls(tuple(at for at in candidates if jax_adapter.is_ref(leaves[at])))
 
-    def read(self, leaves: Sequence[object]) -> list[Any]:
+    def read(self, leaves: Sequence[object]) -> list[object]:
         return self._changed(leaves, lambda ref: ref[...])
 
     def call(self, body: Callable[..., Output], values: Sequence[object]) -> Output:
@@ -25,14 +25,14 @@ class RefsByValue(NamedTuple):
         outcome, outputs = body(*leaves)
         return outcome, [*outputs, *(leaves[at][...] for at in self.positions)]
 
-    def write(self, leaves: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
+    def write(self, leaves: Sequence[Any], outputs: Sequence[object]) -> Sequence[object]:
         """Returns the body's own outputs."""
         count = len(outputs) - len(self.positions)
         for at, value in zip(self.positions, outputs[count:], strict=True):
             leaves[at][...] = value
         return outputs[:count]
 
-    def _changed(self, leaves: Sequence[object], change: Callable[[Any], Any]) -> list[Any]:
+    def _changed(self, leaves: Sequence[object], change: Callable[[Any], object]) -> list[Any]:
         replaced = list(leaves)
         for at in self.positions:
             replaced[at] = change(leaves[at])

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +20,23 @@ from compat_engine.objects.layout import Flat
 from compat_engine.objects.paths import Path, state_paths
 from compat_engine.objects.rebuild import rebuild_around, rebuild_below
 from compat_engine.objects.walk import walk
+from compat_engine.prefixes.rules import Filter
 
 nnx = flax_adapter.nnx
+
+
+class Stream(Protocol):
+    """An `nnx.RngStream`, on every release of Flax."""
+
+    key: Any
+    count: Any
+
+
 Splits = int | tuple[int, ...]
-Derive = Callable[[Any], Any]
+Derive = Callable[[jax.Array], jax.Array]
 """From a key drawn from a stream to the stream's temporary key."""
-Choose = Callable[[Path, Any], Derive | None]
-NO_NODE: Any = Omitted.OMITTED
+Choose = Callable[[Path, Stream], Derive | None]
+NO_NODE: object = Omitted.OMITTED
 
 
 def read(variable: object) -> Any:
@@ -54,7 +64,7 @@ def write(variable: object, value: object) -> None:
         _replace(variable, value)
 
 
-def restart(stream: Any, key: Any, put: Callable[[Any, Any], None] = write) -> None:
+def restart(stream: Stream, key: jax.Array, put: Callable[[object, object], None] = write) -> None:
     put(stream.key, key)
     put(stream.count, jnp.zeros(key.shape, jnp.uint32))
 
@@ -85,7 +95,7 @@ def checked_walk(node: object, flags: Flags) -> Flat:
     return flat
 
 
-def streams_in(flat: Flat) -> Iterator[tuple[int, Path, Any]]:
+def streams_in(flat: Flat) -> Iterator[tuple[int, Path, Stream]]:
     for index, path in state_paths(flat.layout, flat.layout.roots[0], containers=True).items():
         if issubclass(flat.layout.entries[index].cls, nnx.RngStream):
             yield index, path, flat.objects[index]
@@ -98,8 +108,8 @@ class _Write(NamedTuple):
 
 
 class _Draw(NamedTuple):
-    stream: Any
-    derived: Any
+    stream: Stream
+    derived: jax.Array
     writes: list[_Write]
 
 
@@ -160,7 +170,7 @@ def _draw(flat: Flat, choose: Choose, is_lasting: bool = False) -> list[_Draw]:
     return list(draws.values())
 
 
-def _with_own_streams(flat: Flat, streams: Iterable[Any]) -> Any:
+def _with_own_streams(flat: Flat, streams: Iterable[Stream]) -> object:
     """A copy in which only these streams have their own Variables. All others are shared."""
     own = {id(variable) for stream in streams for variable in (stream.key, stream.count)}
     shared = {
@@ -173,13 +183,13 @@ def _with_own_streams(flat: Flat, streams: Iterable[Any]) -> Any:
 
 def apply(
     node: object, choose: Choose, flags: Flags, options: object, may_be_in_place: bool = True
-) -> Any:
+) -> object:
     """`options` has all that `choose` depends on."""
 
     def is_in_place() -> bool:
         return may_be_in_place and flags.mode().backend.splits_rngs_in_place()
 
-    def decorate(function: Function, hidden: int = 0) -> Callable[..., Any]:
+    def decorate(function: Function, hidden: int = 0) -> Callable[..., object]:
         if isinstance(function, TransformedModule):
             how = choose.__qualname__, options, flags.graph, flags.graph_updates
             return function.decorated(functools.partial(decorate, hidden=len(function.args)), *how)
@@ -187,7 +197,7 @@ def apply(
         # In place in every mode: a copy of the arguments would swallow the function's writes.
         @user_facing
         @functools.wraps(function)
-        def with_streams(*args: Any, **kwargs: Any) -> Any:
+        def with_streams(*args: object, **kwargs: object) -> object:
             flat = walk([(args[hidden:], kwargs)], ["(args, kwargs)"])
             draws = _draw(flat, choose)
             with Backups(draws):
@@ -212,7 +222,7 @@ def apply(
         return _with_own_streams(walk([node], ["node"]), [draw.stream for draw in draws])
 
 
-def matches(test: Any, path: Path, stream: Any) -> bool:
+def matches(test: Filter, path: Path, stream: Stream) -> bool:
     predicate = nnx.filterlib.to_predicate(test)
     return bool(predicate((*path, "key"), stream.key) and predicate((*path, "count"), stream.count))
 
@@ -221,5 +231,5 @@ def splitter(shape: Splits | None) -> Derive:
     return lambda key: key if shape is None else jax.random.split(key, shape)
 
 
-def by_filter(option: object) -> dict[Any, Any]:
+def by_filter(option: object) -> dict[Filter, Any]:
     return dict(option) if isinstance(option, Mapping) else {...: option}

@@ -1,7 +1,6 @@
 """What the transforms that only trace share. They write nothing back."""
 
 from collections.abc import Callable
-from typing import Any
 
 from compat._core.call import guards
 from compat._core.call.transformed import Call, Transformed
@@ -9,11 +8,11 @@ from compat._core.call.transformed import Call, Transformed
 
 class Tracing(Transformed):
     def _enter(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], only_traces: bool = True
+        self, args: tuple[object, ...], kwargs: dict[str, object], only_traces: bool = True
     ) -> Call:
         return super()._enter(args, kwargs, only_traces)
 
-    def _flat_function(self, call: Call) -> Callable[..., Any]:
+    def _flat_function(self, call: Call) -> Callable[..., object]:
         self._admit(call)
         guards.require_array_arguments(call.flat)
         return self._body(call, may_return_captured=True, writes_back=False).named()

@@ -26,15 +26,16 @@ def _addresses(value: object) -> list[int]:
     return jax_adapter.buffer_addresses(value) if _is_buffer(value) else []
 
 
-_DEAD = weakref.ref(set[None]())
+_Remembered = list[weakref.ref[object]]
+_DEAD: weakref.ref[object] = weakref.ref(set[None]())
 """Stands for a value that has no buffer."""
 
 
-def _remember(values: Sequence[object]) -> list[Any]:
+def _remember(values: Sequence[object]) -> _Remembered:
     return [weakref.ref(x) if isinstance(x, jax.Array) else _DEAD for x in values]
 
 
-def _are(values: Sequence[object], remembered: list[Any]) -> bool:
+def _are(values: Sequence[object], remembered: _Remembered) -> bool:
     alive = map(weakref.ref.__call__, remembered)
     return len(values) == len(remembered) and all(map(operator.is_, values, alive))
 
@@ -67,10 +68,10 @@ class Donation:
         output_of = {at: number for number, at in enumerate(written)}
         self._pick_outputs = picker([output_of[at] for at in watched])
         self._plain = tuple(sorted(set(donated).difference(written)))
-        self._read: tuple[list[Any], frozenset[int]] | None = None
-        self._outputs: list[Any] = []
+        self._read: tuple[_Remembered, frozenset[int]] | None = None
+        self._outputs: _Remembered = []
 
-    def safe(self, flat: Flat, captured: set[int]) -> Sequence[Any]:
+    def safe(self, flat: Flat, captured: set[int]) -> Sequence[object]:
         """The leaves to pass. If the write-back would be refused, that happens now."""
         leaves, is_tracing = flat.leaves, jax_adapter.is_tracing()
         if is_tracing or access.thread.listener or self._targets.containers:
@@ -89,15 +90,16 @@ class Donation:
         if self._has_read:
             self._outputs = _remember(self._pick_outputs(values))
 
-    def _without_repeats(self, leaves: Sequence[Any], captured: set[int]) -> list[Any]:
+    def _without_repeats(self, leaves: Sequence[object], captured: set[int]) -> list[object]:
         holders, safe = Counter([*map(id, leaves), *captured]), list(leaves)
         for at in self._donated:
-            if holders[id(leaves[at])] > 1 and isinstance(leaves[at], jax.Array):
-                holders[id(leaves[at])] -= 1
-                safe[at] = jnp.copy(leaves[at])
+            leaf = leaves[at]
+            if holders[id(leaf)] > 1 and isinstance(leaf, jax.Array):
+                holders[id(leaf)] -= 1
+                safe[at] = jnp.copy(leaf)
         return safe
 
-    def _without_shared_memory(self, leaves: Sequence[Any]) -> Sequence[Any]:
+    def _without_shared_memory(self, leaves: Sequence[Any]) -> Sequence[object]:
         read, known, suspects = self._pick_read(leaves), self._read, self._donated
         if known is None or not _are(read, known[0]):
             addresses = frozenset(address for leaf in read for address in _addresses(leaf))

@@ -23,7 +23,7 @@ T = TypeVar("T")
 class Partition(NamedTuple):
     donated: tuple[int, ...] = ()
     """Positions in the flat arguments."""
-    outputs: tuple[Any, ...] | None = None
+    outputs: tuple[object, ...] | None = None
     """The prefix of each output. None for as long as nothing is known about them."""
     written: tuple[int, ...] = ()
     """The positions of the leaves that get a new value, if anything is donated."""
@@ -45,7 +45,7 @@ class Variant:
         captured: set[int],
         placement: Placement | None = None,
         function: Function | None = None,
-    ) -> Any:
+    ) -> object:
         """Run it, or a compiled `function` of it, and write back."""
         leaves, donation = flat.leaves, self._donation
         outputs: list[Output] = []
@@ -67,7 +67,7 @@ class Variant:
 class Direct:
     """For a call with no such options."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Function) -> None:
         self.variant = Variant(function)
 
     def run(self, action: Callable[..., T], *args: object) -> T:
@@ -90,7 +90,7 @@ class Partitioned(Direct):
     def __init__(
         self,
         body: Body,
-        wrap: Callable[[Callable[..., Output], Partition], Any],
+        wrap: Callable[[Callable[..., Output], Partition], Function],
         donated_roots: frozenset[int],
         check: Callable[[Callable[..., Output], Outcome, Sequence[Any]], None] | None = None,
     ) -> None:
@@ -108,7 +108,7 @@ class Partitioned(Direct):
             if (found := self._partition(outcome, leaves)) != partition:
                 raise Retry(self._variant(found))
 
-        def checked(*leaves: Any) -> Output:
+        def checked(*leaves: object) -> Output:
             if jax_adapter.checks_leaks():  # see `WriteSet._rehearse`
                 require_partition(jax.eval_shape(self._traced, *leaves)[0], leaves)
             outcome, values = self._traced(*leaves)

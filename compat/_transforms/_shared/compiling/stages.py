@@ -25,18 +25,20 @@ class Execution:
         callee: Callee,
         traces: Traces,
         call: Call,
-        run: Callable[[Call, Traces, Variant, Any], Any],
+        run: Callable[[Call, Traces, Variant, Any], object],
         variant: Variant,
     ) -> None:
         self._enter, self._callee, self._run, self._variant = enter, callee, run, variant
         self._traces, self.pattern, self.layout = traces, call.pattern, call.flat.layout
         self.inputs = list(map(to_abstract, call.flat.leaves))
-        self.args: tuple[Any, ...] = ()
-        self.kwargs: dict[str, Any] = {}
+        self.args: tuple[object, ...] = ()
+        self.kwargs: dict[str, object] = {}
         roots = roots_of(call.flat)
         self._static = {root: roots[root] for root in sorted(call.pattern.static)}
 
-    def __call__(self, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(
+        self, compiled: object, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Any:
         call = self._enter(*self._with_statics(self.args + args, self.kwargs | kwargs))
         staleness = self._traces.staleness(self._callee.function)
         if staleness and staleness.captured:
@@ -56,7 +58,7 @@ class Execution:
         return self._run(call, self._traces, self._variant, compiled)
 
     def _with_statics(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """JAX's compiled functions are called without their static arguments. Either way works."""
         pattern, positional, named = self.pattern, list(args), {}
@@ -90,7 +92,7 @@ class _Stage:
             raise AttributeError(name)
         return getattr(self._stage, name)
 
-    def given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_Stage":
+    def given(self, args: tuple[object, ...], kwargs: dict[str, object]) -> "_Stage":
         """The stage of a method or a partial is called without their arguments, as they are."""
         self._execution.args, self._execution.kwargs = args, kwargs
         return self
@@ -110,7 +112,7 @@ class _Stage:
 
 class Compiled(_Stage):
     @user_facing
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self._execution(self._stage, args, kwargs)
 
     @property
@@ -140,7 +142,7 @@ class Lowered(_Stage):
         """JAX's stage, which takes the flat arrays."""
         return self._stage
 
-    def compile(self, *args: Any, **kwargs: Any) -> Compiled:
+    def compile(self, *args: object, **kwargs: object) -> Compiled:
         return Compiled(self._stage.compile(*args, **kwargs), self._execution, self._out_info)
 
 
@@ -150,7 +152,7 @@ class Traced(_Stage):
         """JAX's stage, which takes the flat arrays."""
         return self._stage
 
-    def lower(self, **options: Any) -> Lowered:
+    def lower(self, **options: object) -> Lowered:
         if jax_adapter.is_for_export(options):
             raise UnsupportedError(
                 "`jax.export` takes only a `jax.jit` of plain arrays. Get one with `function, "

@@ -17,7 +17,7 @@ from compat_engine.errors import ControlFlowError
 from compat_engine.objects.differences import first_difference
 from compat_engine.objects.layout import listing
 
-Select = Callable[[Any, list[Function]], Any]
+Select = Callable[[Any, list[Function]], tuple[list[object], list[object]]]
 """JAX's function that picks a branch, by the traced value."""
 
 
@@ -36,16 +36,16 @@ def _disagreement(first: Changes, second: Changes) -> ControlFlowError:
 
 
 def run_one(
-    flow: ControlFlow, name: str, select: Select, chooser: Any, choice: Callable[[Any], int]
+    flow: ControlFlow, name: str, select: Select, chooser: object, choice: Callable[[Any], int]
 ) -> Any:
     """`choice` gives the number of the branch, from a `chooser` that is not traced."""
     outcomes: dict[int, Outcome] = {}
 
-    def combine(functions: list[Traced], leaves: list[Any], chooser: Any) -> Output:
+    def combine(functions: list[Traced], leaves: list[object], chooser: object) -> Output:
         state = WriteSet(flow.layout, leaves)
 
         def as_branch(number: int, function: Traced) -> Function:
-            def run() -> tuple[list[Any], list[Any]]:
+            def run() -> tuple[list[object], list[object]]:
                 written, outputs = state.step(function, leaves)
                 outcomes[number] = state.outcomes[-1]
                 first, changes = state.outcomes[0].changes, state.outcomes[-1].changes
@@ -55,7 +55,7 @@ def run_one(
 
             return run
 
-        def attempt() -> Any:
+        def attempt() -> tuple[list[object], list[object]]:
             return select(chooser, list(itertools.starmap(as_branch, enumerate(functions))))
 
         written, new = state.settle(attempt, "branches")

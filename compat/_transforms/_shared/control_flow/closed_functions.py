@@ -6,23 +6,25 @@ Such a function is given only plain data, and names nothing but JAX and captured
 import contextlib
 import types
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import TypeVar
 
 from compat._core.call.callee import Cache
 from compat._core.captures import links
 from compat._core.captures.names import names_in
+from compat._core.function import Function
 from compat_engine.objects import statics
 from compat_engine.objects.layout import Layout
 
+T = TypeVar("T")
 _traced = Cache()
 
 
-def _is_fixed(value: Any) -> bool:
+def _is_fixed(value: object) -> bool:
     is_jax = type(value) is types.ModuleType and value.__name__.partition(".")[0] == "jax"
     return is_jax or type(value) in (bool, int, float, str, type(None))
 
 
-def _outside(functions: Sequence[Any]) -> Hashable:
+def _outside(functions: Sequence[Function]) -> Hashable:
     """All that the functions can read from outside. None if that may change unseen."""
     values: list[object] = []
     for function in functions:
@@ -38,8 +40,8 @@ def _outside(functions: Sequence[Any]) -> Hashable:
 
 @contextlib.contextmanager
 def kept(
-    functions: Sequence[Any], layout: Layout, how: Hashable, traced: list[Any]
-) -> Iterator[list[Any]]:
+    functions: Sequence[Function], layout: Layout, how: Hashable, traced: list[T]
+) -> Iterator[list[T]]:
     """The `traced` of an earlier call in place of these, if all is as that call left it."""
     is_plain = all(entry.cls in (object, tuple, list, dict) for entry in layout.entries)
     if not (is_plain and (outside := _outside(functions))):

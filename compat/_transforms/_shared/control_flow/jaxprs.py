@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.extend.core
 import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var
 
 from compat_engine.objects import statics
 
@@ -29,7 +30,7 @@ class Incomparable(Exception):
     """The jaxpr holds what may differ from an equal thing, or may keep a model alive."""
 
 
-def _operation(equation: Any, with_rules: bool) -> tuple[Any, dict[str, Any]]:
+def _operation(equation: JaxprEqn, with_rules: bool) -> tuple[Primitive, dict[str, object]]:
     """Derivative rules are functions, which cannot be compared. Plain evaluation needs none."""
     primitive, params = equation.primitive, equation.params
     if not with_rules and (body := _CALLS_WITH_RULES.get(primitive.name)):
@@ -59,10 +60,10 @@ class _Keys:
             self._positions[id(jaxpr)] = len(self.parts) - 1
         return self._positions[id(jaxpr)]
 
-    def _of_jaxpr(self, jaxpr: Any) -> Hashable:
+    def _of_jaxpr(self, jaxpr: Jaxpr) -> Hashable:
         numbers: dict[int, int] = {}
 
-        def define(variable: Any) -> Hashable:
+        def define(variable: Var) -> Hashable:
             return numbers.setdefault(id(variable), len(numbers)), variable.aval
 
         def read(atom: Any) -> Hashable:
@@ -80,8 +81,8 @@ class _Keys:
             steps.append((primitive, self._of(params), where, tuple(operands), tuple(results)))
         return inputs, tuple(steps), tuple(map(read, jaxpr.outvars))
 
-    def _of(self, value: Any) -> Hashable:
-        cls: Any = type(value)
+    def _of(self, value: object) -> Hashable:
+        cls: type = type(value)
         if cls is int or cls is bool or isinstance(value, _TEXT):
             return cls, value
         if isinstance(value, _NUMBERS) and not np.ndim(value):
@@ -104,12 +105,12 @@ class _Keys:
         raise Incomparable
 
 
-def _number(literal: Any) -> Any:
+def _number(literal: Any) -> object:
     """Some releases wrap a NumPy scalar to give it a type, which the literal's aval has too."""
     return getattr(literal.val, "val", literal.val)
 
 
-def _settings(holder: object) -> dict[str, Any]:
+def _settings(holder: object) -> dict[str, object]:
     """Without what is derived from them: cached properties, and JAX 0.4's context managers."""
     cls, cached = type(holder), functools.cached_property
     found = statics.attributes(holder).items()
@@ -120,7 +121,7 @@ def _is_from_jax(module: object) -> bool:
     return str(module).partition(".")[0] in ("jax", "jaxlib")
 
 
-def _is_fixed_code(value: Any) -> bool:
+def _is_fixed_code(value: object) -> bool:
     """A class, or a function that JAX has defined once and for all."""
     if isinstance(value, type) or not callable(value):
         return isinstance(value, type)
@@ -137,24 +138,24 @@ def _is_jax_setting(value: object) -> bool:
 
 def detached(closed: Any, with_rules: bool) -> Any:
     """A jaxpr that has a `structure`, with nothing in it but that. It is given its constants."""
-    copies: dict[int, Any] = {}
+    copies: dict[int, object] = {}
 
-    def of_atom(atom: Any) -> Any:
+    def of_atom(atom: Any) -> object:
         is_writable = isinstance(atom, _core.Literal) and isinstance(_number(atom), np.ndarray)
         return _core.Literal(copy.deepcopy(atom.val), atom.aval) if is_writable else atom
 
-    def of_equation(equation: Any) -> Any:
+    def of_equation(equation: Any) -> object:
         primitive, params = _operation(equation, with_rules)
         params = {name: of_param(value) for name, value in params.items()}
         invars = list(map(of_atom, equation.invars))
         return equation.replace(primitive=primitive, params=params, invars=invars)
 
-    def of_jaxpr(jaxpr: Any) -> Any:
+    def of_jaxpr(jaxpr: Any) -> object:
         equations, outputs = map(of_equation, jaxpr.eqns), map(of_atom, jaxpr.outvars)
         # Where a jaxpr holds its constants, naming `constvars` drops them.
         return jaxpr.replace(constvars=jaxpr.constvars, eqns=[*equations], outvars=[*outputs])
 
-    def of_param(value: Any) -> Any:
+    def of_param(value: Any) -> object:
         if isinstance(value, tuple):
             items = list(map(of_param, value))
             is_same = all(new is old for new, old in zip(items, value, strict=True))

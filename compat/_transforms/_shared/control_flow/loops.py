@@ -1,7 +1,6 @@
 """What the loops share: taking a step, and the changes that a step may make."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from compat._core.call.outcome import Outcome, Output
 from compat._transforms._shared.control_flow.operands import Traced
@@ -14,14 +13,16 @@ from compat_engine.objects.layout import Layout, Slot, listing
 from compat_engine.prefixes.annotations import is_axis
 
 
-def advance(state: WriteSet, body: Traced, carry: list[Any], leaves: list[Any]) -> list[Any]:
+def advance(
+    state: WriteSet, body: Traced, carry: list[object], leaves: list[object]
+) -> list[object]:
     state.expect(zip(state.indices, carry, strict=True))
     carry = state.step(body, leaves)[0]
     check_loop_edits(state.outcomes[-1])
     return carry
 
 
-def loop_output(layout: Layout, state: WriteSet, attempt: Callable[[], Any]) -> Output:
+def loop_output(layout: Layout, state: WriteSet, attempt: Callable[[], Sequence[object]]) -> Output:
     """`attempt` gives the last state. Whatever it gives after that follows the outputs."""
     final = state.settle(attempt, "the steps of a loop")
     # With `jax.disable_jit`, a loop of no steps never calls its body.

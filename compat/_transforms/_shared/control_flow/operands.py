@@ -31,7 +31,7 @@ class _Binding(NamedTuple):
     carry: int | None
     by_value: bool
 
-    def invoke(self, function: Function, roots: list[Any]) -> Any:
+    def invoke(self, function: Function, roots: list[object]) -> object:
         keywords = {name: roots[at] for name, at in self.kwargs}
         result = function(*(roots[at] for at in self.args), **keywords)
         return (
@@ -46,8 +46,8 @@ class ControlFlow:
 
     def __init__(
         self,
-        functions: Sequence[Any],
-        operands: Sequence[Any],
+        functions: Sequence[Function],
+        operands: Sequence[object],
         mode: Mode,
         carry: int | None = None,
     ) -> None:
@@ -106,7 +106,7 @@ class ControlFlow:
             found[id(function), binding] = body.traced_once()
         return [found[key] for key in zip(map(id, self._functions), self._bindings, strict=True)]
 
-    def run(self, name: str, combine: Callable[..., Output], *dynamic: Any) -> Output:
+    def run(self, name: str, combine: Callable[..., Output], *dynamic: object) -> Output:
         """Trace and run `combine(functions, leaves, *dynamic)`."""
         traced, layout, leaves = self._traced(), self.layout, self.flat.leaves
         guards.require_array_arguments(self.flat)
@@ -117,7 +117,7 @@ class ControlFlow:
             )
         with keeping as functions:
 
-            def flat(dynamic: Sequence[Any], *leaves: Any) -> Output:
+            def flat(dynamic: Sequence[object], *leaves: object) -> Output:
                 return combine(functions, list(leaves), *dynamic)
 
             return boundary.with_arguments(

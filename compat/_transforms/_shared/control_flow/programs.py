@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.extend.core import Jaxpr
 
 from compat._core.call.callee import Cache
 from compat._core.call.outcome import Outcome, Output
@@ -20,10 +21,10 @@ _Program = Callable[..., list[Any]]
 _programs = Cache()
 
 
-def _jitted(jaxpr: Any, name: str) -> _Program:
+def _jitted(jaxpr: Jaxpr, name: str) -> _Program:
     """`jit` keeps apart what the jaxpr does not show: devices, shardings and JAX's settings."""
 
-    def evaluate(constants: list[Any], arrays: list[Any]) -> list[Any]:
+    def evaluate(constants: list[object], arrays: list[object]) -> list[object]:
         return jax.core.eval_jaxpr(jaxpr, constants, *arrays)
 
     evaluate.__name__ = evaluate.__qualname__ = name
@@ -43,13 +44,13 @@ def compiled_by_structure(name: str, function: Callable[..., Output]) -> Callabl
     """Like `jax.jit`, but with one compiled program for all functions that trace alike."""
     by_trace: weakref.WeakKeyDictionary[Outcome, dict[bool, _Program]] = weakref.WeakKeyDictionary()
 
-    def traced(*arrays: Any) -> Output:
+    def traced(*arrays: object) -> Output:
         outcome, values = function(*arrays)
         return dataclasses.replace(outcome), values  # so that it stands for this very trace
 
     traced.__name__ = traced.__qualname__ = name
 
-    def call(*arrays: Any) -> Output:
+    def call(*arrays: object) -> Output:
         if jax_adapter.is_staging() or jax_adapter.jit_is_disabled():
             return function(*arrays)
         closed, (outcome, _) = jax.make_jaxpr(traced, return_shape=True)(*arrays)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 
@@ -24,7 +24,11 @@ class WriteSet:
     """Grows until it covers what the traces write. The other leaves stay constants."""
 
     def __init__(
-        self, layout: Layout, leaves: Sequence[Any], carry: Slot = -1, stacked: Collection[int] = ()
+        self,
+        layout: Layout,
+        leaves: Sequence[object],
+        carry: Slot = -1,
+        stacked: Collection[int] = (),
     ) -> None:
         self._layout, self._leaves, self._stacked = layout, leaves, stacked
         # Guessing that the plain arrays of a carry change saves a retry in most loops.
@@ -38,13 +42,13 @@ class WriteSet:
         """During a rehearsal, the writes that it has found."""
         self.outcomes: list[Outcome] = []
 
-    def _leaf(self, index: int) -> Any:
+    def _leaf(self, index: int) -> object:
         return self._leaves[self._layout.leaf_numbers[index]]
 
-    def initial(self) -> list[Any]:
+    def initial(self) -> list[object]:
         return [self._leaf(index) for index in self.indices]
 
-    def leaves_with(self, state: Sequence[object], skip: Collection[int] = ()) -> list[Any]:
+    def leaves_with(self, state: Sequence[object], skip: Collection[int] = ()) -> list[object]:
         leaves = list(self._leaves)
         for index, value in zip(self.indices, state, strict=True):
             if index not in skip:
@@ -55,7 +59,7 @@ class WriteSet:
         self,
         function: Callable[..., Output],
         leaves: Sequence[object],
-    ) -> tuple[list[Any], dict[int, Any]]:
+    ) -> tuple[list[object], dict[int, object]]:
         """Run the function. Returns the new state, and all its outputs by entry."""
         self._in_user_code = True
         outcome, values = function(*leaves)
@@ -72,7 +76,7 @@ class WriteSet:
         self.expect((*zip(self.indices, state, strict=True), *outputs.items()))
         return state, outputs
 
-    def expect(self, values: Iterable[tuple[int, Any]]) -> None:
+    def expect(self, values: Iterable[tuple[int, object]]) -> None:
         """Note values that must have one type, in case JAX finds that they do not."""
         for index, value in values:
             self._types[index][jax_adapter.describe(value)] = None

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 from compat._core.call.boundary import Body
 from compat._core.call.callee import Callee
@@ -36,7 +35,7 @@ def require_positions(call: Call) -> None:
         )
 
 
-def _noting_code(ran: set[int], invoke: Function, *args: object) -> Any:
+def _noting_code(ran: set[int], invoke: Function, *args: object) -> object:
     result = invoke(*args)
     ran.update(watched.reach.ran if (watched := watch.current()) else ())
     return result
@@ -62,12 +61,12 @@ class RuledCall:
         self._own: NamedChanges | None = None
         """The function's changes, if JAX has run it."""
 
-    def primal(self, *leaves: Any) -> list[Any]:
+    def primal(self, *leaves: object) -> list[object]:
         output = self.body(*leaves)
         self._own = named_changes(output[0].changes)
         return self._conform(leaves, output)
 
-    def run_rule(self, invoke: Callable[..., Any], leaves: Sequence[Any]) -> list[Any]:
+    def run_rule(self, invoke: Callable[..., object], leaves: Sequence[object]) -> list[object]:
         body = dataclasses.replace(self.body, callee=self._rule, invoke=invoke)
         ran: set[int] = set()
         output = dataclasses.replace(body, invoke=partial(_noting_code, ran, invoke))(*leaves)
@@ -78,7 +77,7 @@ class RuledCall:
             raise self._misfit(f"In the function, but not in the rule:{listing(lost)}")
         return self._conform(leaves, output)
 
-    def _conform(self, leaves: Sequence[Any], output: Output) -> list[Any]:
+    def _conform(self, leaves: Sequence[object], output: Output) -> list[object]:
         """Whichever of the function and its rule runs first fixes the outputs."""
         outcome, values = output
         self.outcome = self.outcome or outcome

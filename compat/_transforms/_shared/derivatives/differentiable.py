@@ -10,7 +10,8 @@ from compat._core.function import Function
 from compat._transforms._shared import stored_layers
 from compat._transforms._shared.derivatives import tangents
 from compat._transforms._shared.refs import RefsByValue
-from compat_engine.adapters import flax as flax_adapter, jax_adapter
+from compat_engine.adapters import jax_adapter
+from compat_engine.adapters.flax import nnx
 from compat_engine.changes.snapshot import holds_tracer
 from compat_engine.errors import ArgumentError, PrefixError, UnsupportedError
 from compat_engine.objects.layout import ARGUMENT, Layout, Slot
@@ -18,8 +19,6 @@ from compat_engine.objects.rebuild import rebuild_below
 from compat_engine.objects.walk import walk
 from compat_engine.prefixes.rules import Differentiated, Filter
 from compat_engine.prefixes.specs import Spec
-
-nnx = flax_adapter.nnx
 
 
 def argument_numbers(option: str, argnums: Sequence[Any]) -> dict[int, Any]:
@@ -44,13 +43,13 @@ class Differentiable:
     ) -> None:
         self._call, self._has_aux = call, has_aux
         self._body = make_body(call, self._invoke, returns_only_arrays=False)
-        self._mains: list[Any] = []
+        self._mains: list[object] = []
         self._positions = [call.flat.layout.leaf_numbers[index] for index in selected]
         self._refs = RefsByValue.among(call.flat.leaves, self._positions)
         self._leaves = self._refs.read(call.flat.leaves)
         self.primals = [self._leaves[at] for at in self._positions]
 
-    def _invoke(self, function: Function, roots: list[Any]) -> Any:
+    def _invoke(self, function: Function, roots: list[object]) -> object:
         result = self._call.pattern.invoke(function, roots)
         if self._has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
             raise ArgumentError(
@@ -60,7 +59,7 @@ class Differentiable:
         self._mains.append(result[0] if self._has_aux else result)
         return result
 
-    def __call__(self, arrays: Sequence[Any]) -> tuple[Any, list[Any]]:
+    def __call__(self, arrays: Sequence[object]) -> tuple[object, list[object]]:
         leaves = list(self._leaves)
         for at, array in zip(self._positions, arrays, strict=True):
             leaves[at] = array
@@ -78,14 +77,14 @@ class Differentiable:
         self._mains.clear()
         return main, [value if traced[at] else None for at, value in enumerate(values)]
 
-    def flat_output(self, arrays: Sequence[object]) -> tuple[list[Any], list[Any]]:
+    def flat_output(self, arrays: Sequence[object]) -> tuple[list[object], list[object]]:
         """As `__call__`, for a value that may hold modules."""
         main, aux = self(arrays)
         flat = walk([main], ["result"], [ARGUMENT])
         self.output_layout: Layout = flat.layout
         return list(flat.leaves), aux
 
-    def finish(self, aux: list[Any]) -> Any:
+    def finish(self, aux: list[object]) -> Any:
         """Write back, and return the function's own result."""
         values = [self._constants.get(at, value) for at, value in enumerate(aux)]
         return self._call.finish(self._outcome, self._refs.write(self._call.flat.leaves, values))
@@ -93,7 +92,7 @@ class Differentiable:
 
 def select(
     call: Call, filters: Mapping[int, Any], wrt: Filter
-) -> tuple[list[int], Callable[..., Any]]:
+) -> tuple[list[int], Callable[[Sequence[object]], tuple[object, ...]]]:
     """The leaves to differentiate, and a function that gives their gradients the user's form.
 
     `filters` has a `DiffState` or None for each differentiated root.
@@ -113,7 +112,7 @@ def select(
     stored_layers.check_trained_is_saved(layout, slots, selected)
     filter_states = wrt is not None
 
-    def present(gradients: Sequence[object]) -> tuple[Any, ...]:
+    def present(gradients: Sequence[object]) -> tuple[object, ...]:
         leaves = dict(zip(selected, gradients, strict=True))
         if default:
             return tuple(

@@ -56,7 +56,7 @@ class Derivative(Transformed):
         self._wrt, self._has_aux = wrt, has_aux
         self._positions_needed = max(self._argnums, default=-1) + 1
 
-    def _select(self, call: Call) -> tuple[list[int], Callable[[Sequence[Any]], Any]]:
+    def _select(self, call: Call) -> tuple[list[int], Callable[[Sequence[object]], object]]:
         """The leaves to differentiate, and what gives their derivatives the form of `argnums`."""
         positional = call.pattern.positional
         if any(not -len(positional) <= number < len(positional) for number in self._argnums):
@@ -82,7 +82,7 @@ class Grad(Derivative):
         function: Function,
         flags: Flags,
         *,
-        argnums: Any,
+        argnums: object,
         wrt: Filter,
         has_aux: bool,
         holomorphic: bool,
@@ -95,7 +95,7 @@ class Grad(Derivative):
         self._options = jax_adapter.supported(jax.value_and_grad, options)
         self._options |= {"holomorphic": holomorphic, "allow_int": allow_int}
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         selected, present = self._select(call)
         function = Differentiable(self._body, call, selected, self._has_aux)
         try:

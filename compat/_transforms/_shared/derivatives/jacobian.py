@@ -18,7 +18,7 @@ from compat_engine.prefixes.rules import Filter
 def _forward_outside_vmap(function: Function, has_aux: bool, **options: bool) -> Function:
     """As `jax.jacfwd`, whose `vmap` would refuse a write to a ref. It takes more memory."""
 
-    def jacobian(primals: list[Any]) -> tuple[Any, Any]:
+    def jacobian(primals: list[object]) -> tuple[object, object]:
         outputs, linear, aux = jax.linearize(function, primals, has_aux=True)
         replay = jax.custom_jvp(lambda _: outputs)
         replay.defjvp(lambda _, tangents: (outputs, linear(*tangents)))
@@ -34,7 +34,7 @@ class Jacobian(Derivative):
         self,
         function: Function,
         flags: Flags,
-        argnums: Any,
+        argnums: object,
         wrt: Filter,
         has_aux: bool,
         *steps: Callable[..., Function],
@@ -43,7 +43,7 @@ class Jacobian(Derivative):
         super().__init__(function, flags, argnums, wrt, has_aux)
         self._steps, self._options = steps, options
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         selected, present = self._select(call)
         check_types(call.flat, selected, self._options.get("allow_int"))
         function = Differentiable(self._body, call, selected, self._has_aux)
@@ -55,7 +55,7 @@ class Jacobian(Derivative):
         rows, aux = differentiated(function.primals)
         rows = rows if selected else [[] for _ in rows]  # JAX refuses an empty Jacobian
 
-        def nest(blocks: list[Any], order: int) -> Any:
+        def nest(blocks: list[Any], order: int) -> object:
             return present(blocks if order == 1 else [nest(row, order - 1) for row in blocks])
 
         output, result = function.output_layout, function.finish(aux)

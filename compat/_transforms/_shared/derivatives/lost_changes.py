@@ -3,11 +3,12 @@
 import dataclasses
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax.custom_derivatives import CustomVJPPrimal
+from jax.extend.core import Jaxpr
 
 from compat._core.call.boundary import Body
 from compat._core.captures.origins import is_users_code
@@ -28,7 +29,7 @@ class _Failure(NamedTuple):
     """The `id`s of the user's code that was running."""
 
 
-def primal_of(leaf: Any) -> Any:
+def primal_of(leaf: object) -> object:
     return leaf.value if isinstance(leaf, CustomVJPPrimal) else leaf
 
 
@@ -76,16 +77,16 @@ class _Trace(NamedTuple):
     """Where the code needed a real value, if it did."""
 
 
-def _trace(body: Body, leaves: Sequence[Any]) -> _Trace:
+def _trace(body: Body, leaves: Sequence[object]) -> _Trace:
     """Nothing is computed, so no callback runs and no ref is written."""
     found, failures = [], []
 
-    def invoke(function: Callable[..., Any], roots: list[Any]) -> Any:
+    def invoke(function: Callable[..., object], roots: list[object]) -> object:
         result, failure = _try(body.invoke, function, roots)
         failures.append(failure)
         return result
 
-    def run(*tracers: Any) -> list[Any]:
+    def run(*tracers: object) -> list[object]:
         given = [
             CustomVJPPrimal(tracer, leaf.perturbed) if isinstance(leaf, CustomVJPPrimal) else tracer
             for tracer, leaf in zip(tracers, leaves, strict=True)
@@ -102,7 +103,7 @@ def _trace(body: Body, leaves: Sequence[Any]) -> _Trace:
     return _Trace(made, bool(jaxpr.effects), failures[0])
 
 
-def _sources(jaxpr: Any) -> list[int | None]:
+def _sources(jaxpr: Jaxpr) -> list[int | None]:
     """The input that each output is, if any. Flax's transforms write back what they only read."""
     known: dict[int, int | None] = {id(variable): at for at, variable in enumerate(jaxpr.invars)}
     for equation in jaxpr.eqns:
@@ -114,7 +115,7 @@ def _sources(jaxpr: Any) -> list[int | None]:
 
 
 def lost_by_rule(
-    function: Body, rule: Body, leaves: Sequence[Any], made: NamedChanges, ran: set[int]
+    function: Body, rule: Body, leaves: Sequence[object], made: NamedChanges, ran: set[int]
 ) -> list[str]:
     """The function's changes that are not among those that the rule has `made` on these leaves.
 

@@ -18,7 +18,7 @@ from compat_engine.objects.walk import walk
 State = flax_adapter.nnx.State
 
 
-def zero_tangent(like: Any) -> Any:
+def zero_tangent(like: Any) -> object:
     if not jax_adapter.is_differentiable(like):
         return np.zeros(np.shape(like), jax.dtypes.float0)
     zeros = jnp.zeros(np.shape(like), jax_adapter.dtype_of(like))
@@ -30,10 +30,10 @@ def zero_tangent(like: Any) -> Any:
 def as_states(
     layout: Layout,
     slots: Sequence[Slot],
-    leaves: Mapping[int, Any],
-    is_selected: Callable[[int], Any] = lambda _: True,
+    leaves: Mapping[int, object],
+    is_selected: Callable[[int], object] = lambda _: True,
     filter_states: bool = False,
-) -> list[Any]:
+) -> list[object]:
     """Each module becomes a `State`. A shared Variable appears once, under its first path."""
     entries = layout.entries
     variables = [
@@ -43,8 +43,8 @@ def as_states(
     unused = dict(zip(variables, copies, strict=True))
     filter_states = filter_states and flax_adapter.STATE_HOLDS_VARIABLES
 
-    def state_of(root: int) -> Any:
-        nested: dict[Any, Any] = {}
+    def state_of(root: int) -> object:
+        nested: dict[object, Any] = {}
         for index, path in state_paths(layout, root).items():
             if index in unused or (index in leaves and is_selected(index)):
                 level = nested
@@ -53,7 +53,7 @@ def as_states(
                 level[path[-1]] = unused.pop(index) if index in unused else leaves[index]
         return State(nested)
 
-    def view(slot: Slot) -> Any:
+    def view(slot: Slot) -> object:
         if slot < 0:
             return layout.statics[~slot]
         entry = entries[slot]
@@ -73,13 +73,13 @@ def as_states(
 
 def read_tangents(
     layout: Layout, slots: Sequence[Slot], tangents: Sequence[Any], add_shared: bool
-) -> dict[int, Any]:
+) -> dict[int, object]:
     """The tangent of each leaf that has one, found by path. An explicit None stands for zero.
 
     A module's tangent may be a module or a `State`, and a Variable's a Variable or an array.
     """
     found: dict[int, Any] = {}
-    seen: dict[tuple[int, int], Any] = {}
+    seen: dict[tuple[int, int], object] = {}
     stack = list(zip(slots, tangents, strict=True))[::-1]
     while stack:
         slot, tangent = stack.pop()
@@ -108,7 +108,7 @@ def read_tangents(
     return found
 
 
-def _children(layout: Layout, index: int, tangent: object) -> list[tuple[Slot, Any]]:
+def _children(layout: Layout, index: int, tangent: object) -> list[tuple[Slot, object]]:
     entry, kind = layout.entries[index], kinds.kind_of(tangent)
     if kind is None:
         raise _misfit(
@@ -131,7 +131,9 @@ def _misfit(layout: Layout, index: int, problem: str) -> ArgumentError:
     return ArgumentError(f"The derivative for `{layout.name(index)}` {problem}.")
 
 
-def check_integer_tangents(layout: Layout, found: Mapping[int, Any], values: Sequence[Any]) -> None:
+def check_integer_tangents(
+    layout: Layout, found: Mapping[int, Any], values: Sequence[object]
+) -> None:
     """Refuse a tangent that would be dropped. A module's may have any integers for its counters."""
     for index, tangent in found.items():
         value = values[index]
@@ -152,7 +154,7 @@ def check_integer_tangents(layout: Layout, found: Mapping[int, Any], values: Seq
             raise _misfit(layout, index, f"{problem}. Make the value a float, or give None")
 
 
-def require_tangent(layout: Layout, index: int, found: Mapping[int, Any], like: Any) -> Any:
+def require_tangent(layout: Layout, index: int, found: Mapping[int, Any], like: Any) -> object:
     """The leaf's tangent, which must have been given and must have its shape."""
     if index not in found:
         raise _misfit(layout, index, "is missing. Give an array, or None for zero")
@@ -164,8 +166,8 @@ def require_tangent(layout: Layout, index: int, found: Mapping[int, Any], like: 
 
 
 def complete(
-    layout: Layout, indices: Sequence[int], found: Mapping[int, Any], likes: Sequence[object]
-) -> list[Any]:
+    layout: Layout, indices: Sequence[int], found: Mapping[int, object], likes: Sequence[object]
+) -> list[object]:
     """A tangent for each of these leaves. It is zero for state that a `State` left out."""
     tangents = []
     for index, like in zip(indices, likes, strict=True):

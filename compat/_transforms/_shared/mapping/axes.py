@@ -15,6 +15,7 @@ from compat_engine.errors import PrefixError
 from compat_engine.objects.layout import Flat, listing
 from compat_engine.prefixes.annotations import AxisAnnotations, is_axis
 from compat_engine.prefixes.assignment import Assignment
+from compat_engine.prefixes.specs import Spec
 
 
 class Axes(NamedTuple):
@@ -28,7 +29,7 @@ class Axes(NamedTuple):
 class OverAxis(Transformed):
     """A transform with `in_axes` and `out_axes`."""
 
-    _markers: tuple[Any, ...] = (None,)
+    _markers: tuple[object, ...] = (None,)
     """What may stand in place of an axis."""
 
     def __init__(self, function: Function, flags: Flags, axes: Axes) -> None:
@@ -58,7 +59,7 @@ class OverAxis(Transformed):
         )
 
 
-def check_sizes(flat: Flat, axes: Sequence[Any], size: int | None = None) -> None:
+def check_sizes(flat: Flat, axes: Sequence[Spec], size: int | None = None) -> None:
     """Refuse arguments whose shapes do not fit the axes, by name."""
     sizes = {} if size is None else {size: f"the given length: {size}"}
     for index, leaf, axis in zip(flat.layout.leaves, flat.leaves, axes, strict=True):

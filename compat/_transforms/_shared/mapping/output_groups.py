@@ -1,7 +1,6 @@
 """For transforms that must be told the prefix of each output before the function has run."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 from compat._core.call.boundary import Body
 from compat._core.call.outcome import Outcome, Output
@@ -14,7 +13,7 @@ from compat_engine.prefixes.specs import Spec
 class Grouped:
     """Returns the outputs as one list for each prefix that the options can give."""
 
-    def __init__(self, body: Body, leaves: Sequence[Any], mapped: Sequence[int]) -> None:
+    def __init__(self, body: Body, leaves: Sequence[object], mapped: Sequence[int]) -> None:
         """Only the leaves at the `mapped` positions go through JAX. The others are captured."""
         self._body, self._leaves, self._mapped = body, leaves, mapped
         self.outcome: Outcome | None = None
@@ -31,7 +30,7 @@ class Grouped:
         def attempt(known: list[Spec]) -> Output:
             order: list[int] = []
 
-            def flat(*arrays: Any) -> list[list[Any]]:
+            def flat(*arrays: object) -> list[list[object]]:
                 leaves = list(self._leaves)
                 for at, array in zip(self._mapped, arrays, strict=True):
                     leaves[at] = array
@@ -42,7 +41,7 @@ class Grouped:
                     raise Retry(_distinct([*known, *needed]))
                 self.outcome, order[:] = outcome, map(known.index, needed)
                 self.batched = list(map(jax_adapter.is_batched, values))
-                groups: list[list[Any]] = [[] for _ in known]
+                groups: list[list[object]] = [[] for _ in known]
                 for group, value in zip(order, values, strict=True):
                     groups[group].append(value)
                 return groups
