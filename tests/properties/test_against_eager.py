@@ -64,17 +64,21 @@ def has_aliases(roots):
     return False
 
 
+EDIT_ERRORS = compat.AliasError, compat.ControlFlowError, compat.StructureError
+
+
 def check(graph, program, nesting, mode, may_refuse):
     roots, twins = build(graph), build(graph)
     known, known_twins = reachable(roots), reachable(twins)
     transformed, eager = nest(nesting, program, False), nest(nesting, program, True)
+    refusals = EDIT_ERRORS if may_refuse else compat.AliasError
     for _ in range(2):  # the second call goes through the caches
         before = picture(known, roots)
         is_aliased = mode == "tree" and has_aliases(roots) and set(nesting) != {"twice"}
         try:
             with using(mode):
                 got = transformed(*roots, number(0.5))
-        except compat.CompatError:
+        except refusals:
             event("refused")
             assert may_refuse or is_aliased
             # A bare repetition is two calls, and the first may have succeeded.

@@ -155,13 +155,6 @@ def agrees_with_eager(wrap, f, make, calls=1):
     return model
 
 
-def agrees_or_is_refused(wrap, f, make):
-    model, twin = make(), make()
-    before = contents(model)
-    try:
-        result = wrap(f)(model, ONE)
-    except compat.CompatError:
-        assert contents(model) == before
-    else:
-        close(result, f(twin, ONE))
-        assert contents(model) == contents(twin)
+def error_for_an_edit(mode):
+    """In a loop step or a branch. The narrow modes refuse an edit before control flow sees it."""
+    return compat.ControlFlowError if mode == "legacy" else compat.StructureError

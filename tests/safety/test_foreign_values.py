@@ -132,7 +132,7 @@ def test_mapped_ref_variable_is_updated(mode):
 
 
 @across()
-def test_hijax_variables_work_or_are_refused(wrap):
+def test_hijax_variables_are_refused(wrap):
     try:
         variable = Tally(jnp.asarray(1.0), hijax=True)
     except AttributeError:
@@ -144,17 +144,13 @@ def test_hijax_variables_work_or_are_refused(wrap):
         put(m.v, get(m.v) + 1)
         return x
 
-    try:
+    with pytest.raises(compat.UnsupportedError, match=r"(?i)hijax"):
         wrap(f)(Box(v=variable), ONE)
-    except compat.CompatError as error:
-        assert "hijax" in str(error).lower()
-        close(get(variable), 1.0)
-    else:
-        close(get(variable), 2.0)
+    close(get(variable), 1.0)
 
 
 @across("jit", "remat", "cond", "scan_carry", "fori_loop", *PER_DEVICE)
 def test_object_that_is_no_pytree_is_named(wrap):
     meter = Meter()
-    with refused(meter, match=r"\['odd'\]|\.odd"):
+    with refused(meter, error=compat.ArgumentError, match=r"\['odd'\]|\.odd"):
         wrap(lambda parts, x: parts["m"](x))({"m": meter, "odd": object()}, ONE)

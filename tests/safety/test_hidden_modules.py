@@ -59,7 +59,9 @@ def test_fori_loop_lifts_its_body(mode):
 @across()
 def test_write_to_a_closure_names_the_variable_and_the_remedy(wrap):
     counter = Meter()
-    with refused(counter, match=r"(?s)counter.*argument") as caught:
+    with refused(
+        counter, error=compat.CapturedWriteError, match=r"(?s)counter.*argument"
+    ) as caught:
         wrap(lambda m, x: counter(x))(Box(), ONE)
     assert isinstance(caught.value, flax.errors.TraceContextError)
 
@@ -140,7 +142,7 @@ def test_closure_does_not_miss_a_write_through_the_argument(wrap):
     def f(m, x):
         return m(x) + get(model.calls)
 
-    with refused(model, match="model"):
+    with refused(model, error=compat.CaptureError, match="model"):
         wrap(f)(model, ONE)
 
 
@@ -167,7 +169,7 @@ def test_stored_bound_method_gets_its_gradient():
 def test_stored_lambda_is_refused_rather_than_given_a_zero_gradient(mode):
     model = Gain()
     model.run = lambda x: model(x)
-    with refused(model, match="method"):
+    with refused(model, error=compat.CaptureError, match="method"):
         compat.grad(lambda m: m.run(3.0), wrt=nnx.Param)(model)
 
 
@@ -182,7 +184,7 @@ def test_module_inside_a_plain_object_is_not_lost(wrap):
             self.meter = Meter()
 
     holder = Holder()
-    with refused(holder.meter):
+    with refused(holder.meter, error=compat.CapturedWriteError):
         wrap(lambda m, x: m.holder.meter(x))(Box(holder=holder), ONE)
 
 
@@ -221,15 +223,22 @@ STORED = {
 }
 
 
-@pytest.mark.parametrize("stored", STORED)
-def test_stored_wrapper_of_a_layer_gets_its_gradient_or_is_refused(stored, mode):
+def gradient_through(stored):
     layer = Gain()
     model = Box(layer=layer, run=STORED[stored](layer))
-    # In tree mode, a wrapper that holds the layer is a second path to it.
-    refusal = (compat.CaptureError, compat.AliasError) if mode == "tree" else compat.CaptureError
-    try:
-        grads = compat.grad(lambda m: m.run(X).sum(), wrt=nnx.Param)(model)
-    except refusal as error:
-        assert "layer" in str(error)
+    return compat.grad(lambda m: m.run(X).sum(), wrt=nnx.Param)(model)
+
+
+@pytest.mark.parametrize("stored", ["partial", "jit", "remat"])
+def test_stored_wrapper_of_a_layer_is_a_second_path_to_it(stored, mode):
+    if mode == "tree":
+        with pytest.raises(compat.AliasError, match="layer"):
+            gradient_through(stored)
     else:
-        close(jax.tree.leaves(grads), [X.sum()])
+        close(jax.tree.leaves(gradient_through(stored)), [X.sum()])
+
+
+@pytest.mark.parametrize("stored", ["jax_checkpoint", "jax_vmap"])
+def test_stored_closure_over_a_layer_is_refused_a_gradient(stored, mode):
+    with pytest.raises(compat.CaptureError, match="layer"):
+        gradient_through(stored)

@@ -1,4 +1,4 @@
-"""Each write is kept as eager Python keeps it, or refused with nothing changed."""
+"""Each write has one outcome in each mode: what eager Python does, or an error and no change."""
 
 import collections
 import dataclasses
@@ -10,15 +10,16 @@ import numpy as np
 import pytest
 from flax import nnx
 from safety.crossings import (
+    CROSSINGS,
     GRAPH,
     LOOPS,
     NARROW,
     ONE,
     PER_DEVICE,
     across,
-    agrees_or_is_refused,
     agrees_with_eager,
     call,
+    error_for_an_edit,
 )
 from support import (
     Box,
@@ -73,14 +74,37 @@ def test_variables_in_plain_arguments_are_kept(wrap):
     agrees_with_eager(wrap, f, lambda: {"items": [tally()], "single": tally()})
 
 
-@across()
-@pytest.mark.filterwarnings("ignore::compat.ContainerWarning")
-def test_change_to_a_plain_argument_is_kept_or_refused(wrap):
-    def f(parts, x):
-        parts.append(tally())
-        return x
+def append(parts, x):
+    parts.append(tally())
+    return x
 
-    agrees_or_is_refused(wrap, f, lambda: [tally()])
+
+@across(without=LOOPS, modes=["legacy"])
+@pytest.mark.filterwarnings("ignore::compat.ContainerWarning")
+def test_legacy_mode_keeps_a_change_to_a_plain_argument(wrap):
+    agrees_with_eager(wrap, append, lambda: [tally()])
+
+
+@across(without=LOOPS, modes=NARROW)
+def test_other_modes_refuse_a_change_to_a_plain_argument(wrap):
+    parts = [tally()]
+    with refused(parts, error=compat.StructureError, match=r"\[1\]` was added"):
+        wrap(append)(parts, ONE)
+
+
+@across("scan")
+@pytest.mark.filterwarnings("ignore::compat.ContainerWarning")
+def test_scan_refuses_a_change_to_a_broadcast_plain_argument(wrap, mode):
+    parts = [tally()]
+    with refused(parts, error=error_for_an_edit(mode), match=r"parts\[1\]` was added"):
+        wrap(append)(parts, ONE)
+
+
+@across("scan_carry", "fori_loop", "while_loop")
+def test_loops_refuse_a_carry_that_grows(wrap):
+    parts = [tally()]
+    with refused(parts, error=compat.ControlFlowError, match="Carry references"):
+        wrap(append)(parts, ONE)
 
 
 def tag(m, x):
@@ -137,22 +161,16 @@ def test_legacy_mode_keeps_structure_changes(wrap, edit):
 def test_other_modes_refuse_structure_changes_by_name(wrap):
     for edit, (_, name) in EDITS.items():
         model = editable()
-        with refused(model, match=name):
+        with refused(model, error=compat.StructureError, match=name):
             wrap(editing(edit))(model, ONE)
 
 
 @across(*LOOPS)
-@pytest.mark.parametrize("edit", ["static", "append", "eval"])
-def test_loops_refuse_static_writes(wrap, edit):
+@pytest.mark.parametrize("edit", EDITS)
+def test_loops_refuse_structure_changes_by_name(wrap, mode, edit):
     model = editable()
-    with refused(model, match=EDITS[edit][1]):
+    with refused(model, error=error_for_an_edit(mode), match=EDITS[edit][1]):
         wrap(editing(edit))(model, ONE)
-
-
-@across(*LOOPS)
-@pytest.mark.parametrize("edit", ["add", "replace", "detach", "swap", "sow"])
-def test_loops_keep_or_refuse_other_structure_changes(wrap, edit):
-    agrees_or_is_refused(wrap, editing(edit), editable)
 
 
 @across(modes=NARROW)
@@ -187,7 +205,7 @@ def test_shared_variable_is_one_variable(wrap):
 @across(modes=["tree"])
 def test_tree_mode_reports_every_path_of_a_shared_variable(wrap):
     model = Tied()
-    with refused(model, match=r"(?s)\.a\.w.*\.b\.w"):
+    with refused(model, error=compat.AliasError, match=r"(?s)\.a\.w.*\.b\.w"):
         wrap(call)(model, ONE)
 
 
@@ -205,23 +223,28 @@ LEAKS = {
 
 @across("jit", "grad", "scan", "cond", *PER_DEVICE)
 @pytest.mark.parametrize("leak", LEAKS)
-def test_no_tracer_is_left_behind(wrap, leak):
+def test_no_tracer_is_left_behind(wrap, mode, leak):
     model = Box(w=tally(), sizes=[1], opaque=Opaque())
 
     def f(m, x):
         LEAKS[leak](m, x)
         return x
 
-    try:
+    is_legacy_edit = leak == "list" and mode == "legacy"
+    if is_legacy_edit and wrap is not CROSSINGS["scan"]:
         wrap(f)(model, ONE)
-    except compat.CompatError:
+        close(model.sizes, [1, ONE])
+    else:
+        error = compat.ControlFlowError if is_legacy_edit else compat.StructureError
+        with refused(model, error=error):
+            wrap(f)(model, ONE)
         assert model.sizes == [1]
     note = model.w.get_metadata().get("note")
     found = [*model.sizes, model.opaque.value, note, vars(model).get("later", int)()]
     assert not any(isinstance(value, jax.core.Tracer) for value in found)
 
 
-def test_init_cache_is_kept_or_refused(mode):
+def test_only_legacy_mode_keeps_init_cache(mode):
     def make():
         zeros = nnx.initializers.zeros
         return nnx.MultiHeadAttention(1, 2, decode=True, kernel_init=zeros, rngs=nnx.Rngs(0))
@@ -233,7 +256,7 @@ def test_init_cache_is_kept_or_refused(mode):
         for name in ("cached_key", "cached_value", "cache_index"):
             assert contents(getattr(model, name)) == contents(getattr(twin, name))
     else:
-        with refused(model, match="cache"):
+        with refused(model, error=compat.StructureError, match="cache"):
             start(model)
 
 
@@ -247,7 +270,7 @@ def test_broadcast_dropout_draws_a_new_mask_at_each_step(mode):
 
 def test_write_in_a_while_predicate_is_refused(mode):
     model = Meter()
-    with refused(model, match="calls"):
+    with refused(model, error=compat.ControlFlowError, match="calls"):
         compat.while_loop(lambda c: c[0](c[1]) < 9, lambda c: (c[0], c[1] + 1), (model, ONE))
 
 
@@ -259,27 +282,14 @@ CARRIES = {
 
 
 @pytest.mark.parametrize("name", CARRIES)
-def test_reshuffled_loop_carry_is_right_or_refused(name, mode):
+def test_reshuffled_loop_carry_is_refused(name, mode):
     def step(_, pair):
         bump(pair[0].w)
         return CARRIES[name](*pair)
 
-    def python_loop(start, stop, body, carry):
-        for index in range(start, stop):
-            carry = body(index, carry)
-        return carry
-
-    def run(loop):
-        def f(pair, x):
-            first, second = loop(0, 3, step, pair)
-            return first(x) + 10 * second(x)
-
-        return f
-
-    def make():
-        return Gain(1.0), Gain(5.0)
-
-    agrees_or_is_refused(lambda _: run(compat.fori_loop), run(python_loop), make)
+    pair = Gain(1.0), Gain(5.0)
+    with refused(pair, error=compat.ControlFlowError, match="Carry references"):
+        compat.fori_loop(0, 3, step, pair)
 
 
 @dataclasses.dataclass
@@ -297,7 +307,7 @@ STATIC_WRITES = {
 
 
 @pytest.mark.parametrize("name", STATIC_WRITES)
-def test_write_inside_a_static_value_is_kept_or_refused(name, mode):
+def test_only_legacy_mode_keeps_a_write_inside_a_static_value(name, mode):
     make, write = STATIC_WRITES[name]
     held, twin, f = make(), make(), compat.jit(lambda m: write(m.held))
     for _ in range(3):

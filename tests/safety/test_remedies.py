@@ -62,7 +62,11 @@ STEPS = {"bound": lambda t: compat.jit(t.step), "static": lambda t: t.static_ste
 @pytest.mark.parametrize("jitted", STEPS.values(), ids=STEPS)
 def test_a_plain_trainer_is_told_what_it_can_pass(jitted, mode):
     trainer, module = Trainer(), ModuleTrainer()
-    with refused(trainer.model, match=r"Pass `self\.model` as.*Trainer.*`nnx\.Module`") as caught:
+    with refused(
+        trainer.model,
+        error=compat.CapturedWriteError,
+        match=r"Pass `self\.model` as.*Trainer.*`nnx\.Module`",
+    ) as caught:
         jitted(trainer)(X)
     assert ("ref=True" in str(caught.value)) == hasattr(nnx, "var_defaults")
     close(compat.jit(lambda model, x: model(x))(trainer.model, X), 2 * X)
@@ -95,5 +99,7 @@ def test_a_plain_trainer_can_write_to_a_ref(jitted, mode):
 )
 def test_what_is_to_be_passed_lies_below_every_plain_holder(hold, use, passed):
     held = hold(trainer := Trainer())
-    with refused(trainer.model, match=re.escape(f"Pass `{passed}` as")):
+    with refused(
+        trainer.model, error=compat.CapturedWriteError, match=re.escape(f"Pass `{passed}` as")
+    ):
         compat.jit(lambda: use(held))()

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
-from safety.crossings import LOOPS, NARROW, ONE, across, agrees_with_eager
+from safety.crossings import LOOPS, NARROW, ONE, across, agrees_with_eager, error_for_an_edit
 from support import Box, Meter, Tally, close, get, put, refused
 
 import compat
@@ -109,7 +109,8 @@ def test_a_loop_refuses_any_other_replacement(make, mode):
         return m
 
     model = Meter()
-    with refused(model, error=compat.CompatError, match="m.calls"):
+    error = compat.CaptureError if make() is OUTSIDE else error_for_an_edit(mode)
+    with refused(model, error=error, match="m.calls"):
         compat.fori_loop(0, 2, step, model)
 
 

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from safety.crossings import error_for_an_edit
 from support import Box, Gain, Meter, Tally, X, close, contents, get, put, refused
 
 import compat
@@ -80,13 +81,16 @@ def test_structure_change_made_by_every_branch_is_kept():
 def test_branches_that_disagree_are_refused(mode, other, match):
     model = Meter()
     model.label, model.calls = "a", Tally(jnp.int32(0))
-    with refused(model, match=match):
+    is_edit = match in ("new", "label")
+    error = error_for_an_edit(mode) if is_edit else compat.ControlFlowError
+    with refused(model, error=error, match=match):
         compat.cond(True, lambda m: None, other, model)
 
 
 def test_branches_that_return_different_inputs_are_refused(mode):
     first, second = Gain(1.0), Gain(2.0)
-    with refused(first, second):
+    error = compat.ControlFlowError if mode == "legacy" else compat.AliasError
+    with refused(first, second, error=error):
         compat.cond(False, lambda a, b: a, lambda a, b: b, first, second)
 
 

@@ -88,18 +88,18 @@ def test_symbolic_zeros_reach_the_rule():
 
 
 @pytest.mark.parametrize(
-    ("rule", "message"),
+    ("rule", "error", "message"),
     [
-        (None, "no rule yet"),
-        (lambda p, t: p[0](p[1]), "must return a pair"),
-        (lambda p, t: (p[0](p[1]), jnp.ones(2)), r"`result` is float32\[2\]"),
+        (None, compat.BackwardRuleError, "no rule yet"),
+        (lambda p, t: p[0](p[1]), compat.BackwardRuleError, "must return a pair"),
+        (lambda p, t: (p[0](p[1]), jnp.ones(2)), compat.ArgumentError, r"`result` is float32\[2\]"),
     ],
 )
-def test_a_rule_that_does_not_fit_is_refused(rule, message):
+def test_a_rule_that_does_not_fit_is_refused(rule, error, message):
     model, function = Meter(), compat.custom_jvp(lambda m, x: m(x))
     if rule:
         function.defjvp(rule)
-    with refused(model, match=message):
+    with refused(model, error=error, match=message):
         compat.grad(function, argnums=1)(model, 1.0)
 
 

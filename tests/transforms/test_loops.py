@@ -114,7 +114,7 @@ def grow(_, m):
 )
 def test_body_must_return_what_it_was_given(mode, loop, body, match):
     model = Meter()
-    with refused(model, match=match):
+    with refused(model, error=compat.ControlFlowError, match=match):
         loop(0, 2, body, model)
 
 

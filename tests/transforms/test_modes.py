@@ -76,10 +76,10 @@ def test_context_beats_environment_and_a_new_thread_starts_from_it(switch, varia
 
 
 def test_bad_values_are_refused(switch, variable, monkeypatch):
-    with pytest.raises(compat.CompatError, match="True or False"):
+    with pytest.raises(compat.ArgumentError, match="True or False"):
         switch("false")
     monkeypatch.setenv(variable, "maybe")
-    with pytest.raises(compat.CompatError, match=variable):
+    with pytest.raises(compat.ArgumentError, match=variable):
         compat.jit(lambda: 0)()
 
 

@@ -87,7 +87,7 @@ def test_one_variable_under_two_prefixes(graph_mode, transform):
 
 def test_input_returned_along_another_axis():
     model = Gain(np.ones((2, 2)))
-    with refused(model, match="Inconsistent aliasing"):
+    with refused(model, error=compat.AliasError, match="Inconsistent aliasing"):
         compat.vmap(lambda m: m, out_axes=1)(model)
 
 

@@ -51,7 +51,7 @@ def test_other_modes_return_a_new_node_and_advance_the_old(narrow_mode):
     assert type(split) is Box and split is not model
     assert bits(get(split.rngs.noise.key)) == bits(jax.random.split(key, 3))
     assert contents(model) == contents(twin)
-    with pytest.raises(compat.CompatError, match="new node"):
+    with pytest.raises(compat.ArgumentError, match="new node"):
         compat.restore_rngs(split)
 
 
@@ -108,7 +108,7 @@ def test_with_rngs_returns_a_new_node_in_every_mode(mode):
     assert bits(get(new.rngs.noise.key)) == [bits(twin.rngs.noise())] * 2
     assert bits(get(new.rngs.params.key)) == bits(twin.rngs.params())
     assert contents(model) == contents(twin)
-    with refused(model, match="multiple"):
+    with refused(model, error=compat.ArgumentError, match="multiple"):
         compat.with_rngs(model, split={"noise": 2}, fork="noise")
 
 
@@ -124,7 +124,7 @@ def test_reseed_makes_draws_repeat(mode):
 def test_reseed_of_a_split_stream_needs_a_policy():
     model = make()
     compat.split_rngs(model, splits=3, only="params")
-    with refused(model, match="match_shape"):
+    with refused(model, error=compat.ArgumentError, match="match_shape"):
         compat.reseed(model, noise=1, params=2)
     compat.reseed(model, params=2, policy="match_shape")
     assert len(np.unique(bits(get(model.rngs.params.key)), axis=0)) == 3
@@ -140,7 +140,7 @@ def test_backup_keys(mode):
 
 def test_splitting_a_captured_model_is_refused(mode):
     model = make()
-    with refused(model, match="argument"):
+    with refused(model, error=compat.CapturedWriteError, match="argument"):
         compat.jit(lambda: compat.split_rngs(model, splits=2) and None)()
 
 

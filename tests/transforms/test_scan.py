@@ -137,7 +137,8 @@ def grow(model, x):
 )
 def test_misuse_is_explained(step, options, match):
     model = Meter()
-    with refused(model, error=(ValueError, TypeError), match=match):
+    error = compat.PrefixError if options else compat.ControlFlowError
+    with refused(model, error=error, match=match):
         compat.scan(step, **options)(model, X)
 
 

@@ -110,16 +110,16 @@ def test_refs_become_arrays():
 
 
 @pytest.mark.parametrize(
-    ("f", "message"),
+    ("f", "error", "message"),
     [
-        (lambda m: m.sow(nnx.Intermediate, "seen", 1.0), "m.seen"),
-        (lambda m: compat.clone(m), "needs Flax"),
-        (lambda m: compat.state(m, copy=True), "needs Flax"),
+        (lambda m: m.sow(nnx.Intermediate, "seen", 1.0), compat.StructureError, "m.seen"),
+        (lambda m: compat.clone(m), compat.ArgumentError, "needs Flax"),
+        (lambda m: compat.state(m, copy=True), compat.ArgumentError, "needs Flax"),
     ],
 )
-def test_what_needs_flax_is_refused(f, message):
+def test_what_needs_flax_is_refused(f, error, message):
     function, state = compat.to_jax(f, Meter())
-    with refused(match=message):
+    with refused(error=error, match=message):
         function(state)
 
 

@@ -53,7 +53,7 @@ def test_compiled_call_refuses_other_arguments():
     with refused(model, error=TypeError):
         compiled(model, X[:2])
     model.training = False
-    with refused(model, match=r"model\.training"):
+    with refused(model, error=compat.ArgumentError, match=r"model\.training"):
         compiled(model, X)
 
 

@@ -47,7 +47,7 @@ def test_vjp_takes_a_module_as_the_cotangent_of_a_module(mode):
 
 def test_vjp_refuses_a_cotangent_of_another_shape(mode):
     _, pull = compat.vjp(f, Gain(), X)
-    with pytest.raises(compat.CompatError, match=r"float32\[2\].*float32\[3\]"):
+    with pytest.raises(compat.ArgumentError, match=r"float32\[2\].*float32\[3\]"):
         pull(X[:2])
 
 
@@ -78,7 +78,7 @@ def test_tied_weights(graph_mode):
 )
 def test_jvp_refuses_tangents_that_do_not_fit(mode, tangents):
     model = Meter()
-    with refused(model):
+    with refused(model, error=compat.ArgumentError):
         compat.jvp(f, (model, X), tangents())
 
 

@@ -37,7 +37,7 @@ def test_unbatched_write_happens_once(mode):
 
 def test_batched_write_to_broadcast_state_is_refused_by_name(mode):
     model = Box(total=Tally(jnp.asarray(0.0)))
-    with refused(model, match=r"m\.total"):
+    with refused(model, error=compat.PrefixError, match=r"m\.total"):
         compat.vmap(accumulate, in_axes=(None, 0))(model, X)
 
 
@@ -102,7 +102,7 @@ def test_sharing_survives(graph_mode):
 )
 def test_bad_axes_are_explained(options, match):
     model = Meter(X)
-    with refused(model, error=(ValueError, TypeError), match=match):
+    with refused(model, error=compat.PrefixError, match=match):
         compat.vmap(lambda model, x: model(x), **options)(model, X)
 
 
