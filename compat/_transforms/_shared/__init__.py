@@ -1,1 +1,1 @@
-"""The parts that several transforms have in common."""
+"""What transforms have in common: a folder for each family, and a file for what cuts across."""
