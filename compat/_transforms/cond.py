@@ -8,24 +8,24 @@ import jax
 from compat._core.call.public import public
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
-from compat._transforms._shared.branches import run_one
-from compat._transforms._shared.control import ControlFlow
+from compat._transforms._shared.control_flow.branches import run_one
+from compat._transforms._shared.control_flow.operands import ControlFlow
 from compat._transforms._shared.decorators import refusing_other_keywords
 
 R = TypeVar("R")
 
 
-def _select(pred: Any, branches: list[Function]) -> Any:
+def _select(pred: object, branches: list[Function]) -> Any:
     return jax.lax.cond(pred, *branches)
 
 
 @public
 @refusing_other_keywords
 def cond(
-    pred: Any,
+    pred: object,
     true_fun: Callable[..., R],
     false_fun: Callable[..., R],
-    *operands: Any,
+    *operands: object,
     graph: bool | None = None,
     graph_updates: bool | None = None,
 ) -> R:

@@ -1,14 +1,14 @@
 """`eval_shape`: a function's result without its arrays."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import jax
 
 from compat._core.call.public import public
 from compat._core.call.transformed import Call
 from compat._core.modes.choice import Flags
-from compat._transforms._shared.tracing import Tracing, abstract_result
+from compat._transforms._shared.tracing import Tracing
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.adapters.jax_adapter import to_abstract
 from compat_engine.objects import kinds
@@ -17,7 +17,7 @@ from compat_engine.objects.walk import walk
 R = TypeVar("R")
 
 
-def _report_annotations(result: Any, settled: set[int]) -> None:
+def _report_annotations(result: object, settled: set[int]) -> None:
     """Tracing does not show the sharding that an annotation asks for on automatic mesh axes."""
     layout, objects, *_ = walk([result], ["result"])
     context = jax_adapter.context_mesh()
@@ -42,7 +42,7 @@ def _report_annotations(result: Any, settled: set[int]) -> None:
 
 
 class EvalShape(Tracing):
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         traced = jax.jit(self._flat_function(call)).trace(*call.flat.leaves)
         outcome, out_info = traced.out_info
         call.report(outcome)
@@ -50,7 +50,7 @@ class EvalShape(Tracing):
         declared = jax_adapter.declared_shardings(traced.jaxpr.jaxpr)
         values = list(map(jax_adapter.abstract_on, shapes, declared))
         settled = set(map(id, values)) - set(map(id, shapes))
-        result = abstract_result(list(map(to_abstract, call.flat.leaves)), outcome, values)
+        result = outcome.rebuild_result(list(map(to_abstract, call.flat.leaves)), values)
         _report_annotations(result, settled)
         return result
 
@@ -59,10 +59,10 @@ class EvalShape(Tracing):
 def eval_shape(
     f: Callable[..., R],
     /,
-    *args: Any,
+    *args: object,
     graph: bool | None = None,
     graph_updates: bool | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> R:
     """Find what a call would return, without computing or allocating it. Nothing is written.
 

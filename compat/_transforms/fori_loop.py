@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from compat._core.call.boundary import Output
+from compat._core.call.outcome import Output
 from compat._core.call.public import public
 from compat._core.modes.choice import Flags
-from compat._transforms._shared.control import ControlFlow, Traced
+from compat._transforms._shared.control_flow.loops import advance, loop_output
+from compat._transforms._shared.control_flow.operands import ControlFlow, Traced
+from compat._transforms._shared.control_flow.replacements import after_loop
+from compat._transforms._shared.control_flow.write_set import WriteSet, uncached
 from compat._transforms._shared.decorators import refusing_other_keywords
-from compat._transforms._shared.loops import advance, loop_output
-from compat._transforms._shared.replacements import after_loop
-from compat._transforms._shared.write_set import WriteSet, anew
 from compat_engine.adapters import jax_adapter
 
 T = TypeVar("T")
@@ -27,17 +27,17 @@ def _known(bound: Any) -> Any:
     return np.asarray(bound).item() if is_weak else np.asarray(bound)[()]
 
 
-def _run(flow: ControlFlow, lower: Any, upper: Any, unroll: int | bool | None) -> Output:
+def _run(flow: ControlFlow, lower: object, upper: object, unroll: int | bool | None) -> Output:
     layout, known = flow.layout, (_known(lower), _known(upper))
 
-    def combine(functions: list[Traced], leaves: list[Any], *traced: Any) -> Output:
+    def combine(functions: list[Traced], leaves: list[object], *traced: object) -> Output:
         state, (start, stop) = WriteSet(layout, leaves, layout.roots[1]), traced or known
 
-        def step(counter: Any, carry: list[Any]) -> list[Any]:
+        def step(counter: object, carry: list[object]) -> list[object]:
             return advance(state, functions[0], carry, [counter, *state.leaves_with(carry)[1:]])
 
         def attempt() -> Any:
-            return jax.lax.fori_loop(start, stop, anew(step), state.initial(), unroll=unroll)
+            return jax.lax.fori_loop(start, stop, uncached(step), state.initial(), unroll=unroll)
 
         return loop_output(layout, state, attempt)
 
@@ -49,8 +49,8 @@ def _run(flow: ControlFlow, lower: Any, upper: Any, unroll: int | bool | None) -
 @public
 @refusing_other_keywords
 def fori_loop(
-    lower: Any,
-    upper: Any,
+    lower: object,
+    upper: object,
     body_fun: Callable[[Any, T], T],
     init_val: T,
     *,

@@ -1,22 +1,22 @@
 """`fork_rngs`: fresh keys for RNG streams."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 from compat._core.call.public import public
+from compat._core.function import F
 from compat._core.modes.choice import Flags
 from compat._transforms._shared.rng_streams import (
     NO_NODE,
     Derive,
     Splits,
+    Stream,
     apply,
     by_filter,
     matches,
     splitter,
 )
 from compat_engine.objects.paths import Path
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 @overload
@@ -37,7 +37,7 @@ def fork_rngs(
 ) -> Any: ...
 @public
 def fork_rngs(
-    node: Any = NO_NODE,
+    node: object = NO_NODE,
     /,
     *,
     split: Mapping[Any, Splits | None] | Splits | None = None,
@@ -77,7 +77,7 @@ def fork_rngs(
         (1, 0)
     """
 
-    def choose(path: Path, stream: Any) -> Derive | None:
+    def choose(path: Path, stream: Stream) -> Derive | None:
         shapes = [shape for test, shape in by_filter(split).items() if matches(test, path, stream)]
         return splitter(shapes[0]) if shapes else None
 

@@ -1,13 +1,11 @@
 """`jacfwd`: a Jacobian, in forward mode."""
 
-from typing import Any
-
 import jax
 
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
 from compat._transforms._shared.decorators import AnyResult, transform
-from compat._transforms._shared.jacobian import Jacobian
+from compat._transforms._shared.derivatives.jacobian import Jacobian
 from compat_engine.prefixes.rules import Filter
 
 
@@ -15,7 +13,7 @@ from compat_engine.prefixes.rules import Filter
 def jacfwd(
     f: Function,
     *,
-    argnums: Any = 0,
+    argnums: object = 0,
     wrt: Filter = None,
     has_aux: bool = False,
     holomorphic: bool = False,

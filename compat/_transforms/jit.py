@@ -9,14 +9,14 @@ from typing_extensions import TypedDict, Unpack
 from compat._core.call import boundary, guards
 from compat._core.call.lifting import Bound
 from compat._core.call.parameters import Names, Numbers
-from compat._core.call.tracebacks import user_facing
+from compat._core.call.public import user_facing
 from compat._core.call.transformed import Cached, Call
 from compat._core.captures.traces import Traces
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
-from compat._transforms._shared import stages
+from compat._transforms._shared.compiling import stages
+from compat._transforms._shared.compiling.partitioned import Direct, Partition, Partitioned, Variant
 from compat._transforms._shared.decorators import Compiles, transform
-from compat._transforms._shared.partitioned import Direct, Partition, Partitioned, Variant
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.backend import Placement
 from compat_engine.changes.changes import Changes
@@ -41,7 +41,7 @@ class _Executable(NamedTuple):
     compiled: Direct
     placement: Placement | None = None
 
-    def call(self, call: Call, traces: Traces, variant: Variant, function: Function) -> Any:
+    def call(self, call: Call, traces: Traces, variant: Variant, function: Function) -> object:
         return variant.call(call.flat, traces.captured_arrays, self.placement, function)
 
     def trace(self, call: Call) -> tuple[Variant, Any]:
@@ -107,9 +107,9 @@ class Jit(Cached[_Executable]):
         return call.assign([ANY if s is None else s for s in specs], "in_shardings")
 
     def _build(self, call: Call, prefixes: Assignment | None) -> _Executable:
-        layout, result_spec = call.flat.layout, self._out_shardings.spec
+        result_spec = self._out_shardings.spec
         call.pattern.require_hashable_statics(roots_of(call.flat))
-        guards.require_arrays(layout, layout.leaves, call.flat.leaves)
+        guards.require_array_arguments(call.flat)
         result_prefix = ANY if result_spec is None else result_spec, "out_shardings"
         body = self._body(call, prefixes=prefixes, result_prefix=result_prefix)
         donated = call.pattern.roots(self._donate)
@@ -120,7 +120,7 @@ class Jit(Cached[_Executable]):
         if any(sharding is not None for sharding in inputs):
             options["in_shardings"] = inputs
 
-        def wrap(function: Function, partition: Partition) -> Any:
+        def wrap(function: Function, partition: Partition) -> Function:
             outputs = list(_for_jax(partition.outputs or ()))
             is_set = any(sharding is not None for sharding in outputs)
             extra: dict[str, Any] = {"out_shardings": (None, outputs)} if is_set else {}
@@ -129,18 +129,19 @@ class Jit(Cached[_Executable]):
         placement = call.mode.backend.placement(prefixes) if prefixes else None
         return _Executable(Partitioned(body, wrap, donated), placement)
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         is_given_copies = flax_adapter.take_partial_cache()
         program, traces = self._program(call)
         if is_given_copies:
-            _refuse_lost_edits(program.trace(call)[1].out_info[0].changes)
+            _, traced = program.trace(call)
+            _refuse_lost_edits(traced.out_info[0].changes)
         if jax_adapter.jit_is_disabled():  # with no trace cache, a retry would run it twice
             return call.finish(*self._body(call)(*call.flat.leaves))
         compiled, placement = program
         return compiled.run(Variant.call, call.flat, traces.captured_arrays, placement)
 
     @user_facing
-    def trace(self, /, *args: Any, **kwargs: Any) -> stages.Traced:
+    def trace(self, /, *args: object, **kwargs: object) -> stages.Traced:
         """Trace the function without running it. Nothing is written.
 
         Args:
@@ -163,7 +164,7 @@ class Jit(Cached[_Executable]):
         return stages.Traced(traced, execute, traced.out_info)
 
     @user_facing
-    def lower(self, /, *args: Any, **kwargs: Any) -> stages.Lowered:
+    def lower(self, /, *args: object, **kwargs: object) -> stages.Lowered:
         """Trace and lower the function, to compile it ahead of time. Nothing is written.
 
         Args:
@@ -184,7 +185,7 @@ class Jit(Cached[_Executable]):
         return self.trace(*args, **kwargs).lower()
 
     @user_facing
-    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+    def eval_shape(self, /, *args: object, **kwargs: object) -> Any:
         """Find the shapes of the result without running the function. Nothing is written.
 
         Args:
@@ -221,8 +222,8 @@ def jit(
     fun: Function,
     /,
     *,
-    in_shardings: Any = None,
-    out_shardings: Any = None,
+    in_shardings: object = None,
+    out_shardings: object = None,
     static_argnums: Numbers = None,
     static_argnames: Names = None,
     donate_argnums: Numbers = None,

@@ -11,8 +11,12 @@ from compat._core.call.transformed import Call, Transformed
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
 from compat._transforms._shared.decorators import refusing_other_keywords
-from compat._transforms._shared.differentiable import Differentiable
-from compat._transforms._shared.tangents import check_integer_tangents, complete, read_tangents
+from compat._transforms._shared.derivatives.differentiable import Differentiable
+from compat._transforms._shared.derivatives.tangents import (
+    check_integer_tangents,
+    complete,
+    read_tangents,
+)
 from compat_engine.adapters import jax_adapter
 from compat_engine.errors import ArgumentError
 from compat_engine.objects.layout import PLAIN
@@ -26,7 +30,7 @@ class Jvp(Transformed):
         super().__init__(function, flags)
         self._tangents, self._has_aux = tangents, has_aux
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         self._admit(call)
         layout, objects = call.flat.layout, call.flat.objects
         slots = [layout.roots[root] for root in call.pattern.positional]
@@ -50,9 +54,9 @@ class Jvp(Transformed):
 @public
 @refusing_other_keywords
 def jvp(
-    f: Callable[..., Any] | None = None,
-    primals: Sequence[Any] | None = None,
-    tangents: Sequence[Any] | None = None,
+    f: Callable[..., object] | None = None,
+    primals: Sequence[object] | None = None,
+    tangents: Sequence[object] | None = None,
     *,
     has_aux: bool = False,
     graph: bool | None = None,

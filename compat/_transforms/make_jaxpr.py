@@ -14,7 +14,7 @@ from compat._transforms._shared.decorators import (
     AnyResult,
     transform,
 )
-from compat._transforms._shared.tracing import Tracing, abstract_result
+from compat._transforms._shared.tracing import Tracing
 from compat_engine.adapters import jax_adapter
 from compat_engine.adapters.jax_adapter import to_abstract
 
@@ -33,14 +33,14 @@ class MakeJaxpr(Tracing):
         self._static = self._parameters.select("static_argnums", static)
         self._options = jax_adapter.supported(jax.make_jaxpr, options)
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         options: dict[str, Any] = self._options | {"return_shape": True}
-        make: Any = jax.make_jaxpr(self._flat_function(call), **options)
+        make: Function = jax.make_jaxpr(self._flat_function(call), **options)
         jaxpr, (outcome, values) = make(*call.flat.leaves)
         call.report(outcome)
         if not self._options.get("return_shape"):
             return jaxpr
-        return jaxpr, abstract_result(list(map(to_abstract, call.flat.leaves)), outcome, values)
+        return jaxpr, outcome.rebuild_result(list(map(to_abstract, call.flat.leaves)), values)
 
 
 @transform(AnyResult)

@@ -6,14 +6,15 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
-from compat._core.call.boundary import Body, Output
+from compat._core.call.boundary import Body
+from compat._core.call.outcome import Output
 from compat._core.call.public import public
 from compat._core.call.transformed import Call
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
-from compat._transforms._shared.axes import Axes
+from compat._transforms._shared.control_flow.loops import check_loop_edits
 from compat._transforms._shared.decorators import refusing_other_keywords
-from compat._transforms._shared.write_set import check_loop_edits
+from compat._transforms._shared.mapping.axes import Axes
 from compat._transforms.scan import Loop, Scan
 from compat_engine.adapters import jax_adapter
 from compat_engine.errors import ArgumentError, PrefixError
@@ -37,7 +38,7 @@ class _BatchedLoop(Loop):
         if not has_slices or any(jax_adapter.is_ref(leaf) for leaf in leaves):
             return super().__call__(*leaves)
 
-        def step(slices: list[Any]) -> Output:
+        def step(slices: list[object]) -> Output:
             current = list(leaves)
             for at, value in zip(mapped, slices, strict=True):
                 current[at] = value
@@ -57,7 +58,7 @@ class Map(Scan):
         super().__init__(function, flags, Axes(0, 0, None), {"length": None})
         self._batch_size = batch_size
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         try:
             return super()._run(call)
         except PrefixError as error:
@@ -75,7 +76,7 @@ class Map(Scan):
 @refusing_other_keywords
 def map(
     f: Callable[[Any], R],
-    xs: Any,
+    xs: object,
     *,
     batch_size: int | None = None,
     graph: bool | None = None,

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 from typing_extensions import TypedDict, Unpack
@@ -43,7 +42,7 @@ class Remat(Cached[_ByRefPositions]):
         self._options = jax_adapter.supported(jax.checkpoint, options)
 
     def _build(self, call: Call, prefixes: Assignment | None) -> _ByRefPositions:
-        guards.require_arrays(call.flat.layout, call.flat.layout.leaves, call.flat.leaves)
+        guards.require_array_arguments(call.flat)
         prevent_cse = self._prevent_cse.spec
         if not isinstance(prevent_cse, bool):
             specs = self._specs(
@@ -54,16 +53,17 @@ class Remat(Cached[_ByRefPositions]):
         body = self._body(call)
 
         @functools.cache
-        def checkpointed(ref_positions: tuple[int, ...]) -> Any:
+        def checkpointed(ref_positions: tuple[int, ...]) -> Function:
             function = body.named(lambda *values: RefsByValue(ref_positions).call(body, values))
             return jax.checkpoint(function, prevent_cse=prevent_cse, **self._options)
 
         return checkpointed
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         leaves = call.flat.leaves
         refs = RefsByValue.among(leaves, range(len(leaves)))
-        outcome, values = self._program(call)[0](refs.positions)(*refs.read(leaves))
+        checkpointed, _ = self._program(call)
+        outcome, values = checkpointed(refs.positions)(*refs.read(leaves))
         return call.finish(outcome, refs.write(leaves, values))
 
 
@@ -72,10 +72,10 @@ def remat(
     f: Function,
     /,
     *,
-    prevent_cse: bool | tuple[Any, ...] = True,
+    prevent_cse: bool | tuple[object, ...] = True,
     static_argnums: Numbers = (),
     static_argnames: Names = (),
-    policy: Callable[..., Any] | None = None,
+    policy: Callable[..., object] | None = None,
     graph: bool | None = None,
     graph_updates: bool | None = None,
     **options: Unpack[RematOptions],

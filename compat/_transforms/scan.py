@@ -1,24 +1,28 @@
 """`scan`: a loop over an axis."""
 
+import enum
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Final, TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from compat._core.call import boundary, guards
-from compat._core.call.boundary import Body, Output, StepResult
+from compat._core.call.boundary import Body, StepResult
 from compat._core.call.by_value import copied
+from compat._core.call.outcome import Output
 from compat._core.call.transformed import Cached, Call
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
 from compat._reexports import Carry
-from compat._transforms._shared import axes, programs
-from compat._transforms._shared.axes import Axes
+from compat._transforms._shared.control_flow import programs
+from compat._transforms._shared.control_flow.loops import check_loop_edits
+from compat._transforms._shared.control_flow.replacements import after_loop
+from compat._transforms._shared.control_flow.write_set import WriteSet, uncached
 from compat._transforms._shared.decorators import SameType, transform
-from compat._transforms._shared.replacements import after_loop
-from compat._transforms._shared.write_set import WriteSet, anew, check_loop_edits
+from compat._transforms._shared.mapping import axes
+from compat._transforms._shared.mapping.axes import Axes
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import ControlFlowError, PrefixError
 from compat_engine.objects.rebuild import with_new_containers, with_states_copied
@@ -27,8 +31,20 @@ from compat_engine.prefixes.assignment import Assignment
 from compat_engine.prefixes.specs import Branch, Prefix, Spec
 from graph_mode import rng_restarts
 
-_SOLE = -1
-"""The position of a carry that is the only argument, or the whole result."""
+
+class _Position(enum.Enum):
+    SOLE = enum.auto()
+    """That of a carry that is the only argument, or the whole result."""
+
+
+_SOLE: Final = _Position.SOLE
+
+
+class ScanOptions(TypedDict, total=False):
+    length: int | None
+    reverse: bool
+    unroll: int | bool
+    _split_transpose: bool
 
 
 def _below(spec: Spec) -> Iterable[Spec]:
@@ -38,7 +54,7 @@ def _below(spec: Spec) -> Iterable[Spec]:
             yield from _below(child)
 
 
-def _carry_position(prefix: Prefix) -> int | None:
+def _carry_position(prefix: Prefix) -> int | _Position | None:
     """Where the carry is among the arguments or results."""
     spec = prefix.spec
     if spec is Carry:
@@ -74,9 +90,7 @@ class Scan(axes.OverAxis, Cached[tuple[Function, Assignment]]):
 
     _markers = (None, Carry)
 
-    def __init__(
-        self, function: Function, flags: Flags, over: Axes, options: dict[str, Any]
-    ) -> None:
+    def __init__(self, function: Function, flags: Flags, over: Axes, options: ScanOptions) -> None:
         super().__init__(function, flags, over)
         self._carry_in, self._carry_out = map(_carry_position, (self._in_axes, self._out_axes))
         if (self._carry_in is None) != (self._carry_out is None):
@@ -86,12 +100,12 @@ class Scan(axes.OverAxis, Cached[tuple[Function, Assignment]]):
             )
         _check_out_axes(self._out_axes)
         self._in_axes.spec = rng_restarts.with_restarts(self._in_axes.spec)
-        self._positions_needed = self._positions_needed or (1 if self._carry_in == _SOLE else 0)
+        self._positions_needed = self._positions_needed or (1 if self._carry_in is _SOLE else 0)
         self._options = options
 
     def _assign(self, call: Call) -> Assignment:
         spec, count = self._in_axes.spec, len(call.pattern.positional)
-        if self._carry_in == _SOLE and count != 1:
+        if self._carry_in is _SOLE and count != 1:
             raise PrefixError(
                 f"When in_axes=Carry, the function must take exactly one argument, not {count}. "
                 "Give `in_axes` a tuple with an entry for each."
@@ -101,20 +115,22 @@ class Scan(axes.OverAxis, Cached[tuple[Function, Assignment]]):
         return call.assign(specs, "in_axes")
 
     def _carry_root(self, call: Call) -> int | None:
-        return None if self._carry_in is None else call.pattern.positional[max(self._carry_in, 0)]
+        if (position := self._carry_in) is None:
+            return None
+        return call.pattern.positional[0 if position is _SOLE else position]
 
     def _build(self, call: Call, prefixes: Assignment | None) -> tuple[Function, Assignment]:
         assert prefixes is not None
         pattern, layout = call.pattern, call.flat.layout
         root, position = self._carry_root(call), self._carry_out
-        guards.require_arrays(layout, layout.leaves, call.flat.leaves)
+        guards.require_array_arguments(call.flat)
         out_spec, name = self._out_axes.spec, self._callee.name
 
-        def invoke(function: Function, roots: list[Any]) -> Any:
+        def invoke(function: Function, roots: list[object]) -> object:
             result = pattern.invoke(function, roots)
             if root is None or position is None:
                 return with_states_copied(result)
-            if position == _SOLE:
+            if position is _SOLE:
                 return StepResult(None, root, result)
             if not isinstance(result, (tuple, list)) or len(result) != len(out_spec.children):
                 raise ControlFlowError(
@@ -127,12 +143,12 @@ class Scan(axes.OverAxis, Cached[tuple[Function, Assignment]]):
 
         body = self._mapped_body(call, prefixes, invoke=invoke, is_loop_step=True)
         loop = self._loop(body, prefixes, -1 if root is None else layout.roots[root])
-        return programs.shared(name, loop), prefixes
+        return programs.compiled_by_structure(name, loop), prefixes
 
     def _loop(self, body: Body, prefixes: Assignment, carry: int) -> "Loop":
         return Loop(body, prefixes, carry, self._options)
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         (program, prefixes), _ = self._program(call)
         length = self._options["length"]
         try:
@@ -148,7 +164,7 @@ class Scan(axes.OverAxis, Cached[tuple[Function, Assignment]]):
         carry = with_new_containers(layout, layout.roots[root], objects)
         if self._callee.by_value:
             carry = copied(carry)
-        return carry if self._carry_out == _SOLE else _replace_at(result, self._carry_out, carry)
+        return carry if self._carry_out is _SOLE else _replace_at(result, self._carry_out, carry)
 
 
 def _has_steps(leaves: Sequence[Any], prefixes: Assignment, length: int | None) -> bool:
@@ -156,7 +172,7 @@ def _has_steps(leaves: Sequence[Any], prefixes: Assignment, length: int | None) 
     return next((np.shape(leaf)[axis] for leaf, axis in pairs if is_axis(axis)), length) != 0
 
 
-def _replace_at(items: Any, position: int, value: Any) -> Any:
+def _replace_at(items: Any, position: int, value: object) -> object:
     replaced = [*items[:position], value, *items[position + 1 :]]
     return getattr(type(items), "_make", type(items))(replaced)
 
@@ -164,9 +180,7 @@ def _replace_at(items: Any, position: int, value: Any) -> Any:
 class Loop:
     """Mapped leaves are sliced, written ones are carried, and the others are constants."""
 
-    def __init__(
-        self, body: Body, prefixes: Assignment, carry: int, options: dict[str, Any]
-    ) -> None:
+    def __init__(self, body: Body, prefixes: Assignment, carry: int, options: ScanOptions) -> None:
         self.layout, self.traced = body.layout, body.traced_once()
         self.carry, self.options = carry, options
         specs = {index: prefixes.specs[index] for index in body.layout.leaves}
@@ -175,14 +189,16 @@ class Loop:
             index for index, axis in specs.items() if axis is rng_restarts.Axis.RESTART
         }
 
-    def __call__(self, *leaves: Any) -> Output:
+    def __call__(self, *leaves: object) -> Output:
         numbers, state = (
             self.layout.leaf_numbers,
             WriteSet(self.layout, leaves, self.carry, self.mapped),
         )
         xs = [_move(leaves[numbers[index]], axis, 0) for index, axis in self.mapped.items()]
 
-        def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], dict[int, Any]]:
+        def step(
+            carry: list[object], slices: list[object]
+        ) -> tuple[list[object], dict[int, object]]:
             current = state.leaves_with(carry, skip=self.restarting)
             for index, value in zip(self.mapped, slices, strict=True):
                 current[numbers[index]] = value
@@ -192,8 +208,8 @@ class Loop:
             carried = set(state.indices)
             return carry, {index: value for index, value in outputs.items() if index not in carried}
 
-        def attempt() -> Any:
-            return jax.lax.scan(anew(step), state.initial(), xs, **self.options)
+        def attempt() -> tuple[list[object], dict[int, object]]:
+            return jax.lax.scan(uncached(step), state.initial(), xs, **self.options)
 
         carry, stacked = state.settle(attempt, "the steps of a scan")
         outcome, carried = state.outcomes[-1], dict(zip(state.indices, carry, strict=True))
@@ -206,7 +222,7 @@ class Loop:
         return outcome, values
 
 
-def _move(array: Any, source: int, destination: int) -> Any:
+def _move(array: Any, source: int, destination: int) -> object:
     return array if source == destination else jnp.moveaxis(array, source, destination)
 
 
@@ -218,9 +234,9 @@ def scan(
     reverse: bool = False,
     unroll: int | bool = 1,
     _split_transpose: bool = False,
-    in_axes: Any = (Carry, 0),
-    out_axes: Any = (Carry, 0),
-    transform_metadata: Mapping[str, Any] | None = None,
+    in_axes: object = (Carry, 0),
+    out_axes: object = (Carry, 0),
+    transform_metadata: Mapping[str, object] | None = None,
     graph: bool | None = None,
     graph_updates: bool | None = None,
 ) -> Function:
@@ -270,7 +286,7 @@ def scan(
         >>> y.shape, peaks.shape
         ((3,), (4,))
     """
-    options: dict[str, Any] = {"length": length, "reverse": reverse, "unroll": unroll}
+    options: ScanOptions = {"length": length, "reverse": reverse, "unroll": unroll}
     if _split_transpose:
         options["_split_transpose"] = True
     over = Axes(in_axes, out_axes, transform_metadata)

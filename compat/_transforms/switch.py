@@ -1,14 +1,14 @@
 """`switch`: one of several functions, by a traced index."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 
 from compat._core.call.public import public
 from compat._core.modes.choice import Flags
-from compat._transforms._shared.branches import run_one
-from compat._transforms._shared.control import ControlFlow
+from compat._transforms._shared.control_flow.branches import run_one
+from compat._transforms._shared.control_flow.operands import ControlFlow
 from compat._transforms._shared.decorators import refusing_other_keywords
 from compat_engine.errors import ArgumentError
 
@@ -18,9 +18,9 @@ R = TypeVar("R")
 @public
 @refusing_other_keywords
 def switch(
-    index: Any,
+    index: object,
     branches: Sequence[Callable[..., R]],
-    *operands: Any,
+    *operands: object,
     graph: bool | None = None,
     graph_updates: bool | None = None,
 ) -> R:

@@ -6,13 +6,16 @@ from typing import Any
 
 import jax
 
-from compat._core.call.public import public
-from compat._core.call.tracebacks import user_facing
+from compat._core.call.public import public, user_facing
 from compat._core.call.transformed import Call, Transformed
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
-from compat._transforms._shared import tangents
-from compat._transforms._shared.differentiable import Differentiable, refuse_reduce_axes, select
+from compat._transforms._shared.derivatives import tangents
+from compat._transforms._shared.derivatives.differentiable import (
+    Differentiable,
+    refuse_reduce_axes,
+    select,
+)
 from compat_engine.adapters import jax_adapter
 from compat_engine.adapters.jax_adapter import to_abstract
 from compat_engine.errors import UnsupportedError
@@ -35,7 +38,7 @@ class Vjp(Transformed):
             if not isinstance(value, bool | None):
                 raise UnsupportedError(f"`{name}` takes one bool for all the primals here.")
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         self._admit(call)
         selected, present = select(call, dict.fromkeys(call.pattern.positional), self._wrt)
         function = Differentiable(self._body, call, selected, self._has_aux)
@@ -46,7 +49,9 @@ class Vjp(Transformed):
         shapes = list(map(to_abstract, outputs))
 
         @user_facing
-        def pull_back(pull: Callable[..., Any], cotangent: Any) -> Any:
+        def pull_back(
+            pull: Callable[[object], Sequence[Sequence[object]]], cotangent: object
+        ) -> object:
             found = tangents.read_tangents(layout, layout.roots, [cotangent], add_shared=True)
             return present(pull(tangents.complete(layout, layout.leaves, found, shapes))[0])
 
@@ -56,11 +61,11 @@ class Vjp(Transformed):
 
 @public
 def vjp(
-    f: Callable[..., Any] | None = None,
-    *primals: Any,
+    f: Callable[..., object] | None = None,
+    *primals: object,
     has_aux: bool = False,
     wrt: Filter = None,
-    reduce_axes: Sequence[Any] = (),
+    reduce_axes: Sequence[object] = (),
     graph: bool | None = None,
     graph_updates: bool | None = None,
     **options: Any,

@@ -5,24 +5,23 @@ from typing import Any, TypeVar
 
 import jax
 
-from compat._core.call.boundary import Output
+from compat._core.call.outcome import Output
 from compat._core.call.public import public
 from compat._core.modes.choice import Flags
-from compat._transforms._shared.control import ControlFlow, Traced
+from compat._transforms._shared.control_flow.loops import advance, loop_output
+from compat._transforms._shared.control_flow.operands import ControlFlow, Traced
+from compat._transforms._shared.control_flow.replacements import after_loop
+from compat._transforms._shared.control_flow.write_set import WriteSet, uncached
 from compat._transforms._shared.decorators import refusing_other_keywords
-from compat._transforms._shared.loops import advance, loop_output
-from compat._transforms._shared.replacements import after_loop
-from compat._transforms._shared.write_set import WriteSet, anew
 from compat_engine.adapters import jax_adapter
 from compat_engine.errors import ControlFlowError
 from compat_engine.objects.layout import Layout, listing
-from compat_engine.objects.rebuild import rebuild_below
 
 T = TypeVar("T")
 _Carry = tuple[list[Any], list[Any]]
 
 
-def _holds(layout: Layout, predicate: Traced, leaves: list[Any]) -> Any:
+def _holds(layout: Layout, predicate: Traced, leaves: list[object]) -> object:
     outcome, values = predicate(*leaves)
     changes = outcome.changes
     if changes.writes or changes.edits:
@@ -31,25 +30,24 @@ def _holds(layout: Layout, predicate: Traced, leaves: list[Any]) -> Any:
             f"The predicate of `while_loop` must not write, but it changed:{listing(names)}"
             "Move the write into the body, and carry its result to the predicate."
         )
-    given = dict(zip((*layout.leaves, *changes.outputs), (*leaves, *values), strict=True))
-    return rebuild_below(changes.after, [changes.result], given)[0]
+    return outcome.rebuild_result(leaves, values)
 
 
 def _run(flow: ControlFlow) -> Output:
     """Outside a trace, the loop also carries a flag that tells whether it took a step."""
     layout, flag = flow.layout, [] if jax_adapter.is_tracing() else [False]
 
-    def combine(functions: list[Traced], leaves: list[Any]) -> Output:
+    def combine(functions: list[Traced], leaves: list[object]) -> Output:
         state, (predicate, body) = WriteSet(layout, leaves, layout.roots[0]), functions
 
-        def test(carry: _Carry) -> Any:
+        def test(carry: _Carry) -> object:
             return _holds(layout, predicate, state.leaves_with(carry[0]))
 
         def step(carry: _Carry) -> _Carry:
             return advance(state, body, carry[0], state.leaves_with(carry[0])), [True] * len(flag)
 
-        def attempt() -> Any:
-            final, has_run = jax.lax.while_loop(test, anew(step), (state.initial(), flag))
+        def attempt() -> list[object]:
+            final, has_run = jax.lax.while_loop(test, uncached(step), (state.initial(), flag))
             return [*final, *has_run]
 
         return loop_output(layout, state, attempt)
@@ -62,7 +60,7 @@ def _run(flow: ControlFlow) -> Output:
 @public
 @refusing_other_keywords
 def while_loop(
-    cond_fun: Callable[[T], Any],
+    cond_fun: Callable[[T], object],
     body_fun: Callable[[T], T],
     init_val: T,
     *,

@@ -1,16 +1,18 @@
 """`with_rngs`: a copy whose RNG streams are split, broadcast or forked."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
 import jax.numpy as jnp
 
 from compat._core.call.public import public
+from compat._core.function import F
 from compat._core.modes.choice import Flags
 from compat._transforms._shared.rng_streams import (
     NO_NODE,
     Derive,
     Splits,
+    Stream,
     apply,
     by_filter,
     nnx,
@@ -21,14 +23,18 @@ from compat_engine.objects.paths import Path
 from compat_engine.prefixes.rules import Filter
 
 A = TypeVar("A")
-F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _Rule(NamedTuple):
+    test: Filter
+    derive: Derive
 
 
 @overload
 def with_rngs(
     *,
     split: Mapping[Any, Splits] | Splits | None = ...,
-    fork: Any = ...,
+    fork: object = ...,
     broadcast: Mapping[Any, Splits] | Splits | None = ...,
     only: Filter = ...,
     graph: bool | None = ...,
@@ -40,7 +46,7 @@ def with_rngs(
     /,
     *,
     split: Mapping[Any, Splits] | Splits | None = ...,
-    fork: Any = ...,
+    fork: object = ...,
     broadcast: Mapping[Any, Splits] | Splits | None = ...,
     only: Filter = ...,
     graph: bool | None = ...,
@@ -48,11 +54,11 @@ def with_rngs(
 ) -> A: ...
 @public
 def with_rngs(
-    node: Any = NO_NODE,
+    node: object = NO_NODE,
     /,
     *,
     split: Mapping[Any, Splits] | Splits | None = None,
-    fork: Any = None,
+    fork: object = None,
     broadcast: Mapping[Any, Splits] | Splits | None = None,
     only: Filter = True,
     graph: bool | None = None,
@@ -97,25 +103,29 @@ def with_rngs(
 
     forks = [] if fork is None else fork if isinstance(fork, (list, tuple)) else [fork]
     rules = [
-        [] if split is None else [(t, splitter(s)) for t, s in by_filter(split).items()],
-        [] if broadcast is None else [(t, broadcaster(s)) for t, s in by_filter(broadcast).items()],
-        [(test, splitter(None)) for test in forks],
+        [] if split is None else [_Rule(t, splitter(s)) for t, s in by_filter(split).items()],
+        []
+        if broadcast is None
+        else [_Rule(t, broadcaster(s)) for t, s in by_filter(broadcast).items()],
+        [_Rule(test, splitter(None)) for test in forks],
     ]
 
-    def applies(test: Any, path: Path, stream: Any) -> bool:
+    def applies(test: Filter, path: Path, stream: Stream) -> bool:
         # Old streams have no tag of their own, but their keys do.
         subject = stream.key if isinstance(test, str) else stream
         return bool(nnx.filterlib.to_predicate(test)(path, subject))
 
-    def choose(path: Path, stream: Any) -> Derive | None:
-        firsts = (next((r for r in group if applies(r[0], path, stream)), None) for group in rules)
+    def choose(path: Path, stream: Stream) -> Derive | None:
+        firsts = (
+            next((r for r in group if applies(r.test, path, stream)), None) for group in rules
+        )
         found = [rule for rule in firsts if rule] if applies(only, path, stream) else []
         if len([test for test, _ in found if test not in (..., True)]) > 1:
             raise ArgumentError(
                 f"The stream at {path} matches multiple rules: {[test for test, _ in found]}. "
                 "Name it in only one of `split`, `broadcast` and `fork`."
             )
-        return found[0][1] if found else None
+        return found[0].derive if found else None
 
     options = split, fork, broadcast, only
     return apply(node, choose, Flags(graph, graph_updates), options, may_be_in_place=False)

@@ -3,28 +3,27 @@
 import dataclasses
 import functools
 import inspect
-import itertools
 import keyword
 import re
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 
 from compat._core.call import difference_warnings, guards, observer
-from compat._core.call.by_value import Copying, call_by_value
+from compat._core.call.by_value import call_by_value
 from compat._core.call.callee import Callee
 from compat._core.call.history import Trace
+from compat._core.call.outcome import Outcome, Output
 from compat._core.captures.overlap import Overlap, StoredReads, WrittenReads
 from compat._core.captures.traces import Traces
-from compat._core.captures.watch import Recording
+from compat._core.captures.watch import Watch
 from compat._core.function import Function
 from compat._core.modes.choice import Mode
 from compat_engine.adapters import jax_adapter
 from compat_engine.backend import Placement
-from compat_engine.changes.changes import Changes
 from compat_engine.changes.collect import Carried, collect
 from compat_engine.changes.snapshot import Snapshot
 from compat_engine.changes.write_back import write_back
@@ -34,31 +33,7 @@ from compat_engine.prefixes.annotations import AxisAnnotations
 from compat_engine.prefixes.assignment import Assignment
 from compat_engine.prefixes.specs import ANY, Spec
 
-
-@dataclasses.dataclass(eq=False)
-class Outcome:
-    """The static half of a call's output. JAX caches it with the trace that it came from."""
-
-    changes: Changes
-    prefixes: Assignment | None = None
-    notes: Sequence[Any] = ()
-    """The observer's, from inside the trace."""
-
-    def output_prefixes(self) -> list[Spec]:
-        outputs = self.changes.outputs
-        return [self.prefixes.specs[i] for i in outputs] if self.prefixes else [ANY] * len(outputs)
-
-    @functools.cached_property
-    def source(self) -> Iterator["Outcome"]:
-        return itertools.repeat(self)
-
-
-# JAX unflattens after it has donated the inputs. Ctrl-C would strike there, and lose the outputs,
-# if that ran any Python code.
-jax.tree_util.register_pytree_node(Outcome, lambda outcome: ((), outcome.source), next)  # type: ignore[arg-type]
-
 T = TypeVar("T")
-Output = tuple[Outcome, list[Any]]
 Invoke = Callable[[Callable[..., Any], list[Any]], Any]
 """Calls the user's function with the rebuilt roots. Gives its result, or a `StepResult`."""
 
@@ -66,9 +41,9 @@ Invoke = Callable[[Callable[..., Any], list[Any]], Any]
 class StepResult(NamedTuple):
     """What the step of a loop returned, with its carry set apart."""
 
-    result: Any
+    result: object
     carry_root: int
-    carry: Any
+    carry: object
 
 
 _ANY_ARRAYS = inspect.signature(lambda *leaves: None)
@@ -106,7 +81,7 @@ class Body:
     is_checked: bool = True
     """False where an enclosing transform applies the mode's rules."""
 
-    def __call__(self, *leaves: Any) -> Output:
+    def __call__(self, *leaves: object) -> Output:
         if self.traces is None or jax_adapter.jit_is_disabled():
             return self._cross(leaves)
         trace = Trace(self.layout, list(map(jax_adapter.typeof, leaves)), self.mode)
@@ -124,16 +99,16 @@ class Body:
         snapshot = Snapshot(inner)
         annotations = self.annotations
         stripped = annotations.strip(inner, self.prefixes) if annotations and self.prefixes else []
-        recording = Recording(function, inner, is_kept=bool(traces))
-        copyings: list[Copying] = []
+        watch = Watch(function, inner, is_kept=bool(traces))
+        listener = observer.active.tracing() if observer.active else observer.TraceObserver()
         container_writes = difference_warnings.container_writes()
         if self.callee.by_value:
-            function = functools.partial(call_by_value, function, copyings)
-        with self.mode.entered(), guards.protecting(recording, layout, given):
-            result = recording.run(functools.partial(self.invoke, function, roots_of(inner)))
+            function = functools.partial(call_by_value, function, listener)
+        with self.mode.entered(), guards.protecting(watch, layout, given):
+            result = watch.run(functools.partial(self.invoke, function, roots_of(inner)))
         if annotations:
             annotations.restore(stripped)
-        carried, is_captured = None, functools.partial(guards.is_captured, recording)
+        carried, is_captured = None, functools.partial(guards.is_captured, watch)
         if isinstance(result, StepResult):
             carried = Carried(
                 result.carry_root, result.carry, backend.carry_may_replace_variables()
@@ -143,7 +118,7 @@ class Body:
         if self.is_checked:
             guards.check_new_statics(changes)
             if not self.may_return_captured:
-                guards.check_returned_captures(changes, after, recording)
+                guards.check_returned_captures(changes, after, watch)
             backend.check_changes(changes)
             if not self.is_loop_step:
                 backend.check_replacements(changes)
@@ -152,11 +127,11 @@ class Body:
         )
         if annotations and prefixes and annotations.add(after, prefixes, len(inner.objects)):
             changes, after = collect(snapshot, result, carried, is_captured)
-        notes = observer.active.collected(changes, after, copyings) if observer.active else ()
-        recording.finish(after.objects[len(inner.objects) :])
+        notes = listener.collected(changes, after)
+        watch.finish(after.objects[len(inner.objects) :])
         overlaps: list[Overlap] = []
-        if recording.reach.nodes:
-            overlaps = [StoredReads(recording, layout), WrittenReads(recording, changes, prefixes)]
+        if watch.reach.nodes:
+            overlaps = [StoredReads(watch, layout), WrittenReads(watch, changes, prefixes)]
         if given:
             for overlap in overlaps:
                 overlap.check(given)
@@ -165,14 +140,14 @@ class Body:
         if self.writes_back:
             difference_warnings.tell_of_container_writes(self.callee, changes, container_writes)
         if traces:
-            traces.add(recording, given or inner, overlaps)
+            traces.add(watch, given or inner, overlaps)
         return Outcome(changes, prefixes, notes), list(after.leaves)
 
-    def named(self, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    def named(self, function: Function | None = None) -> Function:
         """The body, or a function of the same arrays, under the names that JAX's messages use."""
         target = function or self
 
-        def flat(*leaves: Any) -> Any:
+        def flat(*leaves: object) -> object:
             return target(*leaves)
 
         vars(flat)["__signature__"] = self._signature
@@ -212,7 +187,7 @@ def finish(
     outcome: Outcome,
     values: Sequence[object],
     placement: Placement | None = None,
-) -> tuple[Any, Sequence[Any]]:
+) -> tuple[Any, Sequence[object]]:
     """Update the caller's objects. Returns the result, and the object of each entry."""
     if observer.active:
         observer.active.finished(flat, outcome)

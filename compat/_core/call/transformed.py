@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from compat._core.call import boundary, difference_warnings, observer
-from compat._core.call.boundary import Body, Outcome
+from compat._core.call.boundary import Body
 from compat._core.call.callee import Cache, Callee
 from compat._core.call.lifting import Bound, TransformedModule, lift
+from compat._core.call.outcome import Outcome
 from compat._core.call.parameters import CallPattern, Parameters, Selection
-from compat._core.call.tracebacks import drop_our_frames
+from compat._core.call.public import drop_our_frames
 from compat._core.captures.traces import Traces
 from compat._core.function import Function
 from compat._core.modes.choice import Flags, Mode
@@ -110,14 +111,14 @@ class Transformed(flax_adapter.Method):
         self._prefixes.append(prefix)
         return prefix
 
-    def _argument_prefix(self, option: str, tree: Any) -> Prefix:
+    def _argument_prefix(self, option: str, tree: object) -> Prefix:
         """An option that is one prefix for all arguments, or a tuple or list with one for each."""
         prefix = self._prefix(option, tree)
-        if type(tree) in (tuple, list):
+        if type(tree) is tuple or type(tree) is list:
             self._positions_needed = len(tree)
         return prefix
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         """`user_facing` and `with_arguments` are written out, since each frame shows in a step."""
         __tracebackhide__ = True
         try:
@@ -131,11 +132,11 @@ class Transformed(flax_adapter.Method):
             drop_our_frames(error)
             raise
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> object:
         raise NotImplementedError
 
     def _enter(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], only_traces: bool = False
+        self, args: tuple[object, ...], kwargs: dict[str, object], only_traces: bool = False
     ) -> Call:
         mode = self._flags.mode()
         if self._positions_needed:

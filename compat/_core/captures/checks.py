@@ -29,16 +29,24 @@ def reference(value: object, on_death: Callable[[Any], None] | None = None) -> C
         return lambda: value
 
 
+class _Group(NamedTuple):
+    """What the links of one level have in common."""
+
+    depth: int
+    fetch: Fetch
+    is_exact: bool
+
+
 class _Level(NamedTuple):
     fetch: Fetch
     is_exact: bool
     """Otherwise a link may lead to anything else that is no module."""
     pick_owners: Picker
-    keys: list[Any]
-    expected: list[Any]
+    keys: list[object]
+    expected: list[object]
     """Summaries, or else `id`s if it is exact and types if it is not."""
     routes: list[Route]
-    stand_ins: list[Any]
+    stand_ins: list[object]
     """For each link the number, string or tuple that an equal one may replace."""
     table: tuple[Any, ...] | None
     """The same for the extension, which only tells whether all is as it was."""
@@ -50,11 +58,14 @@ class Checks:
         reach: Reach,
         function: object,
         exact: Iterable[Link],
-        vacant: Iterable[Link],
+        moduleless: Iterable[Link],
         on_death: Callable[[Route], None],
     ) -> None:
-        """`on_death` hears of an object that must stay, and has been freed."""
-        chosen = {id(link): (link, False) for link in vacant}
+        """`exact` links must lead to the same object, and `moduleless` ones to no module.
+
+        `on_death` hears of an object that must stay, and has been freed.
+        """
+        chosen = {id(link): (link, False) for link in moduleless}
         chosen |= {id(link): (link, True) for link in exact}
         ways = reach.leading_to(link.owner for link, _ in chosen.values())
         chosen = {id(link): (link, False) for link in ways} | chosen
@@ -70,21 +81,22 @@ class Checks:
         """The roots that are modules. They go when the user drops them."""
         depths = dict.fromkeys((id(function), *roots, *nodes), 0)
         positions = {key: at for at, key in enumerate(depths)}
-        groups: dict[tuple[int, Fetch, bool], list[Link]] = defaultdict(list)
+        groups: dict[_Group, list[Link]] = defaultdict(list)
         for link, is_exact in ordered:
-            groups[depths[link.owner], link.fetch, is_exact].append(link)
+            groups[_Group(depths[link.owner], link.fetch, is_exact)].append(link)
             if not link.fetch.is_summary:
                 depths.setdefault(id(link.value), depths[link.owner] + 1)
         size = len(positions)
         self._levels: list[_Level] = []
-        for (_, fetch, is_exact), group in sorted(groups.items(), key=lambda item: item[0][0]):
+        for kind in sorted(groups, key=lambda kind: kind.depth):
+            fetch, is_exact, group = kind.fetch, kind.is_exact, groups[kind]
             owners_at = tuple(positions[link.owner] for link in group)
             expected, stand_ins = [link.value for link in group], []
             if not fetch.is_summary:
                 for link in group:
                     positions.setdefault(id(link.value), size)
                     size += 1
-                stand_ins = [self._watch(link, reach) for link in group] if is_exact else []
+                stand_ins = [self._hold(link, reach) for link in group] if is_exact else []
                 expected = list(map(id if is_exact else type, expected))
             keys, routes, table = [k.key for k in group], [k.route for k in group], None
             if native.IS_IN_USE and fetch.in_c:
@@ -98,7 +110,7 @@ class Checks:
         on_death = self._on_death
         return reference(value, lambda _: on_death(route))
 
-    def _watch(self, link: Link, reach: Reach) -> object:
+    def _hold(self, link: Link, reach: Reach) -> object:
         """See to it that the value's `id` cannot pass to another. Returns its stand-in."""
         if type(value := link.value) in _VALUE_TYPES or id(value) in reach.fixed:
             return value
@@ -128,7 +140,7 @@ class Checks:
                 pool += found
         return None
 
-    def _still_fits(self, level: _Level, at: int, owner: Any, now: Any) -> bool:
+    def _still_fits(self, level: _Level, at: int, owner: object, now: object) -> bool:
         was = level.expected[at]
         try:
             if level.fetch.is_summary:

@@ -3,7 +3,6 @@
 import sys
 import threading
 import traceback
-from typing import Any
 
 from compat._core.captures.origins import is_users_code
 from compat._core.captures.reach import Reach
@@ -15,7 +14,7 @@ _THREAD_STARTS = frozenset({"start", "submit", "apply_async", "map_async"})
 
 class Originals:
     def __init__(self) -> None:
-        self._saved: dict[int, tuple[Any, kinds.Kind, kinds.Parts]] = {}
+        self._saved: dict[int, tuple[object, kinds.Kind, kinds.Parts]] = {}
         self._written: set[int] = set()
         self._had_company: bool | None = None
 
@@ -30,7 +29,7 @@ class Originals:
         self.save(obj)
         self._written.add(id(obj))
 
-    def restore(self, reach: Reach) -> list[Any]:
+    def restore(self, reach: Reach) -> list[object]:
         """Returns the objects that this thread had changed."""
         changed = [saved for saved in self._saved.values() if _has_changed(*saved)]
         if not changed:
@@ -58,14 +57,16 @@ def _has_company() -> bool:
 
 
 def _gained_tracer(obj: object, kind: kinds.Kind, old: kinds.Parts) -> bool:
-    before = set(map(id, old[2]))
-    return holds_tracer([value for value in kind.split(obj)[2] if id(value) not in before])
+    (*_, old_values), (*_, values) = old, kind.split(obj)
+    before = set(map(id, old_values))
+    return holds_tracer([value for value in values if id(value) not in before])
 
 
 def _has_changed(obj: object, kind: kinds.Kind, old: kinds.Parts) -> bool:
+    old_aux, old_keys, old_values = old
     if kind.dotted:
-        forget_cached(obj, old[1])
+        forget_cached(obj, old_keys)
     aux, keys, values = kind.split(obj)
-    if keys != old[1] or not kinds.identical(values, old[2]):
+    if keys != old_keys or not kinds.identical(values, old_values):
         return True
-    return kind is not kinds.MODULE and not statics.same(aux, old[0])
+    return kind is not kinds.MODULE and not statics.same(aux, old_aux)

@@ -23,12 +23,12 @@ import numpy as np
 from compat._core.captures import attributes, links, origins, summaries
 from compat._core.captures.link_graph import LinkGraph
 from compat._core.captures.links import Fetch
-from compat._core.captures.names import Chain, Names, names_in
+from compat._core.captures.names import Chain, Names, Step, names_in
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.objects import statics
 from compat_engine.plan.contents import CONTAINERS
 
-_PARTS: dict[Any, list[tuple[Fetch, str | None]]] = {
+_PARTS: dict[type | tuple[type, ...], list[tuple[Fetch, str | None]]] = {
     types.MethodType: [(links.PART, "__func__"), (links.BOUND, "__self__")],
     (types.BuiltinFunctionType, types.MethodWrapperType): [(links.BOUND, "__self__")],
     (staticmethod, classmethod): [(links.PART, "__func__")],
@@ -60,10 +60,10 @@ class Reach(LinkGraph):
         """The containers in which nothing can change."""
         self._followed: set[tuple[int, bool]] = set()
         self._functions: dict[int, list[types.FunctionType]] = defaultdict(list)
-        self._unnamed: list[tuple[Any, set[str]]] = []
+        self._unnamed: list[tuple[object, set[str]]] = []
         """Objects with the attributes that no code has named yet."""
         self._imports: set[tuple[str, str]] = set()
-        self._pending: deque[Any] = deque()
+        self._pending: deque[object] = deque()
 
     # Events
 
@@ -74,7 +74,7 @@ class Reach(LinkGraph):
             self._drain()
 
     def enter(
-        self, code: types.CodeType, namespace: dict[str, Any] | None, owner: type | None
+        self, code: types.CodeType, namespace: dict[str, object] | None, owner: type | None
     ) -> None:
         """This code of the user's is about to run. `namespace` is its globals, if known."""
         self.ran[id(code)] = code, owner
@@ -137,10 +137,10 @@ class Reach(LinkGraph):
             self._follow(self.link(owner, fetch, key))
 
     def _follow_chains(self, owner: object, fetch: Fetch, chains: set[Chain]) -> None:
-        for name, *steps in sorted(chains, key=str):
+        for name, steps in sorted(chains, key=str):
             self._try(self._follow_end, self.link(owner, fetch, name), steps)
 
-    def _follow_end(self, value: object, steps: list[tuple[object, bool]]) -> None:
+    def _follow_end(self, value: object, steps: Iterable[Step]) -> None:
         """Only what a chain ends at can be passed on. A method or a property gets its owner."""
         for key, is_attribute in steps:
             fetch = attributes.stored_in(value, key, is_attribute)
@@ -157,7 +157,7 @@ class Reach(LinkGraph):
         self._unnamed.append((obj, set(attributes.names(obj))))
         self._follow_named(self._unnamed[-1:])
 
-    def _follow_named(self, objects: list[tuple[Any, set[str]]]) -> None:
+    def _follow_named(self, objects: list[tuple[object, set[str]]]) -> None:
         for obj, unnamed in objects:
             is_open = id(obj) in self.within_nodes and not issubclass(type(obj), _NAMESPACES)
             is_open = is_open and not _REFLECTION.isdisjoint(self.names.handled)
@@ -167,7 +167,11 @@ class Reach(LinkGraph):
 
     def _follow_unnamed(self) -> bool:
         """For code that is seen to read more than it names. Returns whether anything was left."""
-        left = [p for p in self._unnamed if p[1] and not issubclass(type(p[0]), _NAMESPACES)]
+        left = [
+            (obj, unnamed)
+            for obj, unnamed in self._unnamed
+            if unnamed and not issubclass(type(obj), _NAMESPACES)
+        ]
         for obj, unnamed in left:
             self._try(self._follow_attributes, obj, sorted(unnamed, key=str))
             unnamed.clear()
@@ -266,7 +270,7 @@ class Reach(LinkGraph):
         else:
             self._follow_when_named(obj)
 
-    def _expand_container(self, container: Any) -> None:
+    def _expand_container(self, container: object) -> None:
         cls, is_state = type(container), id(container) in self.within_nodes
         if not (is_state or self._searches_data or summaries.may_hold_module(container, False)):
             self._unsearched.append(container)
@@ -277,8 +281,9 @@ class Reach(LinkGraph):
         elif summaries.holds_only_fixed(container):
             self.link(container, links.ATOMS)
         elif issubclass(cls, summaries.SEQUENCES):
-            self._follow_each(container, links.INDEX, range(self.link(container, links.OUTLINE)[1]))
+            _, length = self.link(container, links.OUTLINE)
+            self._follow_each(container, links.INDEX, range(length))
         else:
-            members = self.link(container, links.OUTLINE)[1]
+            _, members = self.link(container, links.OUTLINE)
             self._follow_each(container, links.ITEM, members if issubclass(cls, dict) else ())
             self._follow_each(container, links.MEMBER, filterfalse(summaries.is_inert, members))

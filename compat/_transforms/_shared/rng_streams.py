@@ -2,15 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 
 from compat._core.call import difference_warnings
 from compat._core.call.lifting import TransformedModule
-from compat._core.call.public import Omitted
-from compat._core.call.tracebacks import user_facing
+from compat._core.call.public import Omitted, user_facing
 from compat._core.function import Function
 from compat._core.modes.choice import Flags
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
@@ -21,13 +20,23 @@ from compat_engine.objects.layout import Flat
 from compat_engine.objects.paths import Path, state_paths
 from compat_engine.objects.rebuild import rebuild_around, rebuild_below
 from compat_engine.objects.walk import walk
+from compat_engine.prefixes.rules import Filter
 
 nnx = flax_adapter.nnx
+
+
+class Stream(Protocol):
+    """An `nnx.RngStream`, on every release of Flax."""
+
+    key: Any
+    count: Any
+
+
 Splits = int | tuple[int, ...]
-Derive = Callable[[Any], Any]
+Derive = Callable[[jax.Array], jax.Array]
 """From a key drawn from a stream to the stream's temporary key."""
-Choose = Callable[[Path, Any], Derive | None]
-NO_NODE: Any = Omitted.OMITTED
+Choose = Callable[[Path, Stream], Derive | None]
+NO_NODE: object = Omitted.OMITTED
 
 
 def read(variable: object) -> Any:
@@ -55,7 +64,7 @@ def write(variable: object, value: object) -> None:
         _replace(variable, value)
 
 
-def restart(stream: Any, key: Any, put: Callable[[Any, Any], None] = write) -> None:
+def restart(stream: Stream, key: jax.Array, put: Callable[[object, object], None] = write) -> None:
     put(stream.key, key)
     put(stream.count, jnp.zeros(key.shape, jnp.uint32))
 
@@ -86,17 +95,22 @@ def checked_walk(node: object, flags: Flags) -> Flat:
     return flat
 
 
-def streams_in(flat: Flat) -> Iterator[tuple[int, Path, Any]]:
+def streams_in(flat: Flat) -> Iterator[tuple[int, Path, Stream]]:
     for index, path in state_paths(flat.layout, flat.layout.roots[0], containers=True).items():
         if issubclass(flat.layout.entries[index].cls, nnx.RngStream):
             yield index, path, flat.objects[index]
 
 
+class _Write(NamedTuple):
+    variable: object
+    before: object
+    after: object
+
+
 class _Draw(NamedTuple):
-    stream: Any
-    derived: Any
-    writes: list[tuple[Any, Any, Any]]
-    """Each Variable that the draw changes, with its value before and after."""
+    stream: Stream
+    derived: jax.Array
+    writes: list[_Write]
 
 
 class Backups(Sequence[tuple[Any, ...]]):
@@ -105,8 +119,8 @@ class Backups(Sequence[tuple[Any, ...]]):
     def __init__(self, draws: Sequence[_Draw]) -> None:
         """Makes the draws, and gives the streams their temporary keys. Refs are set aside whole."""
         self._writes = [change for draw in draws for change in draw.writes]
-        for variable, _, value in self._writes:
-            write(variable, value)
+        for change in self._writes:
+            write(change.variable, change.after)
         held = flax_adapter.raw_value
         self._items = [(d.stream, held(d.stream.key), held(d.stream.count)) for d in draws]
         for draw in draws:
@@ -123,8 +137,8 @@ class Backups(Sequence[tuple[Any, ...]]):
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         restore(self)
-        for variable, value, _ in self._writes if failure else ():
-            write(variable, value)
+        for change in self._writes if failure else ():
+            write(change.variable, change.before)
 
 
 def _try_draw(flat: Flat, index: int, derive: Derive) -> _Draw:
@@ -137,7 +151,7 @@ def _try_draw(flat: Flat, index: int, derive: Derive) -> _Draw:
     stream, *copies = rebuild_below(layout, [index, *below], leaves)
     derived = derive(stream())
     after = zip(below, map(read, copies), strict=True)
-    writes = [(objects[i], before[i], value) for i, value in after if value is not before[i]]
+    writes = [_Write(objects[i], before[i], value) for i, value in after if value is not before[i]]
     return _Draw(objects[index], derived, writes)
 
 
@@ -156,7 +170,7 @@ def _draw(flat: Flat, choose: Choose, is_lasting: bool = False) -> list[_Draw]:
     return list(draws.values())
 
 
-def _with_own_streams(flat: Flat, streams: Iterable[Any]) -> Any:
+def _with_own_streams(flat: Flat, streams: Iterable[Stream]) -> object:
     """A copy in which only these streams have their own Variables. All others are shared."""
     own = {id(variable) for stream in streams for variable in (stream.key, stream.count)}
     shared = {
@@ -169,13 +183,13 @@ def _with_own_streams(flat: Flat, streams: Iterable[Any]) -> Any:
 
 def apply(
     node: object, choose: Choose, flags: Flags, options: object, may_be_in_place: bool = True
-) -> Any:
+) -> object:
     """`options` has all that `choose` depends on."""
 
     def is_in_place() -> bool:
         return may_be_in_place and flags.mode().backend.splits_rngs_in_place()
 
-    def decorate(function: Function, hidden: int = 0) -> Callable[..., Any]:
+    def decorate(function: Function, hidden: int = 0) -> Callable[..., object]:
         if isinstance(function, TransformedModule):
             how = choose.__qualname__, options, flags.graph, flags.graph_updates
             return function.decorated(functools.partial(decorate, hidden=len(function.args)), *how)
@@ -183,7 +197,7 @@ def apply(
         # In place in every mode: a copy of the arguments would swallow the function's writes.
         @user_facing
         @functools.wraps(function)
-        def with_streams(*args: Any, **kwargs: Any) -> Any:
+        def with_streams(*args: object, **kwargs: object) -> object:
             flat = walk([(args[hidden:], kwargs)], ["(args, kwargs)"])
             draws = _draw(flat, choose)
             with Backups(draws):
@@ -208,7 +222,7 @@ def apply(
         return _with_own_streams(walk([node], ["node"]), [draw.stream for draw in draws])
 
 
-def matches(test: Any, path: Path, stream: Any) -> bool:
+def matches(test: Filter, path: Path, stream: Stream) -> bool:
     predicate = nnx.filterlib.to_predicate(test)
     return bool(predicate((*path, "key"), stream.key) and predicate((*path, "count"), stream.count))
 
@@ -217,5 +231,5 @@ def splitter(shape: Splits | None) -> Derive:
     return lambda key: key if shape is None else jax.random.split(key, shape)
 
 
-def by_filter(option: object) -> dict[Any, Any]:
+def by_filter(option: object) -> dict[Filter, Any]:
     return dict(option) if isinstance(option, Mapping) else {...: option}

@@ -2,24 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 
-from compat._core.call.boundary import Outcome, Output
-from compat._transforms._shared import retry
-from compat._transforms._shared.retry import Retry
+from compat._core.call.outcome import Outcome, Output
+from compat._transforms._shared.retry import Retry, settle
 from compat_engine.adapters import jax_adapter
-from compat_engine.changes.changes import EditedKey
 from compat_engine.errors import ControlFlowError
-from compat_engine.objects import kinds
 from compat_engine.objects.layout import PLAIN, Layout, Slot, listing
-from compat_engine.prefixes.annotations import is_axis
 
 T = TypeVar("T")
 
 
-def anew(step: Callable[..., T]) -> Callable[..., T]:
+def uncached(step: Callable[..., T]) -> Callable[..., T]:
     """So that JAX runs it in each attempt, and does not take the last one's trace."""
     return lambda *args: step(*args)
 
@@ -28,7 +24,11 @@ class WriteSet:
     """Grows until it covers what the traces write. The other leaves stay constants."""
 
     def __init__(
-        self, layout: Layout, leaves: Sequence[Any], carry: Slot = -1, stacked: Collection[int] = ()
+        self,
+        layout: Layout,
+        leaves: Sequence[object],
+        carry: Slot = -1,
+        stacked: Collection[int] = (),
     ) -> None:
         self._layout, self._leaves, self._stacked = layout, leaves, stacked
         # Guessing that the plain arrays of a carry change saves a retry in most loops.
@@ -42,13 +42,13 @@ class WriteSet:
         """During a rehearsal, the writes that it has found."""
         self.outcomes: list[Outcome] = []
 
-    def _leaf(self, index: int) -> Any:
+    def _leaf(self, index: int) -> object:
         return self._leaves[self._layout.leaf_numbers[index]]
 
-    def initial(self) -> list[Any]:
+    def initial(self) -> list[object]:
         return [self._leaf(index) for index in self.indices]
 
-    def leaves_with(self, state: Sequence[object], skip: Collection[int] = ()) -> list[Any]:
+    def leaves_with(self, state: Sequence[object], skip: Collection[int] = ()) -> list[object]:
         leaves = list(self._leaves)
         for index, value in zip(self.indices, state, strict=True):
             if index not in skip:
@@ -59,7 +59,7 @@ class WriteSet:
         self,
         function: Callable[..., Output],
         leaves: Sequence[object],
-    ) -> tuple[list[Any], dict[int, Any]]:
+    ) -> tuple[list[object], dict[int, object]]:
         """Run the function. Returns the new state, and all its outputs by entry."""
         self._in_user_code = True
         outcome, values = function(*leaves)
@@ -76,7 +76,7 @@ class WriteSet:
         self.expect((*zip(self.indices, state, strict=True), *outputs.items()))
         return state, outputs
 
-    def expect(self, values: Iterable[tuple[int, Any]]) -> None:
+    def expect(self, values: Iterable[tuple[int, object]]) -> None:
         """Note values that must have one type, in case JAX finds that they do not."""
         for index, value in values:
             self._types[index][jax_adapter.describe(value)] = None
@@ -97,7 +97,7 @@ class WriteSet:
         try:
             if jax_adapter.checks_leaks() and not jax_adapter.jit_is_disabled():
                 self._rehearse(run)
-            return retry.settle(attempt, self.indices)
+            return settle(attempt, self.indices)
         except TypeError:
             differing = [(i, seen) for i, seen in self._types.items() if len(seen) > 1]
             if self._in_user_code or not differing or not self.outcomes:
@@ -108,43 +108,3 @@ class WriteSet:
                 f"Arrays must keep their shape and type between {between}:{listing(lines)}"
                 "Cast or reshape the new value to match."
             ) from None
-
-
-def _fills_placeholder(key: EditedKey) -> bool:
-    """Whether state takes the place of a static value, as a cache takes that of None."""
-    return key.new is not None and key.old is not None and key.old < 0
-
-
-def check_loop_edits(outcome: Outcome) -> None:
-    """A step is traced once, so it can only add or replace state that is stacked over the steps."""
-    changes, prefixes = outcome.changes, outcome.prefixes
-
-    def is_stacked(layout: Layout, slot: Slot | None) -> bool:
-        if slot is None:
-            return True
-        leaves = layout.leaves_below(slot)
-        return (
-            prefixes is not None
-            and bool(leaves)
-            and all(is_axis(prefixes.specs[i]) for i in leaves)
-        )
-
-    for index in changes.edits:
-        old, new = changes.before.entries[index], changes.after.entries[index]
-        keys = list(changes.edited_keys(index))
-        if old.kind in kinds.VARIABLES:
-            is_kept = prefixes is not None and is_axis(prefixes.specs[index])
-            is_kept &= old.kind.tag(old.aux, old.keys) == new.kind.tag(new.aux, new.keys)
-        else:
-            is_kept = all(
-                is_stacked(changes.after, key.new)
-                and (is_stacked(changes.before, key.old) or _fills_placeholder(key))
-                for key in keys
-            )
-        if not (keys and is_kept):
-            raise ControlFlowError(
-                f"A loop step made a static change:{listing(changes.edit_descriptions(index))}"
-                "The step is traced once, so the change cannot be repeated. Make it before the "
-                "loop, or keep the value in a Variable of fixed shape. In `scan`, sown values can "
-                "be stacked: give their type an axis with `compat.prefix`."
-            )

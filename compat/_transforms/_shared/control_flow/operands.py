@@ -6,14 +6,15 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from compat._core.call import boundary, guards, observer
-from compat._core.call.boundary import Body, Output, StepResult
+from compat._core.call.boundary import Body, StepResult
 from compat._core.call.by_value import copied
 from compat._core.call.callee import Callee
 from compat._core.call.lifting import lift
+from compat._core.call.outcome import Output
 from compat._core.call.parameters import Parameters
 from compat._core.function import Function
 from compat._core.modes.choice import Mode
-from compat._transforms._shared import closed, programs
+from compat._transforms._shared.control_flow import closed_functions, programs
 from compat_engine.objects.layout import ARGUMENT, HIDDEN
 from compat_engine.objects.rebuild import with_new_containers, with_states_copied
 from compat_engine.objects.walk import walk
@@ -30,7 +31,7 @@ class _Binding(NamedTuple):
     carry: int | None
     by_value: bool
 
-    def invoke(self, function: Function, roots: list[Any]) -> Any:
+    def invoke(self, function: Function, roots: list[object]) -> object:
         keywords = {name: roots[at] for name, at in self.kwargs}
         result = function(*(roots[at] for at in self.args), **keywords)
         return (
@@ -45,8 +46,8 @@ class ControlFlow:
 
     def __init__(
         self,
-        functions: Sequence[Any],
-        operands: Sequence[Any],
+        functions: Sequence[Function],
+        operands: Sequence[object],
         mode: Mode,
         carry: int | None = None,
     ) -> None:
@@ -105,19 +106,23 @@ class ControlFlow:
             found[id(function), binding] = body.traced_once()
         return [found[key] for key in zip(map(id, self._functions), self._bindings, strict=True)]
 
-    def run(self, name: str, combine: Callable[..., Output], *dynamic: Any) -> Output:
+    def run(self, name: str, combine: Callable[..., Output], *dynamic: object) -> Output:
         """Trace and run `combine(functions, leaves, *dynamic)`."""
         traced, layout, leaves = self._traced(), self.layout, self.flat.leaves
-        guards.require_arrays(layout, layout.leaves, leaves)
+        guards.require_array_arguments(self.flat)
         keeping: AbstractContextManager[list[Traced]] = contextlib.nullcontext(traced)
         if self._mode.backend.keeps_closed_functions():
-            keeping = closed.kept(self._functions, layout, (*self._bindings, self._mode), traced)
+            keeping = closed_functions.kept(
+                self._functions, layout, (*self._bindings, self._mode), traced
+            )
         with keeping as functions:
 
-            def flat(dynamic: Sequence[Any], *leaves: Any) -> Output:
+            def flat(dynamic: Sequence[object], *leaves: object) -> Output:
                 return combine(functions, list(leaves), *dynamic)
 
-            return boundary.with_arguments(self.flat, programs.shared(name, flat), dynamic, *leaves)
+            return boundary.with_arguments(
+                self.flat, programs.compiled_by_structure(name, flat), dynamic, *leaves
+            )
 
     def last_carry(self, output: Output) -> Any:
         """Write back, and give the result of a loop."""

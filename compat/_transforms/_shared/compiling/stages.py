@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from compat._core.call.boundary import Output
 from compat._core.call.callee import Callee
-from compat._core.call.tracebacks import user_facing
+from compat._core.call.outcome import Output
+from compat._core.call.public import user_facing
 from compat._core.call.transformed import Call
 from compat._core.captures.traces import Traces
-from compat._transforms._shared.partitioned import Variant
-from compat._transforms._shared.tracing import abstract_result
+from compat._transforms._shared.compiling.partitioned import Variant
 from compat_engine.adapters import jax_adapter
 from compat_engine.adapters.jax_adapter import to_abstract
 from compat_engine.errors import ArgumentError, CaptureError, UnsupportedError
@@ -26,18 +25,20 @@ class Execution:
         callee: Callee,
         traces: Traces,
         call: Call,
-        run: Callable[[Call, Traces, Variant, Any], Any],
+        run: Callable[[Call, Traces, Variant, Any], object],
         variant: Variant,
     ) -> None:
         self._enter, self._callee, self._run, self._variant = enter, callee, run, variant
         self._traces, self.pattern, self.layout = traces, call.pattern, call.flat.layout
         self.inputs = list(map(to_abstract, call.flat.leaves))
-        self.args: tuple[Any, ...] = ()
-        self.kwargs: dict[str, Any] = {}
+        self.args: tuple[object, ...] = ()
+        self.kwargs: dict[str, object] = {}
         roots = roots_of(call.flat)
         self._static = {root: roots[root] for root in sorted(call.pattern.static)}
 
-    def __call__(self, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(
+        self, compiled: object, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Any:
         call = self._enter(*self._with_statics(self.args + args, self.kwargs | kwargs))
         staleness = self._traces.staleness(self._callee.function)
         if staleness and staleness.captured:
@@ -57,7 +58,7 @@ class Execution:
         return self._run(call, self._traces, self._variant, compiled)
 
     def _with_statics(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """JAX's compiled functions are called without their static arguments. Either way works."""
         pattern, positional, named = self.pattern, list(args), {}
@@ -91,7 +92,7 @@ class _Stage:
             raise AttributeError(name)
         return getattr(self._stage, name)
 
-    def given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_Stage":
+    def given(self, args: tuple[object, ...], kwargs: dict[str, object]) -> "_Stage":
         """The stage of a method or a partial is called without their arguments, as they are."""
         self._execution.args, self._execution.kwargs = args, kwargs
         return self
@@ -106,12 +107,12 @@ class _Stage:
         outcome, values = self._out_info
         # Older releases of JAX do not tell the `out_shardings` here.
         shapes = map(jax_adapter.abstract_on, map(to_abstract, values), outcome.output_prefixes())
-        return abstract_result(self._execution.inputs, outcome, list(shapes))
+        return outcome.rebuild_result(self._execution.inputs, list(shapes))
 
 
 class Compiled(_Stage):
     @user_facing
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self._execution(self._stage, args, kwargs)
 
     @property
@@ -120,8 +121,10 @@ class Compiled(_Stage):
 
     @property
     def output_shardings(self) -> Any:
-        inputs = self._stage.input_shardings[0]
-        return abstract_result(inputs, self._out_info[0], self._stage.output_shardings[1])
+        outcome, _ = self._out_info
+        return outcome.rebuild_result(
+            self._stage.input_shardings[0], self._stage.output_shardings[1]
+        )
 
     @property
     def input_layouts(self) -> Any:
@@ -139,7 +142,7 @@ class Lowered(_Stage):
         """JAX's stage, which takes the flat arrays."""
         return self._stage
 
-    def compile(self, *args: Any, **kwargs: Any) -> Compiled:
+    def compile(self, *args: object, **kwargs: object) -> Compiled:
         return Compiled(self._stage.compile(*args, **kwargs), self._execution, self._out_info)
 
 
@@ -149,7 +152,7 @@ class Traced(_Stage):
         """JAX's stage, which takes the flat arrays."""
         return self._stage
 
-    def lower(self, **options: Any) -> Lowered:
+    def lower(self, **options: object) -> Lowered:
         if jax_adapter.is_for_export(options):
             raise UnsupportedError(
                 "`jax.export` takes only a `jax.jit` of plain arrays. Get one with `function, "

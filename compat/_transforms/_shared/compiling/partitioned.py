@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from compat._core.call.boundary import Body, Outcome, Output, finish
+from compat._core.call.boundary import Body, finish
+from compat._core.call.outcome import Outcome, Output
 from compat._core.function import Function
-from compat._transforms._shared.donation import Donation, sized_like
+from compat._transforms._shared.compiling.donation import Donation, sized_like
 from compat._transforms._shared.retry import Retry, settle
 from compat_engine.adapters import jax_adapter
 from compat_engine.backend import Placement
@@ -22,7 +23,7 @@ T = TypeVar("T")
 class Partition(NamedTuple):
     donated: tuple[int, ...] = ()
     """Positions in the flat arguments."""
-    outputs: tuple[Any, ...] | None = None
+    outputs: tuple[object, ...] | None = None
     """The prefix of each output. None for as long as nothing is known about them."""
     written: tuple[int, ...] = ()
     """The positions of the leaves that get a new value, if anything is donated."""
@@ -44,7 +45,7 @@ class Variant:
         captured: set[int],
         placement: Placement | None = None,
         function: Function | None = None,
-    ) -> Any:
+    ) -> object:
         """Run it, or a compiled `function` of it, and write back."""
         leaves, donation = flat.leaves, self._donation
         outputs: list[Output] = []
@@ -53,9 +54,10 @@ class Variant:
         try:
             # A signal that came during the call is raised only after `extend` has kept the output.
             outputs.extend(itertools.starmap(function or self.function, (leaves,)))
+            outcome, values = outputs[0]
             if donation:
-                donation.note_written(outputs[0][1])
-            return finish(flat, *outputs[0], placement)[0]
+                donation.note_written(values)
+            return finish(flat, outcome, values, placement)[0]
         except (KeyboardInterrupt, SystemExit):
             if outputs and donation:  # then the outputs are all that is left of the state
                 despite_interrupts(lambda: finish(flat, *outputs[0], placement))
@@ -65,7 +67,7 @@ class Variant:
 class Direct:
     """For a call with no such options."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Function) -> None:
         self.variant = Variant(function)
 
     def run(self, action: Callable[..., T], *args: object) -> T:
@@ -88,7 +90,7 @@ class Partitioned(Direct):
     def __init__(
         self,
         body: Body,
-        wrap: Callable[[Callable[..., Output], Partition], Any],
+        wrap: Callable[[Callable[..., Output], Partition], Function],
         donated_roots: frozenset[int],
         check: Callable[[Callable[..., Output], Outcome, Sequence[Any]], None] | None = None,
     ) -> None:
@@ -106,7 +108,7 @@ class Partitioned(Direct):
             if (found := self._partition(outcome, leaves)) != partition:
                 raise Retry(self._variant(found))
 
-        def checked(*leaves: Any) -> Output:
+        def checked(*leaves: object) -> Output:
             if jax_adapter.checks_leaks():  # see `WriteSet._rehearse`
                 require_partition(jax.eval_shape(self._traced, *leaves)[0], leaves)
             outcome, values = self._traced(*leaves)

@@ -3,15 +3,21 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
-from compat._core.call.boundary import Body, Outcome, Output
+from compat._core.call.boundary import Body
 from compat._core.call.callee import Callee
 from compat._core.call.lifting import lift
+from compat._core.call.outcome import Outcome, Output
 from compat._core.call.transformed import Call
 from compat._core.captures import watch
 from compat._core.function import Function
-from compat._transforms._shared.lost_changes import Made, lost_by_rule, made_in, missing, primal_of
+from compat._transforms._shared.derivatives.lost_changes import (
+    NamedChanges,
+    lost_by_rule,
+    missing,
+    named_changes,
+    primal_of,
+)
 from compat_engine.adapters import jax_adapter
 from compat_engine.errors import ArgumentError, BackwardRuleError
 from compat_engine.objects import kinds
@@ -29,7 +35,7 @@ def require_positions(call: Call) -> None:
         )
 
 
-def _noting_code(ran: set[int], invoke: Function, *args: object) -> Any:
+def _noting_code(ran: set[int], invoke: Function, *args: object) -> object:
     result = invoke(*args)
     ran.update(watched.reach.ran if (watched := watch.current()) else ())
     return result
@@ -52,26 +58,26 @@ class RuledCall:
         self.static_slots = [self.layout.roots[root] for root in sorted(pattern.static)]
         self.slots = [self.layout.roots[r] for r in pattern.positional if r not in pattern.static]
         self.outcome: Outcome | None = None
-        self._own: Made | None = None
+        self._own: NamedChanges | None = None
         """The function's changes, if JAX has run it."""
 
-    def primal(self, *leaves: Any) -> list[Any]:
+    def primal(self, *leaves: object) -> list[object]:
         output = self.body(*leaves)
-        self._own = made_in(output[0].changes)
+        self._own = named_changes(output[0].changes)
         return self._conform(leaves, output)
 
-    def run_rule(self, invoke: Callable[..., Any], leaves: Sequence[Any]) -> list[Any]:
+    def run_rule(self, invoke: Callable[..., object], leaves: Sequence[object]) -> list[object]:
         body = dataclasses.replace(self.body, callee=self._rule, invoke=invoke)
         ran: set[int] = set()
         output = dataclasses.replace(body, invoke=partial(_noting_code, ran, invoke))(*leaves)
-        made = made_in(output[0].changes)
+        made = named_changes(output[0].changes)
         agrees = self._own is not None and not missing(self._own, made)
         is_checked = not self.layout.nodes or (agrees and not any(map(jax_adapter.is_ref, leaves)))
         if not is_checked and (lost := lost_by_rule(self.body, body, leaves, made, ran)):
             raise self._misfit(f"In the function, but not in the rule:{listing(lost)}")
         return self._conform(leaves, output)
 
-    def _conform(self, leaves: Sequence[Any], output: Output) -> list[Any]:
+    def _conform(self, leaves: Sequence[object], output: Output) -> list[object]:
         """Whichever of the function and its rule runs first fixes the outputs."""
         outcome, values = output
         self.outcome = self.outcome or outcome
@@ -79,7 +85,7 @@ class RuledCall:
         if changes is not expected and (
             not set(changes.writes) <= set(expected.writes) or changes.shape() != expected.shape()
         ):
-            extra = missing(made_in(changes), made_in(expected))
+            extra = missing(named_changes(changes), named_changes(expected))
             raise self._misfit(f"In only one of the two:{listing(extra)}" if extra else "")
         found = dict(zip((*self.layout.leaves, *changes.outputs), (*leaves, *values), strict=True))
         return [primal_of(found[index]) for index in expected.outputs]
