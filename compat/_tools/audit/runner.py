@@ -18,8 +18,8 @@ from compat._tools.findings.report import MODES, ModeName, Report, is_report, to
 from compat._tools.output import count, say
 from compat._tools.running import frames
 from compat._tools.running.ending import Ending
-from compat._tools.running.import_hook import observe_from_import
 from compat._tools.running.mode_flags import make_default
+from compat._tools.running.patching import observe_from_import
 from compat._tools.running.program import UserProgram
 from compat._tools.running.stdio import lent_streams
 

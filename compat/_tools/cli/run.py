@@ -6,8 +6,8 @@ Flax's own layers keep calling Flax's. Arguments, output and exit status are as 
 import argparse
 
 from compat._tools.running import program
-from compat._tools.running.import_hook import NNX, after_import
 from compat._tools.running.mode_flags import FLAGS, make_default
+from compat._tools.running.patching import NNX, after_import
 from compat._tools.running.stand_ins import replace_in_flax
 
 HELP = "run a program with compat's transforms in place of Flax's"

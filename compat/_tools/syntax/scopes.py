@@ -153,11 +153,8 @@ class Scopes:
         seen = set()
         for binding in bindings:
             if isinstance(alias := binding.node, ast.alias):
-                key = (
-                    id(self._tree.block(self._tree.statement(alias))),
-                    alias.name,
-                    binding.imported,
-                )
+                block = self._tree.block(self._tree.statement(alias))
+                key = id(block), alias.name, binding.imported
                 if key not in seen:
                     seen.add(key)
                     yield binding

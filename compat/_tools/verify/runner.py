@@ -14,9 +14,8 @@ from compat._tools.errors import ToolError
 from compat._tools.output import say
 from compat._tools.running import frames
 from compat._tools.running.ending import Ending
-from compat._tools.running.import_hook import NNX, after_import, observe_from_import
 from compat._tools.running.mode_flags import make_default
-from compat._tools.running.patching import patch
+from compat._tools.running.patching import NNX, after_import, observe_from_import, patch
 from compat._tools.running.stand_ins import stand_in
 from compat._tools.running.stdio import lent_streams
 from compat._tools.verify.comparing import rendering

@@ -11,8 +11,7 @@ from typing import Any
 from compat._tools.audit.journal import Hazard, Journal
 from compat._tools.findings.codes import Code
 from compat._tools.running import frames
-from compat._tools.running.import_hook import after_import
-from compat._tools.running.patching import patch
+from compat._tools.running.patching import after_import, patch
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.objects import kinds
 
