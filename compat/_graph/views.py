@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from compat._core.call.public import public
-from compat._graph import nodes, view_setters
+from compat._graph import nodes
 from compat._graph.splitting import clone
 from compat._graph.visiting import iter_graph
 from compat_engine.adapters.flax import Variable
+from compat_engine.adapters.flax.layers import view_setter
 from compat_engine.errors import ArgumentError
 from compat_engine.objects import statics
 
@@ -21,7 +22,7 @@ Setter = Callable[..., Any]
 def _configurable(node: object, only: object, graph: bool | None) -> Iterator[tuple[Any, Setter]]:
     position = nodes.first_match([only])
     for path, part in iter_graph(node, graph=graph):
-        setter = statics.is_node(part) and view_setters.view_setter(type(part))
+        setter = statics.is_node(part) and view_setter(type(part))
         if setter and position(path, part) == 0:
             yield part, setter
 
