@@ -33,12 +33,12 @@ def structure_updates(changes: Changes) -> Iterator[int]:
 
 def replaced_variables(changes: Changes) -> Iterator[int]:
     """Those that gave way to a like one, where the user could have written the value instead."""
-    layout, exempt = changes.before, (nnx.State, nnx.bridge.ToNNX)
+    layout = changes.before
     for index in sorted(changes.renewed):
-        holders = (layout.entries[above].cls for above in layout.ancestors(index))
-        is_variable = layout.entries[index].kind in kinds.VARIABLES
-        if is_variable and not any(issubclass(holder, exempt) for holder in holders):
-            yield index
+        if layout.entries[index].kind in kinds.VARIABLES and not layout.is_bridged(index):
+            holders = (layout.entries[above].cls for above in layout.ancestors(index))
+            if not any(issubclass(holder, nnx.State) for holder in holders):
+                yield index
 
 
 def _adds_variable(changes: Changes, index: int) -> bool:

@@ -15,13 +15,12 @@ from compat._checkpoints import plain_values
 from compat._checkpoints.arrays import ArrayType
 from compat._checkpoints.keys import VALUE, WRAPPER, Key, split
 from compat_engine.adapters import access, flax as flax_adapter, jax_adapter
-from compat_engine.adapters.flax import nnx
+from compat_engine.adapters.flax import BRIDGE_RENAMES, LinenBridge, nnx
 from compat_engine.changes.write_back import despite_interrupts
 from compat_engine.errors import AliasError, ArgumentError, CheckpointError
 from compat_engine.objects import kinds, layout, statics, walk
 from compat_engine.objects.layout import Context, Entry
 
-_RENAMED = {"rngs": "to_nnx__rngs", "to_nnx__rngs": "rngs"}
 _STATIC_TYPES = statics.TEXT_LIKE | walk.NUMBER_TYPES
 
 
@@ -292,8 +291,8 @@ def _next_steps(here: Reached) -> Iterator[Reached]:
         return
     if rest[0] in children:
         yield Reached(children[rest[0]], rest[1:], is_renamed)
-    elif isinstance(part.obj, nnx.bridge.ToNNX) and _RENAMED.get(rest[0]) in children:
-        yield Reached(children[_RENAMED[rest[0]]], rest[1:], True)
+    elif isinstance(part.obj, LinenBridge) and BRIDGE_RENAMES.get(rest[0]) in children:
+        yield Reached(children[BRIDGE_RENAMES[rest[0]]], rest[1:], True)
     elif rest[:2] == WRAPPER:
         yield Reached(part, rest[2:], is_renamed)
     elif (steps := split(rest)) != rest:

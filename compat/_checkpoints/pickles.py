@@ -7,7 +7,6 @@ from typing import IO, Any
 import jax
 
 from compat._core.call.public import public
-from compat._graph import flax_graphs
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import CheckpointError
 
@@ -25,13 +24,7 @@ class _StandIn:
 
 class _VariableState(_StandIn):
     def revived(self) -> Any:
-        fields = dict(self.fields)
-        cls, value = fields.pop("type"), _revive(fields.pop("value"))
-        items = fields.pop("_var_metadata", {}) | fields
-        # Flax 0.10.2 has these entries in every Variable.
-        items = {k: v for k, v in items.items() if not (k.endswith("_hooks") and v == ())}
-        defaults = flax_adapter.Variable(0.0).get_metadata()
-        return flax_adapter.state_leaf(cls.from_metadata(value, {**defaults, **items}))
+        return flax_adapter.leaf_from_pickle(self.fields, _revive)
 
 
 class _Key(_StandIn):
@@ -49,7 +42,7 @@ class _KeyImplementation:
 
 
 _STAND_INS = {
-    ("flax.nnx.variablelib", "VariableState"): _VariableState,
+    flax_adapter.PICKLED_LEAF: _VariableState,
     ("jax._src.prng", "PRNGKeyArray"): _Key,
     ("jax._src.prng", "PRNGImpl"): _KeyImplementation,
 }
@@ -65,11 +58,11 @@ class _Unpickler(pickle.Unpickler):
         return _revive(loaded)
 
     def _new_state(self, _: type) -> Any:
-        self._states.append(flax_graphs.State({}))
+        self._states.append(flax_adapter.State({}))
         return self._states[-1]
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("flax.nnx.statelib", "State"):
+        if (module, name) == flax_adapter.PICKLED_STATE:
             return type(name, (), {"__new__": self._new_state})
         if stand_in := _STAND_INS.get((module, name)):
             return stand_in
@@ -78,7 +71,7 @@ class _Unpickler(pickle.Unpickler):
         found = super().find_class(module, name)
         if isinstance(found, type) and issubclass(found, flax_adapter.Node):
             return _refusal(name)
-        return _refusal(name) if module == "flax.nnx.graph" else found
+        return _refusal(name) if module == flax_adapter.PICKLED_GRAPH_MODULE else found
 
 
 def _refusal(name: str) -> type:
@@ -93,7 +86,7 @@ def _revive(tree: Any) -> Any:
         return {key: _revive(value) for key, value in tree.items()}
     if isinstance(tree, _StandIn):
         return tree.revived()
-    if isinstance(tree, flax_graphs.State):
+    if isinstance(tree, flax_adapter.State):
         return tree
     children, structure = jax.tree.flatten(tree, lambda child: child is not tree)
     is_leaf = len(children) == 1 and children[0] is tree

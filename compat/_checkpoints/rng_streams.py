@@ -21,15 +21,6 @@ from compat._checkpoints.sources import Source
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.adapters.flax import nnx
 
-_recurrent = nnx.nn.recurrent
-_KEPT_RNGS = (
-    nnx.Dropout,
-    nnx.MultiHeadAttention,
-    nnx.bridge.ToNNX,
-    _recurrent.RNNCellBase,
-    _recurrent.RNN,
-    _recurrent.Bidirectional,
-)
 _PARTS = ("key", "count")
 
 
@@ -93,7 +84,7 @@ class Streams:
         holder, steps = reached.part.obj, without_value(reached.rest)[:-1]
         if isinstance(holder, nnx.RngStream):
             return len(steps) == 1
-        return isinstance(holder, _KEPT_RNGS) and len(steps) == 2 and steps[0] == "rngs"
+        return isinstance(holder, flax_adapter.KEPT_RNGS) and len(steps) == 2 and steps[0] == "rngs"
 
     def _claims(self, keys: Mapping[Part, object]) -> dict[Key, list[Stream]]:
         claims: dict[Key, list[Stream]] = defaultdict(list)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from typing import Any
 
 from compat._core.modes.choice import Flags
-from compat._graph import attributes, flax_graphs
 from compat._graph.planned_flatten import Flattened
 from compat_engine.adapters import access, flax as flax_adapter, jax_adapter
 from compat_engine.errors import ArgumentError
@@ -53,14 +52,14 @@ def is_assignable(node: object) -> bool:
 
 def set_child(node: Any, key: Any, value: Any) -> None:
     if isinstance(node, flax_adapter.Node):
-        attributes.set_attribute(node, str(key), value)
+        flax_adapter.set_attribute(node, str(key), value)
     else:
         node[key] = value
 
 
 def plain_value(leaf: Any) -> Any:
     """The array in a Variable, a leaf of a `State` or a ref. Hooks do not run."""
-    value = flax_adapter.leaf_value(leaf) if flax_adapter.is_state_leaf(leaf) else leaf
+    value = flax_adapter.unwrapped(leaf)
     return value[...] if jax_adapter.is_ref(value) else value
 
 
@@ -80,7 +79,7 @@ def first_match(filters: Sequence[object]) -> Callable[[Path, Any], int]:
             f"`...` or `True` can only be used as the last filters, but got {tuple(filters)}."
         )
     try:
-        predicates = list(enumerate(map(flax_graphs.to_predicate, filters)))
+        predicates = list(enumerate(map(flax_adapter.to_predicate, filters)))
     except (TypeError, ValueError):
         raise ArgumentError(
             f"A filter is a type, a tag, a function, `...` or a tuple of these, but got "

@@ -35,7 +35,7 @@ class _Plan:
         require(entry_at.keys() == set(self._paths))
         self._pick_state = picker([entry_at[path] for path in self._paths])
         leaves = [leaf for _, leaf in pairs]
-        require(all(map(flax_graphs.stands_for, leaves, self._pick_state(flat.objects))))
+        require(all(map(flax_adapter.stands_for, leaves, self._pick_state(flat.objects))))
         # Flax takes a number for state in fewer places than an array.
         self._leaf_types = list(map(type, flat.leaves))
 
@@ -66,7 +66,7 @@ class _Plan:
     def pairs(self, flat: Flat) -> flax_graphs.Pairs:
         leaves = self._pick_state(flat.objects)
         if not flax_adapter.STATE_HOLDS_VARIABLES:
-            leaves = [flax_adapter.state_leaf(x) if statics.is_node(x) else x for x in leaves]
+            leaves = list(map(flax_adapter.state_leaf, leaves))
         return list(zip(self._paths, leaves, strict=True))
 
     def definition(self, flat: Flat) -> Any:

@@ -28,7 +28,7 @@ class _Plan:
         require(set(paths.values()) == self._states.position.keys())
         self._given = {index: self._states.position[path] for index, path in paths.items()}
         for index, at in self._given.items():
-            require(flax_graphs.is_merged_from(pool[at], flat.objects[index]))
+            require(flax_adapter.is_merged_from(pool[at], flat.objects[index]))
         variables = [index for index in paths if layout.entries[index].kind is not kinds.LEAF]
         self._pick_variables = picker([self._given[index] for index in variables])
         self._value_types = list(map(type, flax_adapter.leaf_values(self._pick_variables(pool))))
@@ -54,8 +54,8 @@ class _Plan:
         value_types = list(map(type, flax_adapter.leaf_values(variables)))
         if value_types != self._value_types or not distinct(variables):
             return None
-        if flax_graphs.MERGE_COPIES:
-            pool = list(map(flax_graphs.as_merged, pool))
+        if flax_adapter.MERGE_COPIES:
+            pool = list(map(flax_adapter.as_merged, pool))
         objects = self._kept.copy()
         for index, at in self._given.items():
             objects[index] = pool[at]

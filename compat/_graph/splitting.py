@@ -110,8 +110,7 @@ def flatten(
     )
     if with_paths:
         return definition, pairs
-    is_leaf, value = flax_adapter.is_state_leaf, flax_adapter.leaf_value
-    return definition, [value(leaf) if is_leaf(leaf) else leaf for _, leaf in pairs]
+    return definition, [flax_adapter.unwrapped(leaf) for _, leaf in pairs]
 
 
 @public
@@ -299,7 +298,7 @@ def merge(
         >>> apply(params, jnp.ones(2)).shape
         (3,)
     """
-    if not flax_graphs.is_graphdef(graphdef):
+    if not flax_adapter.is_graphdef(graphdef):
         raise ArgumentError(f"`merge` takes a GraphDef first, not a {type(graphdef).__name__}.")
     if not states and not isinstance(graphdef, Mapping):
         raise ArgumentError("`merge` needs the states too: call `merge(graphdef, *states)`.")

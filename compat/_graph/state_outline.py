@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from compat._graph import flax_graphs
 from compat._graph.recent import require
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.objects.paths import Path
 
-_MAPPINGS = (dict, flax_graphs.State)
+_MAPPINGS = (dict, flax_adapter.State)
 
 
 class StateOutline:
@@ -21,7 +21,7 @@ class StateOutline:
         pool: list[tuple[Path, Any]] = [((), state) for state in states]
         for at, (path, value) in enumerate(pool):
             if type(value) in _MAPPINGS:
-                items = dict(flax_graphs.state_items(value))
+                items = dict(flax_adapter.state_items(value))
                 require(items or not path)
                 self._mappings.append((at, len(items)))
                 self._keys += items

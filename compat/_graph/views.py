@@ -10,8 +10,7 @@ from compat._core.call.public import public
 from compat._graph import nodes
 from compat._graph.splitting import clone
 from compat._graph.visiting import iter_graph
-from compat_engine.adapters.flax import Variable
-from compat_engine.adapters.flax.layers import view_setter
+from compat_engine.adapters.flax import Variable, view_setter
 from compat_engine.errors import ArgumentError
 from compat_engine.objects import statics
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from compat._core.call.public import public
-from compat._graph import flax_graphs, nodes
+from compat._graph import nodes
 from compat._graph.splitting import clone
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.errors import AliasError, ArgumentError
@@ -85,7 +85,7 @@ def iter_modules(module: Any, /, *, graph: bool | None = None) -> Iterator[tuple
         [(('blocks', 0), 'Dropout'), (('blocks',), 'List'), ((), 'Dict')]
     """
     found = iter_graph(module, graph=graph)
-    return (pair for pair in found if isinstance(pair[1], flax_graphs.Module))
+    return (pair for pair in found if isinstance(pair[1], flax_adapter.nnx.Module))
 
 
 @public

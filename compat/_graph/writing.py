@@ -29,7 +29,9 @@ def _write_variable(variable: object, leaf: object, placed: object) -> None:
 
 
 def _own_variable(leaf: object) -> Any:
-    return leaf.copy() if isinstance(leaf, flax_adapter.Variable) else flax_graphs.to_variable(leaf)
+    return (
+        leaf.copy() if isinstance(leaf, flax_adapter.Variable) else flax_adapter.to_variable(leaf)
+    )
 
 
 def _can_grow(node: object) -> bool:
@@ -88,7 +90,7 @@ class Writes:
 
     def _add_variable(self, variable: object, leaf: object, path: Path) -> None:
         if not flax_adapter.is_state_leaf(leaf) and isinstance(leaf, Mapping):
-            if not leaf and isinstance(leaf, flax_graphs.State):
+            if not leaf and isinstance(leaf, flax_adapter.State):
                 return
             if jax_adapter.is_array_like(nodes.plain_value(variable)):
                 raise self._mismatch(path, f"it holds an array, not the keys {list(leaf)}")
@@ -104,7 +106,7 @@ class Writes:
         if flax_adapter.is_state_leaf(state) or not isinstance(state, Mapping):
             raise self._mismatch(path, f"Expected a subgraph, but got a {type(state).__name__}")
         present = nodes.children(node, kind)
-        items = flax_graphs.state_items(state)
+        items = flax_adapter.state_items(state)
         if _can_grow(node) and all(str(key).isdigit() for key, _ in items):
             items = sorted(((int(key), value) for key, value in items), key=lambda item: item[0])
         for key, value in items:
@@ -122,7 +124,7 @@ class Writes:
                 self._add_assignment(node, key in present, value, below)
 
     def _add_assignment(self, node: object, exists: bool, value: object, path: Path) -> None:
-        if isinstance(value, (dict, flax_graphs.State)):
+        if isinstance(value, (dict, flax_adapter.State)):
             if not value:
                 return
             raise self._mismatch(path, f"there is nothing there to take the keys {list(value)}")
@@ -130,7 +132,7 @@ class Writes:
         if not nodes.is_assignable(node) or (is_new_item and not self._add_item(node, key)):
             raise self._mismatch(path, f"Cannot set key {key!r} on a {type(node).__name__}")
         self._targets.add(id(node))
-        value = value if isinstance(node, flax_graphs.State) else _own_variable(value)
+        value = value if isinstance(node, flax_adapter.State) else _own_variable(value)
         write = _set_item if is_new_item else nodes.set_child
         self._steps.append(functools.partial(write, node, key, value))
 
@@ -223,7 +225,7 @@ def pop(node: object, *filters: Filter, graph: bool | None = None) -> Any:
                 f"Cannot pop `{layout.name(index)}` from a {type(holder).__name__}. Keep it in an "
                 "attribute or a dict, or read it with `compat.state`."
             )
-        groups[number].append((path, flax_adapter.state_leaf(leaf) if is_variable else leaf))
+        groups[number].append((path, flax_adapter.state_leaf(leaf)))
         places.append((index_at[path[:-1]], path[-1]))
     check_trace_level(flat, [index for index, _ in places])
 

@@ -14,7 +14,6 @@ from collections.abc import (
 from itertools import filterfalse
 from typing import Any, SupportsIndex, TypeVar, overload
 
-from compat._graph import attributes, flax_graphs
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import ArgumentError
 
@@ -26,7 +25,7 @@ _BOOKKEEPING = frozenset({flax_adapter.STATE_KEY, flax_adapter.DATA_KEY, _ORDER}
 def _store(container: object, name: str, value: object) -> None:
     """Whether an item is state depends on the item, not on what was there before."""
     flax_adapter.forget_attribute(container, name)
-    attributes.set_attribute(container, name, value)
+    flax_adapter.set_attribute(container, name, value)
 
 
 class List(flax_adapter.NumberedModule, MutableSequence[A]):
@@ -138,7 +137,7 @@ class _Values(_Reversible, ValuesView[Any]): ...
 class _Items(_Reversible, ItemsView[Any, Any]): ...
 
 
-class Dict(flax_graphs.Module, MutableMapping[Any, A]):  # type: ignore[misc]
+class Dict(flax_adapter.nnx.Module, MutableMapping[Any, A]):  # type: ignore[misc]
     """A dict that is a module, and so can hold modules and Variables on every Flax.
 
     It has the methods of `dict` and the state paths of a plain dict, but is no instance of `dict`

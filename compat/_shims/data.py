@@ -5,7 +5,6 @@ import inspect
 from typing import Any, TypeVar, overload
 
 from compat._core.call.public import Omitted
-from compat._graph import attributes
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import ArgumentError
 
@@ -66,4 +65,4 @@ def data(value: object = _NO_VALUE, /, **field_options: Any) -> Any:
         return _field(field_options)
     if field_options:
         raise ArgumentError("`data` takes a value or the keywords of a field, but not both.")
-    return attributes.data(value)
+    return flax_adapter.as_data(value)

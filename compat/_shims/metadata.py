@@ -1,7 +1,5 @@
 """What `variable.name = value` and `variable.sharding` did on Flax 0.10."""
 
-import functools
-import warnings
 from typing import Any
 
 from compat._core.call.tracebacks import user_facing
@@ -30,17 +28,8 @@ def set_metadata(variable: object, /, **metadata: object) -> None:
     if not flax_adapter.is_state_leaf(variable):
         raise ArgumentError(f"`set_metadata` takes a Variable, not a {type(variable).__name__}.")
     for name, value in metadata.items():
-        key = _annotation_key() if name == "sharding" else name
+        key = flax_adapter.constructors_sharding_key() if name == "sharding" else name
         flax_adapter.assign_metadata(variable, key, value)
-
-
-@functools.cache
-def _annotation_key() -> str:
-    """What this Flax's constructor makes of `sharding=`."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        probe = flax_adapter.Variable(0.0, sharding=("axis",), eager_sharding=False)
-    return next(key for key in flax_adapter.SHARDING_KEYS if key in probe.get_metadata())
 
 
 @user_facing

@@ -9,10 +9,9 @@ from typing_extensions import TypeVar
 from compat._core.call.history import levels_to_user
 from compat._core.call.tracebacks import user_facing
 from compat._core.modes.choice import Flags
-from compat._graph import attributes, nodes
+from compat._graph import nodes
 from compat._graph.splitting import state
 from compat._shims.stepping import (
-    flax_optimizers,
     map_leaves,
     nothing_to_train,
     refs_read,
@@ -30,16 +29,15 @@ _SOURCE_TYPE = "source_type"
 def _stored(leaf: Any) -> Any:
     """The optimizer's Variable for a leaf of Optax's state."""
     if not flax_adapter.is_state_leaf(leaf):
-        return flax_optimizers.OptArray(leaf)
-    cls = type(leaf) if flax_adapter.STATE_HOLDS_VARIABLES else leaf.type
-    items = {**leaf.get_metadata(), _SOURCE_TYPE: cls}
-    return flax_optimizers.OptVariable.from_metadata(nodes.plain_value(leaf), items)
+        return flax_adapter.OptArray(leaf)
+    items = {**leaf.get_metadata(), _SOURCE_TYPE: flax_adapter.leaf_class(leaf)}
+    return flax_adapter.OptVariable.from_metadata(nodes.plain_value(leaf), items)
 
 
 def _shown(variable: Any) -> Any:
     """The inverse of `_stored`. Optax maps over it with the parameters, so the nodes must match."""
     value = nodes.plain_value(variable)
-    if not isinstance(variable, flax_optimizers.OptVariable):
+    if not isinstance(variable, flax_adapter.OptVariable):
         return value
     items = dict(variable.get_metadata())
     return flax_adapter.state_leaf(items.pop(_SOURCE_TYPE).from_metadata(value, items))
@@ -49,7 +47,7 @@ def _is_module(value: object) -> bool:
     return isinstance(value, flax_adapter.Node)
 
 
-class OldOptimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[misc]
+class OldOptimizer(flax_adapter.Optimizer, Generic[Model]):  # type: ignore[misc]
     """An Optax optimizer together with its model. `update(grads)` takes a step.
 
     It is an `nnx.Optimizer` with the interface and the state paths of Flax 0.10, on every Flax, and
@@ -97,8 +95,8 @@ class OldOptimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[m
 
     def __setattr__(self, name: str, value: Any) -> None:
         # On Flax 0.10 any attribute may hold state, and subclasses count on that.
-        holds_state = attributes.holds_state(value)
-        super().__setattr__(name, attributes.data(value) if holds_state else value)
+        holds_state = flax_adapter.holds_state(value)
+        super().__setattr__(name, flax_adapter.as_data(value) if holds_state else value)
 
     @user_facing
     def update(self, grads: Any, **kwargs: Any) -> None:

@@ -4,22 +4,15 @@ The classes have the names of Flax's, which programs print and compare. Pickles 
 """
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
 
-from compat._graph.attributes import set_attribute
 from compat_engine.adapters import flax as flax_adapter
-from compat_engine.adapters.flax import nnx
+from compat_engine.adapters.flax import nnx, set_attribute
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_recurrent: Any = nnx.nn.recurrent
-_ATTENTION_MAY_DROP_RNGS = (
-    "keep_rngs" in inspect.signature(nnx.MultiHeadAttention.__init__).parameters
-)
 
 
 def _bind(names: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -46,7 +39,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):  # type: ignore[misc]
     def __init__(self, *args: Any, rngs: Any, keep_rngs: bool = True, **kwargs: Any) -> None:
         positions = "num_heads in_features qkv_features out_features in_kv_features"
         options = _bind(positions, args, kwargs)
-        if _ATTENTION_MAY_DROP_RNGS:
+        if flax_adapter.ATTENTION_MAY_DROP_RNGS:
             options["keep_rngs"] = False
         super().__init__(**options, rngs=rngs)
         set_attribute(self, "rngs", rngs if keep_rngs and self.dropout_rate > 0 else None)
@@ -62,23 +55,23 @@ class _Cell:
         set_attribute(self, "rngs", rngs)
 
 
-class SimpleCell(_Cell, _recurrent.SimpleCell):  # type: ignore[misc]
+class SimpleCell(_Cell, flax_adapter.SimpleCell):  # type: ignore[misc]
     pass
 
 
-class GRUCell(_Cell, _recurrent.GRUCell):  # type: ignore[misc]
+class GRUCell(_Cell, flax_adapter.GRUCell):  # type: ignore[misc]
     pass
 
 
-class LSTMCell(_Cell, _recurrent.LSTMCell):  # type: ignore[misc]
+class LSTMCell(_Cell, flax_adapter.LSTMCell):  # type: ignore[misc]
     pass
 
 
-class OptimizedLSTMCell(_Cell, _recurrent.OptimizedLSTMCell):  # type: ignore[misc]
+class OptimizedLSTMCell(_Cell, flax_adapter.OptimizedLSTMCell):  # type: ignore[misc]
     pass
 
 
-class RNN(_recurrent.RNN):  # type: ignore[misc]
+class RNN(flax_adapter.RNN):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         positions = (
             "cell time_major return_carry reverse keep_order unroll rngs state_axes broadcast_rngs"
@@ -105,7 +98,7 @@ class RNN(_recurrent.RNN):  # type: ignore[misc]
             )
 
 
-class Bidirectional(_recurrent.Bidirectional):  # type: ignore[misc]
+class Bidirectional(flax_adapter.Bidirectional):  # type: ignore[misc]
     def __init__(self, *args: Any, rngs: Any = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         set_attribute(self, "rngs", _given_or_new(rngs))

@@ -12,7 +12,6 @@ from compat._core.modes.choice import Flags
 from compat._graph import flax_graphs, nodes
 from compat._shims.placing import as_annotated
 from compat._shims.stepping import (
-    flax_optimizers,
     nothing_to_train,
     pure,
     refs_read,
@@ -30,17 +29,13 @@ _MISSING: Any = Omitted.OMITTED
 _STATE_CLASSES = (flax_adapter.Variable, *jax_adapter.ARRAY_CLASSES)
 
 
-def _as_leaf(state: object) -> Any:
-    return flax_adapter.state_leaf(state) if isinstance(state, flax_adapter.Variable) else state
-
-
 def _optimizer_variable(leaf: Any, is_like_parameter: bool) -> Any:
     """The optimizer's Variable for a leaf that Optax derived from a parameter."""
     items, value = dict(leaf.get_metadata()), nodes.plain_value(leaf)
     if "optimizer_sharding" in items:
         keys = items.keys() & set(flax_adapter.SHARDING_KEYS) | {flax_adapter.sharding_key()}
         items |= dict.fromkeys(keys, items.pop("optimizer_sharding"))
-    variable = flax_optimizers.OptVariable.from_metadata(value, items)
+    variable = flax_adapter.OptVariable.from_metadata(value, items)
     if flax_adapter.shards_eagerly(items) and is_like_parameter:
         flax_adapter.set_raw_value(variable, as_annotated(value, variable))
     return variable
@@ -54,7 +49,7 @@ def _as_optimizer_state(initial: object, params: object) -> Any:
 
     def convert(path: tuple[Any, ...], leaf: object) -> Any:
         if not is_leaf(leaf):
-            return flax_optimizers.OptArray(leaf)
+            return flax_adapter.OptArray(leaf)
         ends = (path[start:] for start in range(len(path) + 1))
         wanted = next((shapes[end] for end in ends if end in shapes), None)
         return _optimizer_variable(leaf, wanted is not None and wanted == _shape(leaf))
@@ -63,8 +58,7 @@ def _as_optimizer_state(initial: object, params: object) -> Any:
 
 
 def _shape(leaf: object) -> Any:
-    value = flax_adapter.leaf_value(leaf) if flax_adapter.is_state_leaf(leaf) else leaf
-    return getattr(value, "shape", None)
+    return getattr(flax_adapter.unwrapped(leaf), "shape", None)
 
 
 def _nest(pairs: list[tuple[Path, Any]], own_paths: dict[Path, Path]) -> Any:
@@ -94,7 +88,7 @@ def _gradients(grads: object, paths: list[Path], own_paths: dict[Path, Path]) ->
     return pure(_nest(pairs, own_paths))
 
 
-class Optimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[misc]
+class Optimizer(flax_adapter.Optimizer, Generic[Model]):  # type: ignore[misc]
     """The state of an Optax optimizer for one model. `update(model, grads)` takes a step.
 
     It is an `nnx.Optimizer` with the interface of Flax 0.11 and later, on every Flax. It holds no
@@ -142,7 +136,9 @@ class Optimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[misc
             )
         self.graph, self.tx, self.wrt = graph, tx, wrt
         selected, own_paths = self._select(model)
-        params = _nest([(path, _as_leaf(x)) for path, x in selected.items()], own_paths)
+        params = _nest(
+            [(path, flax_adapter.state_leaf(x)) for path, x in selected.items()], own_paths
+        )
         with Flags(graph).mode().backend.flax_switches():
             initial = tx.init(refs_read(params))
         set_first_state(self, params, _as_optimizer_state(initial, params))

@@ -60,4 +60,4 @@ def to_variable(leaf: Any, /) -> Any:
     """
     if not flax_adapter.is_state_leaf(leaf):
         raise ArgumentError(f"`to_variable` takes a leaf of a State, not a {type(leaf).__name__}.")
-    return clone(leaf) if isinstance(leaf, Variable) else leaf.to_variable()
+    return clone(leaf) if isinstance(leaf, Variable) else flax_adapter.to_variable(leaf)

@@ -1,6 +1,5 @@
 """What the two optimizers share: Flax's classes, and writing the outcome of a step."""
 
-import importlib
 from collections import Counter
 from typing import Any
 
@@ -8,14 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from compat._graph import attributes, nodes
+from compat._graph import nodes
 from compat._graph.writing import Writes
 from compat._shims.placing import placed_like
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.objects.walk import walk
-
-# From the submodule, because `compat run` replaces names on `flax.nnx`.
-flax_optimizers: Any = importlib.import_module("flax.nnx.training.optimizer")
 
 
 def map_leaves(function: Any, *trees: Any) -> Any:
@@ -33,10 +29,10 @@ def refs_read(tree: object) -> Any:
 
 def set_first_state(optimizer: Any, params: object, opt_state: object) -> None:
     """If parameters are refs, plain JAX can train them, and so all state has to be refs too."""
-    step = flax_optimizers.OptState(jnp.zeros((), jnp.uint32))
+    step = flax_adapter.OptState(jnp.zeros((), jnp.uint32))
     if any(map(jax_adapter.is_ref, jax.tree.leaves(params))):
         map_leaves(flax_adapter.store_in_ref, (step, opt_state))
-    optimizer.step, optimizer.opt_state = step, attributes.data(opt_state)
+    optimizer.step, optimizer.opt_state = step, flax_adapter.as_data(opt_state)
 
 
 def take_step(optimizer: Any, model: object, params: Any, updates: Any, opt_state: Any) -> None:

@@ -65,8 +65,8 @@ def same_metadata(entry: Entry, items: dict[str, Any]) -> bool:
 
 
 def _same_aux(entry: Entry, aux: Any) -> bool:
-    if entry.kind is kinds.MODULE and aux[1] is entry.aux[1]:
-        return bool(aux[0] == entry.aux[0])
+    if entry.kind is kinds.MODULE and aux.record is entry.aux.record:
+        return bool(aux.flags == entry.aux.flags)
     return entry.kind.tag(aux, entry.keys) == entry.kind.tag(entry.aux, entry.keys)
 
 

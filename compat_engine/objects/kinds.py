@@ -82,7 +82,7 @@ class _Module(Kind):
         flax_adapter.fill_module(obj, aux, zip(keys, values, strict=True))
 
     def tag(self, aux: Any, keys: Sequence[Any]) -> Hashable:
-        return aux[0], flax_adapter.data_names(aux, keys)
+        return aux.flags, flax_adapter.data_names(aux, keys)
 
 
 VALUE_KEY = ("value",)

@@ -281,6 +281,11 @@ class Layout:
                 return True
         return False
 
+    def is_bridged(self, index: int) -> bool:
+        """Whether the Linen bridge holds it, which writes its Variables by replacing them."""
+        holders = (self.entries[above].cls for above in self.ancestors(index))
+        return any(issubclass(holder, flax_adapter.LinenBridge) for holder in holders)
+
     def holder(self, index: int) -> int:
         """The Variable whose value includes the entry, or else the entry."""
         while self.entries[index].context & OWNED and not self.entries[index].kind.is_node:

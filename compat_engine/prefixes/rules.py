@@ -5,7 +5,6 @@ from typing import Any
 
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import PrefixError
-from compat_engine.objects import statics
 from compat_engine.objects.paths import Path
 from compat_engine.prefixes.specs import Rule, Spec
 
@@ -18,10 +17,10 @@ class FirstMatch(Rule):
 
     def __init__(self, pairs: Iterable[tuple[Filter, Spec]]) -> None:
         pairs = list(pairs)
-        to_predicate = flax_adapter.nnx.filterlib.to_predicate
         self.filters = [pair[0] for pair in pairs]
-        self.pairs = [(to_predicate(test), value) for test, value in pairs]
-        self._stable = all(_reads_only_layout(test) for test, _ in self.pairs)
+        self.pairs = [(flax_adapter.to_predicate(test), value) for test, value in pairs]
+        # A function of the user's may look at shapes or values.
+        self._stable = all(flax_adapter.is_flax_filter(test) for test, _ in self.pairs)
 
     def is_stable(self, path: Path) -> bool:
         return self._stable
@@ -36,20 +35,11 @@ class FirstMatch(Rule):
         return [value for _, value in self.pairs]
 
 
-def _reads_only_layout(predicate: object) -> bool:
-    """True for Flax's own filters. A function of the user's may look at shapes or values."""
-    if type(predicate).__module__ != flax_adapter.nnx.filterlib.__name__:
-        return False
-    fields = statics.attributes(predicate)
-    nested = [*fields.get("predicates", ()), *filter(None, [fields.get("predicate")])]
-    return all(map(_reads_only_layout, nested))
-
-
 class Differentiated(Rule):
     """The state that a filter matches, and every plain array."""
 
     def __init__(self, test: Filter, restarts: bool) -> None:
-        self._test, self.restarts = flax_adapter.nnx.filterlib.to_predicate(test), restarts
+        self._test, self.restarts = flax_adapter.to_predicate(test), restarts
 
     def choose(self, path: Path, state: object) -> bool:
         return bool(self._test(path, state))

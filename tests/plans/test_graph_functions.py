@@ -12,6 +12,7 @@ from support import Box, Gain, Meter, Tally, Tied, X, close, contents, data, get
 import compat
 from compat._graph import flax_graphs, planned_flatten, planned_merge, planned_update, writing
 from compat._graph.recent import Recent
+from compat_engine.adapters.flax import to_variable
 
 OFTEN = range(5)
 
@@ -39,7 +40,7 @@ def slow_calls(monkeypatch):
 def described(state):
     """Paths, classes, metadata and values."""
     return [
-        (path, type(flax_graphs.to_variable(leaf)), contents([leaf.get_metadata(), get(leaf)]))
+        (path, type(to_variable(leaf)), contents([leaf.get_metadata(), get(leaf)]))
         if hasattr(leaf, "get_metadata")
         else (path, contents(leaf))
         for path, leaf in flax_graphs.pairs_of(state)

@@ -1,9 +1,38 @@
-"""`set_view` for the layers of the Flax releases that lack it."""
+"""Flax's layers and optimizer: where they are, and `set_view` for the releases that lack it."""
 
+import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
-from compat_engine.adapters.flax import nnx
+from compat_engine.adapters.flax.variables import nnx
+
+# From the submodule, because `compat run` replaces names on `flax.nnx`.
+_optimizers = importlib.import_module("flax.nnx.training.optimizer")
+Optimizer, OptState = _optimizers.Optimizer, _optimizers.OptState
+OptArray, OptVariable = _optimizers.OptArray, _optimizers.OptVariable
+
+_recurrent = nnx.nn.recurrent
+SimpleCell, GRUCell = _recurrent.SimpleCell, _recurrent.GRUCell
+LSTMCell, OptimizedLSTMCell = _recurrent.LSTMCell, _recurrent.OptimizedLSTMCell
+RNN, Bidirectional = _recurrent.RNN, _recurrent.Bidirectional
+
+LinenBridge = nnx.bridge.ToNNX
+BRIDGE_RENAMES = {"rngs": "to_nnx__rngs", "to_nnx__rngs": "rngs"}
+"""The bridge's attributes that have another name in other releases."""
+
+KEPT_RNGS = (
+    nnx.Dropout,
+    nnx.MultiHeadAttention,
+    LinenBridge,
+    _recurrent.RNNCellBase,
+    RNN,
+    Bidirectional,
+)
+"""The layers that on Flax 0.10 keep the `Rngs` that they are given."""
+ATTENTION_MAY_DROP_RNGS = (
+    "keep_rngs" in inspect.signature(nnx.MultiHeadAttention.__init__).parameters
+)
 
 
 def _dropout_view(self: Any, deterministic: bool | None = None) -> None:
