@@ -1,7 +1,7 @@
 """Parts of a target that take what was saved as a whole: a list that grew, or a None."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from compat._checkpoints import plain_values
 from compat._checkpoints.arrays import Form
@@ -12,10 +12,17 @@ from compat_engine.adapters import jax_adapter
 from compat_engine.objects import kinds
 
 
-def _split(container: object) -> tuple[kinds.Kind, Any, tuple[Any, ...]]:
+class _Outline(NamedTuple):
+    kind: kinds.Kind
+    aux: object
+    names: tuple[object, ...]
+
+
+def _outline(container: object) -> _Outline:
     kind = kinds.kind_of(container)
     assert kind
-    return kind, *kind.split(container)[:2]
+    aux, names, _ = kind.split(container)
+    return _Outline(kind, aux, names)
 
 
 def _is_weight(part: Part) -> bool:
@@ -40,14 +47,14 @@ def gives_way(part: Part, container: object) -> bool:
     """With the same keys, its items are filled one by one."""
     if not part.entry:
         return part.is_data and (not part.type or part.type.form is Form.NUMBER)
-    if list(map(str, _split(container)[2])) == list(map(str, part.entry.order)):
+    if list(map(str, _outline(container).names)) == list(map(str, part.entry.order)):
         return False
     return (is_numbered(container) or not part.children) and _is_plain(part)
 
 
 def keys_below(source: Source, key: Key) -> Iterator[Key]:
     yield key
-    for name in _split(source.containers[key])[2] if key in source.containers else ():
+    for name in _outline(source.containers[key]).names if key in source.containers else ():
         yield from keys_below(source, (*key, str(name)))
 
 
@@ -86,6 +93,6 @@ def build(source: Source, key: Key, values: Iterator[Any]) -> Any:
     """`values` are the answers to `requests`."""
     if key not in source.containers:
         return next(values)
-    kind, aux, names = _split(container := source.containers[key])
+    kind, aux, names = _outline(container := source.containers[key])
     items = [build(source, (*key, str(name)), values) for name in names]
     return kind.build(type(container), aux, names, items)

@@ -1,7 +1,7 @@
 """`flatten` of a structure seen before. The plan is taken from what Flax gave for it."""
 
 import contextlib
-from typing import Any
+from typing import Any, NamedTuple
 
 from compat._graph import flax_graphs
 from compat._graph.recent import Recent, held_by, is_eager, require
@@ -75,6 +75,11 @@ class _Plan:
         )
 
 
+class _Match(NamedTuple):
+    plan: _Plan
+    flat: Flat
+
+
 _recent = Recent[_Plan]()
 
 
@@ -84,13 +89,13 @@ class Flattened:
     def __init__(self, node: object) -> None:
         self._node, self._may_plan = node, is_eager()
         self._untried = iter(_recent.plans if self._may_plan else ())
-        self._match: tuple[_Plan, Flat] | None = None
+        self._match: _Match | None = None
 
-    def _next_match(self) -> tuple[_Plan, Flat] | None:
+    def _next_match(self) -> _Match | None:
         for plan in self._untried:
             if flat := plan.recognise(self._node):
                 _recent.use(plan)
-                self._match = plan, flat
+                self._match = _Match(plan, flat)
                 return self._match
         return None
 
@@ -102,21 +107,22 @@ class Flattened:
 
     def planned(self) -> Flat | None:
         if match := self._match or self._next_match():
-            _recent.served(match[0])
-        return match[1] if match else None
+            _recent.served(match.plan)
+        return match.flat if match else None
 
     def layout(self) -> Layout:
         if match := self._match or self._next_match():
-            return match[1].layout
+            return match.flat.layout
         layout = walk([self._node], ["node"]).layout
         self.missed(len(layout.entries))
         return layout
 
     def pairs(self) -> flax_graphs.Pairs:
         if match := self._match or self._next_match():
-            _recent.served(match[0])
-            return match[0].pairs(match[1])
-        return self._by_flax()[1]
+            _recent.served(match.plan)
+            return match.plan.pairs(match.flat)
+        _, pairs = self._by_flax()
+        return pairs
 
     def definition_and_pairs(self) -> tuple[Any, flax_graphs.Pairs]:
         match = self._match or self._next_match()

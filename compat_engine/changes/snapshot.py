@@ -82,7 +82,7 @@ def _same_pytree(obj: Any, aux: Any, children: Any, attributes: list[Any]) -> bo
     if not moved:
         return True
     # Some nodes make new children each time that they are flattened.
-    again = kinds.PYTREE.peek(obj)[1]
+    _, again = kinds.PYTREE.peek(obj)
     if any(again[at] is now[at] for at in moved):
         return False
     return kinds.identical(attributes, _attribute_values(obj))
@@ -107,7 +107,7 @@ class OpaqueGuard:
         """Restore each object that was given a tracer, and return one of them, or None."""
         leaked = None
         for obj, kind, (aux, keys, values) in self._saved:
-            now = kind.split(obj)[2]
+            _, _, now = kind.split(obj)
             if not kinds.identical(now, values):
                 old = set(map(id, values))
                 if holds_tracer([value for value in now if id(value) not in old]):

@@ -1,7 +1,7 @@
 """Where two layouts part, in the user's names."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from compat_engine.objects import kinds, statics
 from compat_engine.objects.layout import Entry, Layout, Place, Slot
@@ -27,9 +27,7 @@ def differences(
     if old.names != new.names:
         yield Difference("arguments", f" ({', '.join(old.names)}) -> ({', '.join(new.names)})")
         return
-    (_, old_entries, old_statics), (_, new_entries, new_statics) = (
-        cast(tuple[Any, Any, Any], layout.skeleton) for layout in (old, new)
-    )
+    old_statics, new_statics = old.skeleton.statics, new.skeleton.statics
     roots = enumerate(zip(old.roots, new.roots, strict=True))
     stack = [(was, now, Place(-1, at)) for at, (was, now) in roots][::-1]
     old_of, new_of = dict[int, int](), dict[int, int]()
@@ -51,7 +49,7 @@ def differences(
         elif new.entries[now].kind is not kinds.LEAF:
             new_of[was], old_of[now] = now, was
             before, after = old.entries[was], new.entries[now]
-            yield from _of_entries(new, now, before, old_entries[was][3], new_entries[now][3])
+            yield from _of_entries(new, now, before, _tag(old, was), _tag(new, now))
             slots = dict(zip(before.keys, before.slots, strict=True))
             children = enumerate(zip(after.keys, after.slots, strict=True))
             stack += [(slots[k], s, Place(now, at)) for at, (k, s) in children if k in slots][::-1]
@@ -59,6 +57,11 @@ def differences(
             types = old_types[old.leaf_numbers[was]], new_types[new.leaf_numbers[now]]
             if types[0] != types[1]:
                 yield Difference(new.name(now), f": {types[0]} -> {types[1]}")
+
+
+def _tag(layout: Layout, index: int) -> Hashable:
+    entry = layout.skeleton.entries[index]
+    return entry.tag if entry else None
 
 
 def _show(layout: Layout, slot: Slot, snapshots: Sequence[Hashable]) -> str:

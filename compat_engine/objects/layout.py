@@ -41,6 +41,21 @@ def has_identity(kind: kinds.Kind, context: Context) -> bool:
     return kind.is_node or (kind.mutable and is_shared)
 
 
+class EntrySkeleton(NamedTuple):
+    cls: type
+    keys: Hashable
+    slots: tuple[Slot, ...]
+    tag: Hashable
+
+
+class Skeleton(NamedTuple):
+    """A snapshot of a layout, with fingerprints in place of the values that may change."""
+
+    roots: tuple[Slot, ...]
+    entries: tuple[EntrySkeleton | None, ...]
+    statics: tuple[Hashable, ...]
+
+
 @dataclasses.dataclass(slots=True, eq=False)
 class Entry:
     """One object. `keys` and `slots` are sorted by key; `order` has the object's own order."""
@@ -56,11 +71,11 @@ class Entry:
     is_copy: bool = False
     """Plain data that crosses a transform. A write to it is not kept, and `order` is JAX's."""
 
-    def skeleton(self) -> Hashable:
+    def skeleton(self) -> EntrySkeleton | None:
         if self.kind is kinds.LEAF:
             return None
         keys = statics.fingerprint(self.keys) if self.kind is kinds.DICT else self.keys
-        return self.cls, keys, tuple(self.slots), self.kind.tag(self.aux, self.keys)
+        return EntrySkeleton(self.cls, keys, tuple(self.slots), self.kind.tag(self.aux, self.keys))
 
     def visible_order(self) -> tuple[Any, ...] | None:
         """Cloning a module sorts its attributes, which must not cost a trace; a mapping's count."""
@@ -150,10 +165,10 @@ class Layout:
         return Layout(*(list(getattr(self, field.name)) for field in dataclasses.fields(self)))
 
     @functools.cached_property
-    def skeleton(self) -> Hashable:
+    def skeleton(self) -> Skeleton:
         """Equal for layouts whose leaves correspond, even if their dicts are ordered otherwise."""
         entries = tuple(entry.skeleton() for entry in self.entries)
-        return tuple(self.roots), entries, tuple(map(statics.fingerprint, self.statics))
+        return Skeleton(tuple(self.roots), entries, tuple(map(statics.fingerprint, self.statics)))
 
     @functools.cached_property
     def _key(self) -> Hashable:

@@ -5,7 +5,7 @@ import functools
 import numbers
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -78,14 +78,19 @@ def _sort_key(key: object) -> tuple[int, Any]:
     return (1, key) if isinstance(key, str) else (2, repr(key))
 
 
+class _Permutation(NamedTuple):
+    forward: list[int]
+    inverse: list[int]
+
+
 @functools.lru_cache(maxsize=4096)
-def _sorting(cls: type, keys: tuple[Any, ...]) -> tuple[list[int], list[int]] | None:
-    """The permutation that sorts the keys as Flax's paths are, and its inverse; None if sorted."""
+def _sorting(cls: type, keys: tuple[Any, ...]) -> _Permutation | None:
+    """What sorts the keys as Flax's paths are. None if they are sorted."""
     positions = range(len(keys))
     ranked = sorted(positions, key=lambda at: _sort_key(flax_adapter.path_key(cls, keys[at])))
-    return (
-        None if ranked == list(positions) else (ranked, sorted(positions, key=ranked.__getitem__))
-    )
+    if ranked == list(positions):
+        return None
+    return _Permutation(ranked, sorted(positions, key=ranked.__getitem__))
 
 
 def describe(obj: object, kind: kinds.Kind, context: Context) -> tuple[Entry, Sequence[Any]]:
@@ -93,15 +98,15 @@ def describe(obj: object, kind: kinds.Kind, context: Context) -> tuple[Entry, Se
     aux, order, values = kind.split(obj)
     entry = Entry(kind, type(obj), aux, context, order, (), order)
     if kind in (kinds.MODULE, kinds.DICT, kinds.RECORD) and (sort := _sorting(entry.cls, order)):
-        entry.keys = tuple(map(order.__getitem__, sort[0]))
-        values = list(map(values.__getitem__, sort[0]))
+        entry.keys = tuple(map(order.__getitem__, sort.forward))
+        values = list(map(values.__getitem__, sort.forward))
     return entry, values
 
 
 def set_slots(entry: Entry, slots: Sequence[Slot]) -> None:
     entry.slots = entry.ordered_slots = slots
     if entry.keys is not entry.order and (sort := _sorting(entry.cls, entry.order)):
-        entry.ordered_slots = list(map(slots.__getitem__, sort[1]))
+        entry.ordered_slots = list(map(slots.__getitem__, sort.inverse))
 
 
 def _as_copy(entry: Entry) -> None:

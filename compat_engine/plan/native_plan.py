@@ -4,11 +4,12 @@ Each entry of the layout has a register, and each static value a place in one tu
 the class of one register's object, and hands its children on to their registers and places.
 """
 
+import enum
 import functools
 import types
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.objects import kinds, statics, walk
@@ -18,11 +19,38 @@ from compat_engine.plan.contents import Changeable
 from compat_engine.plan.settings import equality_suffices
 from compat_engine.plan.shape import leaf_types
 
-_LEAF, _FIELDS, _VARS, _DICT, _SEQUENCE, _CALL = range(6)
 _UNSEEN = object()
 
 View = tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]]
-"""Objects, leaves and static values."""
+"""Objects, leaves and static values. A plain tuple, since the extension makes one at each call."""
+
+
+class _Read(enum.IntEnum):
+    """How a step gets an object's children. `_native.c` has the same numbers."""
+
+    LEAF = 0
+    FIELDS = 1
+    VARS = 2
+    DICT = 3
+    SEQUENCE = 4
+    CALL = 5
+
+
+class _Step(NamedTuple):
+    how: _Read
+    source: Slot
+    cls: type
+    argument: Any
+    """The keys of the children, the function that gives them, or the classes that a leaf may be."""
+    targets: tuple[Slot, ...]
+
+    def comparable(self) -> object:
+        if self.how is _Read.LEAF:
+            return self.source
+        has_keys = self.how in (_Read.VARS, _Read.DICT)
+        if has_keys and not {str}.issuperset(map(type, self.argument)):
+            return self._replace(argument=statics.fingerprint(self.argument))
+        return self
 
 
 @functools.cache
@@ -53,7 +81,7 @@ class _Table:
     def __init__(self, flat: Flat) -> None:
         layout = flat.layout
         self.registers, self.values = len(layout.entries), len(layout.statics)
-        self.steps: list[tuple[int, int, type, Any, tuple[Slot, ...]]] = []
+        self.steps: list[_Step] = []
         self.unvisited: list[object] = []
         """The fingerprints of containers whose static values no step puts in their places."""
         self._statics = layout.statics
@@ -69,42 +97,44 @@ class _Table:
         self.values += 1
         return -self.values
 
-    def _add(self, how: int, source: Slot, obj: object, argument: Any, to: Iterable[Slot]) -> None:
-        self.steps.append((how, source, type(obj), argument, tuple(to)))
+    def _add(
+        self, how: _Read, source: Slot, obj: object, argument: Any, to: Iterable[Slot]
+    ) -> None:
+        self.steps.append(_Step(how, source, type(obj), argument, tuple(to)))
 
-    def _add_items(self, how: int, source: Slot, obj: Any, known: dict[Any, Slot]) -> None:
+    def _add_items(self, how: _Read, source: Slot, obj: Any, known: dict[Any, Slot]) -> None:
         """A dict or an object's attributes. What is not `known` is static."""
-        keys = tuple(obj if how == _DICT else vars(obj))
+        keys = tuple(obj if how is _Read.DICT else vars(obj))
         self._add(how, source, obj, keys, [known[k] if k in known else self._value() for k in keys])
 
     def _add_entry(self, index: int, entry: Entry, obj: Any) -> None:
         kind, cls = entry.kind, entry.cls
         if kind is kinds.LEAF:
-            self._add(_LEAF, index, obj, self.allowed[entry.context & walk.LEAF_FLAGS], ())
+            self._add(_Read.LEAF, index, obj, self.allowed[entry.context & walk.LEAF_FLAGS], ())
         elif kind is kinds.VARIABLE:
             self._add_variable(index, obj, entry.slots[0])
         elif kind is kinds.MODULE:
             self._add_module(index, obj, _by_key(entry))
         elif cls in (list, tuple) or _is_named_tuple(entry, obj):
-            self._add(_SEQUENCE, index, obj, None, entry.ordered_slots)
+            self._add(_Read.SEQUENCE, index, obj, None, entry.ordered_slots)
         elif _is_plain(obj):
-            self._add(_DICT, index, obj, tuple(obj), entry.slots_in(obj))
+            self._add(_Read.DICT, index, obj, tuple(obj), entry.slots_in(obj))
             if cls is defaultdict:
-                self._add(_FIELDS, index, obj, ("default_factory",), [self._value()])
+                self._add(_Read.FIELDS, index, obj, ("default_factory",), [self._value()])
         elif kind is kinds.SET:  # compared as a whole, with no copy
-            self._add(_CALL, index, obj, _alone, [self._value()])
+            self._add(_Read.CALL, index, obj, _alone, [self._value()])
         elif kind in (kinds.DICT, kinds.LIST) and self._is_large_table(entry):
-            self._add(_CALL, index, obj, _alone, [self._value()])
+            self._add(_Read.CALL, index, obj, _alone, [self._value()])
             self.unvisited.append(statics.fingerprint(obj))
         elif kind is kinds.RECORD and _has_only_dict(cls):
-            self._add_items(_VARS, index, obj, _by_key(entry))
+            self._add_items(_Read.VARS, index, obj, _by_key(entry))
         elif (field := flax_adapter.FIELD_WITH_CHILDREN.get(cls)) and _is_plain(
             getattr(obj, field)
         ):
-            self._add(_FIELDS, index, obj, (field,), [items := self._register()])
-            self._add_items(_DICT, items, getattr(obj, field), _by_key(entry))
+            self._add(_Read.FIELDS, index, obj, (field,), [items := self._register()])
+            self._add_items(_Read.DICT, items, getattr(obj, field), _by_key(entry))
         else:
-            self._add(_CALL, index, obj, _peeking(kind), [self._value(), *entry.slots_in(obj)])
+            self._add(_Read.CALL, index, obj, _peeking(kind), [self._value(), *entry.slots_in(obj)])
 
     def _is_large_table(self, entry: Entry) -> bool:
         """Going through an `OrderedDict` is slow."""
@@ -118,11 +148,11 @@ class _Table:
                 (flax_adapter.VALUE_FIELD, flax_adapter.METADATA_FIELD),
                 self._register(),
             )
-            self._add(_FIELDS, index, variable, fields, [value, items])
-            self._add_items(_DICT, items, flax_adapter.metadata(variable), {})
+            self._add(_Read.FIELDS, index, variable, fields, [value, items])
+            self._add_items(_Read.DICT, items, flax_adapter.metadata(variable), {})
         else:
             known = {flax_adapter.VALUE_FIELD: value, flax_adapter.TRACE_FIELD: self._register()}
-            self._add_items(_VARS, index, variable, known)
+            self._add_items(_Read.VARS, index, variable, known)
 
     def _add_module(self, index: int, module: object, known: dict[Any, Slot]) -> None:
         state, record = map(vars(module).get, (flax_adapter.STATE_KEY, flax_adapter.DATA_KEY))
@@ -130,14 +160,14 @@ class _Table:
             known[flax_adapter.STATE_KEY] = self._register()
         if type(record) in (dict, flax_adapter.EDITED_RECORD):
             known[flax_adapter.DATA_KEY] = self._register()
-        self._add_items(_VARS, index, module, known)
+        self._add_items(_Read.VARS, index, module, known)
         if state is not None:
             flags = [self._value() for _ in flax_adapter.FLAGS]
-            self._add(_FIELDS, known[flax_adapter.STATE_KEY], state, flax_adapter.FLAGS, flags)
+            self._add(_Read.FIELDS, known[flax_adapter.STATE_KEY], state, flax_adapter.FLAGS, flags)
         if type(record) is dict:
-            self._add_items(_DICT, known[flax_adapter.DATA_KEY], record, {})
+            self._add_items(_Read.DICT, known[flax_adapter.DATA_KEY], record, {})
         elif type(record) is flax_adapter.EDITED_RECORD:
-            self._add(_CALL, known[flax_adapter.DATA_KEY], record, _items, [self._value()])
+            self._add(_Read.CALL, known[flax_adapter.DATA_KEY], record, _items, [self._value()])
 
 
 def _by_key(entry: Entry) -> dict[Any, Slot]:
@@ -158,22 +188,13 @@ def _is_named_tuple(entry: Entry, obj: object) -> bool:
     return aux is entry.cls and kinds.identical(children, obj)
 
 
-def _comparable(step: tuple[int, int, type, Any, tuple[Slot, ...]]) -> object:
-    how, source, cls, argument, targets = step
-    if how == _LEAF:
-        return source
-    if how in (_VARS, _DICT) and not {str}.issuperset(map(type, argument)):
-        argument = statics.fingerprint(argument)
-    return how, source, cls, argument, targets
-
-
 class NativeShape:
     def __init__(self, flat: Flat) -> None:
         table, layout = _Table(flat), flat.layout
-        outline = tuple(layout.roots), tuple(layout.leaves), tuple(layout.identities)
+        roots, leaves, unique = tuple(layout.roots), tuple(layout.leaves), tuple(layout.identities)
         counts = len(layout.entries), table.registers, table.values
         self._gather = native.extension.Gatherer(
-            outline[0], tuple(table.steps), *outline[1:], *counts, statics.same
+            roots, tuple(table.steps), leaves, unique, *counts, statics.same
         ).gather
         self._last: tuple[Any, ...] = (
             *layout.statics,
@@ -181,7 +202,8 @@ class NativeShape:
         )
         self.leaf_types = table.allowed
         contexts = [layout.entries[index].context for index in layout.leaves]
-        self.signature = outline, contexts, list(map(_comparable, table.steps)), table.unvisited
+        steps = list(map(_Step.comparable, table.steps))
+        self.signature = roots, leaves, unique, contexts, steps, table.unvisited
 
     def gather(self, roots: Sequence[object]) -> View | None:
         """None unless the objects have this shape."""
@@ -189,13 +211,13 @@ class NativeShape:
 
     def parts(self, view: View) -> View:
         """For a view that some settings have accepted."""
-        self._last = view[2]
+        _, _, self._last = view
         return view
 
 
 class NativeSettings:
     def __init__(self, view: View, layout: Layout) -> None:
-        self.layout, self._values = layout, view[2]
+        self.layout, (_, _, self._values) = layout, view
         is_fixed, is_easy = by_identity(statics.is_frozen), by_identity(equality_suffices)
         self._changeable = {
             at: Changeable(value) for at, value in enumerate(self._values) if not is_fixed(value)
@@ -203,7 +225,8 @@ class NativeSettings:
         self._easy = bytes(map(is_easy, self._values))
 
     def matches(self, view: View) -> bool:
-        values, known = view[2], self._values
+        _, _, values = view
+        known = self._values
         try:
             if values is not known:
                 for at in native.extension.differences(values, known):

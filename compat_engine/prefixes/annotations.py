@@ -1,7 +1,7 @@
 """Keeping sharding annotations in step with the axis that a transform removes and adds."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,7 +14,15 @@ from compat_engine.prefixes.assignment import Assignment
 
 PARTITION_NAME: str = flax_adapter.nnx.PARTITION_NAME
 _Spec = jax.sharding.PartitionSpec
-_Stripped = tuple[Any, int, dict[str, Any], dict[str, Any]]
+
+
+class _Stripped(NamedTuple):
+    """A Variable that lost an axis, with its metadata before and after."""
+
+    variable: object
+    axis: int
+    outside: dict[str, object]
+    inside: dict[str, object]
 
 
 def is_axis(prefix: object) -> bool:
@@ -76,7 +84,7 @@ class AxisAnnotations:
             if self.is_named:
                 variable.remove_axis(axis, self.name)
             inside = statics.copy_containers(flax_adapter.metadata(variable))
-            stripped.append((variable, axis, inner.layout.entries[index].aux, inside))
+            stripped.append(_Stripped(variable, axis, inner.layout.entries[index].aux, inside))
         return stripped
 
     def restore(self, stripped: list[_Stripped]) -> None:
