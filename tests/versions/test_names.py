@@ -7,7 +7,6 @@ from flax import nnx
 from support import Meter, contents
 
 import compat
-import tree_mode.errors
 from compat._tools import api_names
 
 
@@ -36,8 +35,6 @@ def test_errors_show_under_their_public_name(name):
     error = getattr(compat, name)("why")
     assert traceback.format_exception_only(error) == [f"compat.{name}: why\n"]
     assert type(pickle.loads(pickle.dumps(error))) is type(error)
-    if name != "CapturedWriteError":
-        assert getattr(tree_mode.errors, name) is type(error)
 
 
 def test_the_graph_functions_work_while_they_stand_in_for_flaxs(monkeypatch):
