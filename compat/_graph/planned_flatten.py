@@ -1,10 +1,9 @@
 """`flatten` of a structure seen before. The plan is taken from what Flax gave for it."""
 
-import contextlib
 from typing import Any, NamedTuple
 
 from compat._graph import flax_graphs
-from compat._graph.recent import Recent, held_by, is_eager, require
+from compat._graph.recent import Recent, UnplannableError, held_by, is_eager, require
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.objects import kinds, statics
 from compat_engine.objects.layout import ROOT, Flat, Layout
@@ -28,7 +27,10 @@ class _Plan:
         flat = self._planner.walk([node])
         layout = flat.layout
         require(not any(map(jax_adapter.is_ref, flat.leaves)))
-        definition, pairs = flax_graphs.flatten(node)
+        try:
+            definition, pairs = flax_graphs.flatten(node)
+        except (RuntimeError, TypeError, ValueError) as error:  # `update` takes more than Flax does
+            raise UnplannableError from error
 
         entry_at = {path: index for index, path in state_paths(layout, layout.roots[0]).items()}
         self._paths = tuple(path for path, _ in pairs)
@@ -57,11 +59,11 @@ class _Plan:
         return [*self._pick_statics(flat.statics), *self._pick_held(flat.objects)]
 
     def recognise(self, node: object) -> Flat | None:
-        with contextlib.suppress(Exception):  # from an `==` that Flax would not have called
+        try:
             flat = self._planner.recognise([node])
-            if flat and list(map(type, flat.leaves)) == self._leaf_types:
-                return flat
-        return None
+        except Exception:  # the user's `==`, which Flax would not have called, may raise anything
+            return None
+        return flat if flat and list(map(type, flat.leaves)) == self._leaf_types else None
 
     def pairs(self, flat: Flat) -> flax_graphs.Pairs:
         leaves = self._pick_state(flat.objects)

@@ -21,6 +21,7 @@ class _Plan:
         self.layout, self._outline = flat.layout, StateOutline(states)
         paths = state_paths(self.layout, self.layout.roots[0])
         entry_at = {path: index for index, path in paths.items()}
+        require(self._outline.position.keys() <= entry_at.keys())
         targets = [entry_at[path] for path in self._outline.position]
         require(all(self.layout.entries[index].kind in kinds.VARIABLES for index in targets))
         self._pick_variables = picker(targets)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from compat_engine.adapters import access, jax_adapter
+from compat_engine.errors import AliasError, UnsupportedError
 from compat_engine.objects import statics
 from compat_engine.plan.contents import referents
 
@@ -20,6 +21,10 @@ _MOST_OBJECTS, _MOST_BYTES = 2_000_000, 1 << 20
 
 class UnplannableError(Exception):
     """Flax's own function has to serve these objects."""
+
+
+_ONLY_FLAX_TAKES = AliasError, UnsupportedError, RecursionError
+"""From a list that holds itself, a custom graph node, and a static value that is very deep."""
 
 
 def require(condition: object) -> None:
@@ -85,7 +90,6 @@ class Recent(Generic[Plan]):
             self._unpaid.clear()
         self._misses[likeness] = count = self._misses[likeness] + 1
         if count > 1 and count & (count - 1) == 0:
-            # The caller has its result. It must not fail over a value that cannot be compared.
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(UnplannableError, *_ONLY_FLAX_TAKES):
                 self.use(plan := make_plan())
                 self._unpaid[id(plan)] = likeness, 0

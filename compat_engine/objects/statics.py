@@ -148,7 +148,7 @@ def fingerprint(value: object, _open: tuple[int, ...] = ()) -> Hashable:
     if not _has_own_comparison(value):
         return _ByEquality(value)
     if not _has_declared_fields(cls):
-        with contextlib.suppress(TypeError):
+        with contextlib.suppress(Exception):  # a class may refuse a hash with any error
             return _ByHash(value)
     # By Python's convention, what has `==` and no hash is a mutable value, such as a config.
     return cls, inner(attributes(value))

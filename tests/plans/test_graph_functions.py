@@ -175,6 +175,22 @@ def test_a_static_value_need_not_be_comparable():
         assert compat.merge(*compat.split(m)).value is m.value
 
 
+def test_a_static_value_may_refuse_a_hash():
+    class Unhashable:
+        def __hash__(self):
+            raise NotImplementedError
+
+    m = Box(w=nnx.Param(X), value=Unhashable())
+    assert all(list(compat.state(m)) == ["w"] for _ in range(9))
+
+
+def test_a_fault_in_planning_is_not_hidden():
+    recent = Recent()
+    recent.missed("likeness", lambda: {}["fault"])
+    with pytest.raises(KeyError, match="fault"):
+        recent.missed("likeness", lambda: {}["fault"])
+
+
 @pytest.mark.parametrize("has_closure", [False, True])
 def test_no_plan_keeps_a_model_alive(has_closure):
     def run():
