@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from compat._checkpoints import plain_values
-from compat._checkpoints.arrays import Form
 from compat._checkpoints.keys import Key, show
 from compat._checkpoints.object_tree import Part, is_numbered
 from compat._checkpoints.sources import Source
@@ -46,7 +45,7 @@ def is_disposable(part: Part) -> bool:
 def gives_way(part: Part, container: object) -> bool:
     """With the same keys, its items are filled one by one."""
     if not part.entry:
-        return part.is_data and (not part.type or part.type.form is Form.NUMBER)
+        return part.is_data and part.takes_anything
     if list(map(str, _outline(container).names)) == list(map(str, part.entry.order)):
         return False
     return (is_numbered(container) or not part.children) and _is_plain(part)

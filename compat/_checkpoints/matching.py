@@ -4,7 +4,6 @@ import itertools
 from collections import Counter, defaultdict
 
 from compat._checkpoints import arrays, growing, plain_values, rng_streams
-from compat._checkpoints.arrays import Form
 from compat._checkpoints.keys import Key, after, show, split, without_value, without_wrappers
 from compat._checkpoints.object_tree import ObjectTree, Part, Reached
 from compat._checkpoints.report import Report
@@ -88,7 +87,7 @@ class Matching:
                 self._loose[key] = reached
             elif without_value(split(key))[-1] in ("bias", "scale"):
                 self.report.dropped[show(key)] = "it holds None"
-        elif not is_none or _takes_anything(part):
+        elif not is_none or part.takes_anything:
             self.keys[part].append(key)
             if reached.is_renamed:
                 self.report.renamed[show(key)] = show(part.key)
@@ -155,7 +154,7 @@ class Matching:
                 self.report.mismatched[name] = why
                 del self.keys[leaf]
                 return
-        if not wanted or _takes_anything(leaf):
+        if not wanted or leaf.takes_anything:
             return
         arrays.check_placeable(leaf.obj, name)
         for stored in map(self._source.types.get, self.keys[leaf]):
@@ -188,11 +187,6 @@ class Matching:
 
 def _is_plain_data(part: Part) -> bool:
     return bool(part.holders) and part.is_data and not (part.entry and part.entry.kind.is_node)
-
-
-def _takes_anything(part: Part) -> bool:
-    """An array has a type that the saved one must have. A number or a string has none."""
-    return not part.type or (part.is_data and part.type.form is Form.NUMBER)
 
 
 def _tied_steps(tree: ObjectTree) -> dict[Key, list[Key]]:

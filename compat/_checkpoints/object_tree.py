@@ -7,12 +7,12 @@ Everything else is data: what lies outside the modules, and the value of a Varia
 import contextlib
 import dataclasses
 import functools
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from compat._checkpoints import plain_values
-from compat._checkpoints.arrays import ArrayType
+from compat._checkpoints.arrays import ArrayType, Form
 from compat._checkpoints.keys import VALUE, WRAPPER, Key, split
 from compat_engine.adapters import access, flax as flax_adapter, jax_adapter
 from compat_engine.adapters.flax import BRIDGE_RENAMES, LinenBridge, nnx
@@ -20,8 +20,7 @@ from compat_engine.changes.write_back import despite_interrupts
 from compat_engine.errors import AliasError, ArgumentError, CheckpointError
 from compat_engine.objects import kinds, layout, statics, walk
 from compat_engine.objects.layout import Context, Entry
-
-_STATIC_TYPES = statics.TEXT_LIKE | walk.NUMBER_TYPES
+from compat_engine.objects.paths import traverse
 
 
 def _is_data(context: Context) -> bool:
@@ -53,6 +52,11 @@ class Part:
     @property
     def is_data(self) -> bool:
         return _is_data(self.context)
+
+    @property
+    def takes_anything(self) -> bool:
+        """An array has a type that the saved one must have. A number or a string has none."""
+        return not self.type or (self.is_data and self.type.form is Form.NUMBER)
 
     def way_up(self) -> Iterator[tuple[Entry, Any]]:
         """The first holders, each with the key that leads here, up to a module or a Variable."""
@@ -108,11 +112,7 @@ class ObjectTree:
         self.parts: list[Part] = []
         """Each comes after its first holder."""
         self._known: dict[int, Part] = {}
-        stack, postponed = [self.root], deque[Part]()
-        while stack or postponed:  # in the order of `paths.traverse`
-            part = stack.pop() if stack else postponed.popleft()
-            children = self._visit(part)
-            (postponed if part.entry and part.entry.kind.indirect else stack).extend(children[::-1])
+        traverse(self.root, self._visit, lambda part: part.entry)
         self.leaves = [part for part in self.parts if not part.entry]
         access.note_read([part.obj for part in self.parts])
 
@@ -180,11 +180,12 @@ class ObjectTree:
             fields = dict(_static_fields(part.obj, entry))
             keys, values = (*keys, *fields), (*values, *fields.values())
             contexts += [part.context] * len(fields)
-        return [
+        children = [
             Part(value, (*part.key, str(key)), context, [(part, key)])
             for key, value, context in zip(keys, values, contexts, strict=True)
-            if type(value) not in _STATIC_TYPES or context & layout.NUMBERS
+            if type(value) not in walk.SCALAR_TYPES or context & layout.NUMBERS
         ]
+        return children[::-1] if kind.indirect else children  # as in `state_paths`
 
     def name_clash(self, first: Part, second: Part) -> CheckpointError:
         return CheckpointError(

@@ -7,12 +7,11 @@ from compat._core.modes.choice import Flags
 from compat._graph.planned_flatten import Flattened
 from compat_engine.adapters import access, flax as flax_adapter, jax_adapter
 from compat_engine.errors import ArgumentError
-from compat_engine.objects import kinds, statics
+from compat_engine.objects import kinds
 from compat_engine.objects.layout import ATTRIBUTE, Flat
 from compat_engine.objects.paths import Path
-from compat_engine.objects.walk import NUMBER_TYPES, describe, walk
+from compat_engine.objects.walk import SCALAR_TYPES, describe, walk
 
-_CHILDLESS = statics.TEXT_LIKE | NUMBER_TYPES | {type(None)}
 _STORAGE_FLAGS = flax_adapter.FLAG_METADATA & {"hijax", "ref"}
 
 
@@ -30,7 +29,7 @@ def check_aliases(node: object, graph: bool | None) -> Flattened:
 
 def container_kind(node: object) -> kinds.Kind | None:
     """None for what state paths end at: Variables, arrays and static values."""
-    if type(node) in _CHILDLESS or flax_adapter.is_state_leaf(node):
+    if type(node) in SCALAR_TYPES or flax_adapter.is_state_leaf(node):
         return None
     kind = kinds.kind_of(node)
     return None if kind is kinds.SET else kind

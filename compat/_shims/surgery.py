@@ -2,12 +2,12 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from compat._graph import flax_graphs
 from compat._shims.stepping import pure
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import StructureError
@@ -23,19 +23,11 @@ def _is_state(value: object) -> bool:
     return isinstance(value, flax_adapter.nnx.State)
 
 
-def _by_path(tree: object, path: Path = ()) -> Iterator[tuple[Path, object]]:
-    if isinstance(tree, Mapping):
-        for key, child in tree.items():
-            yield from _by_path(child, (*path, key))
-    else:
-        yield path, tree
-
-
 def _shapes_by_parameter(tree: object) -> dict[Path, list[tuple[int, ...]]]:
     """Optax keeps what it has for each parameter in `State`s like that of the parameters."""
     found: dict[Path, list[tuple[int, ...]]] = defaultdict(list)
     for state in filter(_is_state, jax.tree.leaves(tree, is_leaf=_is_state)):
-        for path, part in _by_path(pure(state)):
+        for path, part in flax_graphs.pairs_of(pure(state)):
             found[path] += _shapes(part)
     return found
 

@@ -2,24 +2,21 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.objects import kinds
 from compat_engine.objects.layout import Entry, Layout, Slot
 
 Path = tuple[Any, ...]
+Visit = TypeVar("Visit")
 
 
-class _AtEntry(Protocol):
-    @property
-    def entry(self) -> int: ...
-
-
-Visit = TypeVar("Visit", bound=_AtEntry)
-
-
-def traverse(layout: Layout, start: Visit, enter: Callable[[Visit], Sequence[Visit]]) -> None:
+def traverse(
+    start: Visit,
+    enter: Callable[[Visit], Sequence[Visit]],
+    entry_of: Callable[[Visit], Entry | None],
+) -> None:
     """Call `enter` in the order of Flax's paths. It returns the children that are to be entered.
 
     What lies behind a method, a partial or a plain dataclass comes last. Flax does not look there,
@@ -28,11 +25,11 @@ def traverse(layout: Layout, start: Visit, enter: Callable[[Visit], Sequence[Vis
     stack, postponed = [start], deque[Visit]()
     while stack or postponed:
         visit = stack.pop() if stack else postponed.popleft()
-        if visit.entry >= 0:
-            if layout.entries[visit.entry].kind.indirect:
-                postponed.extend(enter(visit))
+        if children := enter(visit):
+            if (entry := entry_of(visit)) and entry.kind.indirect:
+                postponed.extend(children)
             else:
-                stack.extend(reversed(enter(visit)))
+                stack.extend(reversed(children))
 
 
 def path_keys(entry: Entry) -> list[Any]:
@@ -70,7 +67,8 @@ def state_paths(
         # Stored optimizer state has these paths, and `reseed` draws its keys in this order.
         return children[::-1] if entry.kind.indirect else children
 
-    traverse(layout, _AtPath(root, ()), enter)
+    if root >= 0:
+        traverse(_AtPath(root, ()), enter, lambda visit: layout.entries[visit.entry])
     return {i: path for i, path in found.items() if containers or layout.entries[i].is_state()}
 
 

@@ -113,12 +113,8 @@ def _has_declared_fields(cls: type) -> bool:
 
 def attributes(value: object) -> dict[str, Any]:
     """What an object keeps in its `__dict__` and its slots."""
-    cls: Any = type(value)
-    found = dict(vars(value)) if cls.__dictoffset__ else {}
-    for name in flax_adapter.slot_names(cls):
-        with contextlib.suppress(AttributeError):
-            found[name] = object.__getattribute__(value, name)
-    return found
+    slots = flax_adapter.slot_values(value)
+    return {**vars(value), **slots} if type(value).__dictoffset__ else slots
 
 
 def fingerprint(value: object, _open: tuple[int, ...] = ()) -> Hashable:

@@ -29,10 +29,12 @@ from compat_engine.objects.layout import (
 )
 
 NUMBER_TYPES = frozenset({bool, int, float, complex})
+SCALAR_TYPES = statics.TEXT_LIKE | NUMBER_TYPES
+"""They have no children, and are static unless the context makes them leaves."""
 LEAF_FLAGS = ARRAYS | NUMBERS | PLAIN
 """The part of a context that decides what is a leaf."""
 _STATIC_TYPES = {
-    0: statics.TEXT_LIKE | NUMBER_TYPES,
+    0: SCALAR_TYPES,
     NUMBERS: statics.TEXT_LIKE,
     NUMBERS | PLAIN: frozenset({type(None)}),
 }

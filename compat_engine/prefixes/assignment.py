@@ -104,7 +104,8 @@ class Assignment:
                 self.specs[index], self.paths[index], self._visits[index] = spec, path, visit
             return self._children(index, spec, path, visit) if entry.slots else ()
 
-        traverse(self.layout, start, enter)
+        if start.entry >= 0:
+            traverse(start, enter, lambda visit: self.layout.entries[visit.entry])
 
     def _is_outermost(self, place: Place) -> bool:
         if place.parent < 0:

@@ -128,6 +128,7 @@ from compat_engine.adapters.flax.variables import (
     sharding_key as sharding_key,
     shards_eagerly as shards_eagerly,
     slot_names as slot_names,
+    slot_values as slot_values,
     stands_for as stands_for,
     state_leaf as state_leaf,
     store_in_ref as store_in_ref,

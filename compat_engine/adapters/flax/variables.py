@@ -116,15 +116,17 @@ def has_own_attributes(variable_class: type) -> bool:
     return uses_dict or bool(slot_names(variable_class))
 
 
-def own_attributes(variable: object) -> dict[str, Any]:
+def slot_values(obj: object) -> dict[str, object]:
     found = {}
-    cls: Any = type(variable)
-    for name in slot_names(cls):
+    for name in slot_names(type(obj)):
         with contextlib.suppress(AttributeError):
-            found[name] = object.__getattribute__(variable, name)
-    if _IN_SLOTS and cls.__dictoffset__:
-        found.update(vars(variable))
+            found[name] = object.__getattribute__(obj, name)
     return found
+
+
+def own_attributes(variable: object) -> dict[str, object]:
+    found = slot_values(variable)
+    return found | vars(variable) if _IN_SLOTS and type(variable).__dictoffset__ else found
 
 
 def state_leaf(state: Any) -> Any:
