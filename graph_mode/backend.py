@@ -12,7 +12,7 @@ from compat_engine.changes.changes import Changes
 from compat_engine.objects.layout import Flat, Layout
 from compat_engine.prefixes.assignment import Assignment, Conflict
 from compat_engine.prefixes.specs import Prefix, Rule, Spec
-from graph_mode import aliasing_check, legacy_gradients, placement, tree_state
+from graph_mode import aliasing_check, filters, placement, tree_state
 from tree_mode import no_aliases, no_structure_updates, prefix_trees
 
 
@@ -69,7 +69,7 @@ class LegacyBackend(GraphBackend):
         """So is every replacement."""
 
     def default_wrt(self) -> Rule:
-        return legacy_gradients.PARAMS
+        return filters.PARAMS
 
     def backward_rule_takes_states(self) -> bool:
         return True

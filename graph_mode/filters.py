@@ -1,4 +1,4 @@
-"""Flax's prefix filters (`StateAxes`, `StateSharding`, any `PrefixMapping`) as rules."""
+"""Flax's filters as rules: `StateAxes`, any other `PrefixMapping`, and the default of `grad`."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import PrefixError
 from compat_engine.objects.paths import Path
-from compat_engine.prefixes.rules import FirstMatch
+from compat_engine.prefixes.rules import Differentiated, FirstMatch
 from compat_engine.prefixes.specs import Rule, Spec
 
 nnx = flax_adapter.nnx
@@ -43,3 +43,12 @@ class FilterRule(Rule):
 def as_rule(value: object) -> Rule | None:
     is_filter = isinstance(value, (flax_adapter.PrefixMapping, nnx.DiffState))
     return FilterRule(value) if is_filter else None
+
+
+def _is_param_or_bare(path: Path, state: object) -> bool:
+    """A Variable that no module holds is differentiated whatever its type, as in Flax."""
+    return not path or isinstance(state, nnx.Param)
+
+
+PARAMS = Differentiated(_is_param_or_bare, restarts=True)
+"""In legacy mode the gradient of a module is a `State` of its parameters."""

@@ -17,8 +17,8 @@ from compat._shims.stepping import (
     refs_read,
     set_first_state,
     take_step,
+    updates_of,
 )
-from compat._shims.surgery import updates_of
 from compat_engine.adapters import flax as flax_adapter
 
 Model = TypeVar("Model", default=Any)

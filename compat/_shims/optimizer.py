@@ -10,15 +10,15 @@ from compat._core.call.public import Omitted
 from compat._core.call.tracebacks import user_facing
 from compat._core.modes.choice import Flags
 from compat._graph import flax_graphs, nodes
-from compat._shims.placing import as_annotated
 from compat._shims.stepping import (
+    as_annotated,
     nothing_to_train,
     pure,
     refs_read,
     set_first_state,
     take_step,
+    updates_of,
 )
-from compat._shims.surgery import updates_of
 from compat._transforms._shared import stored_layers
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.errors import ArgumentError, StructureError

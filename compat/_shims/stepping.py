@@ -1,16 +1,20 @@
-"""What the two optimizers share: Flax's classes, and writing the outcome of a step."""
+"""What the two optimizers share: taking a step, on the right devices, or saying why it fails."""
 
-from collections import Counter
+import itertools
+from collections import Counter, defaultdict
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from compat._graph import nodes
+from compat._graph import flax_graphs, nodes
 from compat._graph.writing import Writes
-from compat._shims.placing import placed_like
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
+from compat_engine.errors import StructureError
+from compat_engine.objects.layout import listing
+from compat_engine.objects.paths import Path, path_name
 from compat_engine.objects.walk import walk
 
 
@@ -63,3 +67,96 @@ def nothing_to_train(model: object, wrt: object) -> str:
         f"nothing. The model holds {f'these Variables: {counts}' if held else 'no Variable'}. "
         f"{remedy}, and make the optimizer once the model is complete."
     )
+
+
+def as_annotated(value: Any, variable: object, unannotated: Any = None) -> Any:
+    """The value, sharded as the Variable's annotation says. Without a mesh it stays as it is."""
+    sharding = flax_adapter.partition_spec(variable)
+    sharding = unannotated if sharding is None else sharding
+    if isinstance(sharding, jax.sharding.PartitionSpec):
+        mesh = flax_adapter.metadata(variable).get("mesh") or jax_adapter.context_mesh()
+        if mesh is None or not set(jax.tree.leaves(tuple(sharding))) <= set(mesh.axis_names):
+            return value
+        sharding = jax.sharding.NamedSharding(mesh, sharding)
+    return value if sharding is None else jax_adapter.with_sharding(value, sharding)
+
+
+def placed_like(variable: Any, value: Any) -> Any:
+    """An update has the sharding of the state that it came from, and would pass that on."""
+    old = nodes.plain_value(variable)
+    if (
+        not isinstance(old, jax.Array)
+        or not isinstance(value, jax.Array)
+        or old.shape != value.shape
+    ):
+        return value
+    if not isinstance(value, jax_adapter.Tracer):
+        is_moved = (
+            not isinstance(old, jax_adapter.Tracer)
+            and old.committed
+            and old.sharding != value.sharding
+        )
+        return jax.device_put(value, old.sharding) if is_moved else value
+    if (sharding := jax_adapter.explicit_sharding(old)) is not None:
+        is_moved = jax_adapter.explicit_sharding(value) != sharding
+        return jax_adapter.with_sharding(value, sharding) if is_moved else value
+    # On automatic axes a trace does not show where an array lies, so the annotation decides.
+    if flax_adapter.is_state_leaf(variable) and "optimizer_sharding" in variable.get_metadata():
+        return as_annotated(value, variable, unannotated=jax.sharding.PartitionSpec())
+    return value
+
+
+def _shapes(tree: object) -> list[tuple[int, ...]]:
+    return list(map(np.shape, jax.tree.leaves(tree)))
+
+
+def _is_state(value: object) -> bool:
+    return isinstance(value, flax_adapter.nnx.State)
+
+
+def _shapes_by_parameter(tree: object) -> dict[Path, list[tuple[int, ...]]]:
+    """Optax keeps what it has for each parameter in `State`s like that of the parameters."""
+    found: dict[Path, list[tuple[int, ...]]] = defaultdict(list)
+    for state in filter(_is_state, jax.tree.leaves(tree, is_leaf=_is_state)):
+        for path, part in flax_graphs.pairs_of(pure(state)):
+            found[path] += _shapes(part)
+    return found
+
+
+def _check_state_fits(optimizer: Any, params: object) -> None:
+    """It traces `tx.init`, so it is only for a step that has already gone wrong."""
+    had, has = _shapes_by_parameter(optimizer.opt_state), _shapes_by_parameter(params)
+    try:
+        needs = _shapes_by_parameter(jax.eval_shape(optimizer.tx.init, params))
+    except Exception:  # as with labels that were written for the old model
+        needs = {}
+    # A mask leaves one mark without arrays for all the parameters below it.
+    covers = {
+        path: [path[:n] for n in range(len(path) + 1) if had.get(path[:n]) == [] or n == len(path)]
+        for path in has
+    }
+    kept = {*needs, *itertools.chain.from_iterable(covers.values())}
+    changed = {
+        "is new": [path for path in has if had and had.keys().isdisjoint(covers[path])],
+        "is gone": [path for path in had if path not in kept],
+        "has another shape": [path for path in needs if had.get(path, needs[path]) != needs[path]],
+    }
+    lines = [f"`{path_name('model', p)}` {how}" for how, paths in changed.items() for p in paths]
+    if lines:
+        raise StructureError(
+            f"The model has changed since the optimizer was made:{listing(lines)}"
+            "Make a new optimizer after the change. To keep the state of the other weights, then "
+            "call `compat.restore(compat.state(old), new, strict=False)`."
+        )
+
+
+def updates_of(optimizer: Any, grads: Any, state: Any, params: Any, /, **extra: Any) -> Any:
+    """`optimizer.tx.update`, or an error that says how the model has changed."""
+    try:
+        updates, new_state = optimizer.tx.update(grads, state, params, **extra)
+    except Exception:
+        _check_state_fits(optimizer, params)
+        raise
+    if _shapes((updates, new_state)) != _shapes((params, state)):  # as after broadcasting
+        _check_state_fits(optimizer, params)
+    return updates, new_state
