@@ -59,16 +59,16 @@ from ._reexports import (
 from ._shims.containers import Dict as Dict, List as List
 from ._shims.data import data as data
 from ._shims.jax_containers import with_jax_containers as with_jax_containers
-from ._shims.metadata import (
+from ._shims.old_optimizer import OldOptimizer as OldOptimizer
+from ._shims.old_rngs import with_old_rngs as with_old_rngs
+from ._shims.optimizer import Optimizer as Optimizer
+from ._shims.sharding_constraint import with_sharding_constraint as with_sharding_constraint
+from ._shims.variables import (
     old_sharding as old_sharding,
     set_metadata as set_metadata,
     state_leaf as state_leaf,
     to_variable as to_variable,
 )
-from ._shims.old_optimizer import OldOptimizer as OldOptimizer
-from ._shims.old_rngs import with_old_rngs as with_old_rngs
-from ._shims.optimizer import Optimizer as Optimizer
-from ._shims.sharding_constraint import with_sharding_constraint as with_sharding_constraint
 from ._transforms.cached_partial import cached_partial as cached_partial
 from ._transforms.checkify import checkify as checkify
 from ._transforms.cond import cond as cond

@@ -13,7 +13,7 @@ import orbax.checkpoint as ocp
 from typing_extensions import Self
 
 from compat._checkpoints import directories, locks, manifest, orbax_files, processes
-from compat._checkpoints.report import Report
+from compat._checkpoints.fitting.report import Report
 from compat._checkpoints.restoring import restore
 from compat._core.call.tracebacks import user_facing
 from compat_engine.changes.write_back import despite_interrupts

@@ -13,18 +13,17 @@ import numpy as np
 from compat._checkpoints import (
     arrays,
     directories,
-    growing,
     orbax_files,
     plain_values,
-    rng_streams,
     safetensors_files,
     sources,
 )
 from compat._checkpoints.arrays import Form
+from compat._checkpoints.fitting import growing, rng_streams
+from compat._checkpoints.fitting.matching import Matching
+from compat._checkpoints.fitting.report import Report
 from compat._checkpoints.keys import Key, show
-from compat._checkpoints.matching import Matching
 from compat._checkpoints.object_tree import ObjectTree, Part
-from compat._checkpoints.report import Report
 from compat._checkpoints.sources import Rename, Source
 from compat._core.call.public import public
 from compat._graph import flax_graphs

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from typing import Any
 
 from compat._core.modes.choice import Flags
-from compat._graph.planned_flatten import Flattened
+from compat._graph.plans.planned_flatten import Flattened
 from compat_engine.adapters import access, flax as flax_adapter, jax_adapter
 from compat_engine.errors import ArgumentError
 from compat_engine.objects import kinds

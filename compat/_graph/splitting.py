@@ -11,8 +11,9 @@ import numpy as np
 
 from compat._core.call.public import public
 from compat._core.modes.choice import Flags
-from compat._graph import flax_graphs, nodes, planned_merge
-from compat._graph.planned_flatten import Flattened
+from compat._graph import flax_graphs, nodes
+from compat._graph.plans import planned_merge
+from compat._graph.plans.planned_flatten import Flattened
 from compat._transforms._shared import stored_layers
 from compat._transforms.eval_shape import eval_shape
 from compat_engine.adapters import flax as flax_adapter, jax_adapter

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, MutableSequence, Sequence
 from typing import Any, overload
 
 from compat._core.call.public import public
-from compat._graph import flax_graphs, nodes, planned_update
+from compat._graph import flax_graphs, nodes
+from compat._graph.plans import planned_update
 from compat_engine.adapters import access, flax as flax_adapter, jax_adapter
 from compat_engine.adapters.flax import AnyState
 from compat_engine.changes.targets import check_trace_level

@@ -10,8 +10,9 @@ from plans.structures import CHANGES, Config, model
 from support import Box, Gain, Meter, Tally, Tied, X, close, contents, data, get, put, refused
 
 import compat
-from compat._graph import flax_graphs, planned_flatten, planned_merge, planned_update, writing
-from compat._graph.recent import Recent
+from compat._graph import flax_graphs, writing
+from compat._graph.plans import planned_flatten, planned_merge, planned_update
+from compat._graph.plans.recent import Recent
 from compat_engine.adapters.flax import to_variable
 
 OFTEN = range(5)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from compat._graph import flax_graphs
-from compat._graph.recent import Recent, held_by, is_eager, require
-from compat._graph.state_outline import StateOutline
+from compat._graph.plans.recent import Recent, held_by, is_eager, require
+from compat._graph.plans.state_outline import StateOutline
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.objects import kinds
 from compat_engine.objects.layout import Layout

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from compat._graph.recent import require
+from compat._graph.plans.recent import require
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.objects.paths import Path
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from compat._graph import nodes
-from compat._graph.planned_flatten import Flattened
-from compat._graph.recent import Recent, require
-from compat._graph.state_outline import StateOutline
+from compat._graph.plans.planned_flatten import Flattened
+from compat._graph.plans.recent import Recent, require
+from compat._graph.plans.state_outline import StateOutline
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.changes.write_back import despite_interrupts, set_fields
 from compat_engine.objects import kinds

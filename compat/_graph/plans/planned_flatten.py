@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from compat._graph import flax_graphs
-from compat._graph.recent import Recent, UnplannableError, held_by, is_eager, require
+from compat._graph.plans.recent import Recent, UnplannableError, held_by, is_eager, require
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.objects import kinds, statics
 from compat_engine.objects.layout import ROOT, Flat, Layout

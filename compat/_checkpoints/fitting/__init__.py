@@ -1,0 +1,1 @@
+"""Which stored value goes to which part of a target, and the report of that."""
