@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 
@@ -43,7 +42,7 @@ def _needs_moving(array: object, sharding: Spec) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _mover(shardings: tuple[Any, ...]) -> Callable[..., Sequence[Any]]:
+def _mover(shardings: tuple[Spec, ...]) -> Callable[..., Sequence[jax.Array]]:
     return jax.jit(lambda *arrays: arrays, out_shardings=shardings)
 
 

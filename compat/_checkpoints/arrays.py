@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from compat_engine.adapters import jax_adapter
 from compat_engine.errors import CheckpointError
@@ -33,14 +34,14 @@ def raw(value: Any) -> Any:
 
 
 @functools.cache
-def _key_type(dtype: Any) -> tuple[Any, tuple[int, ...]]:
+def _key_type(dtype: DTypeLike) -> tuple[object, tuple[int, ...]]:
     """The implementation, and the shape of one key's data."""
     with jax_adapter.plain_settings():
         sample = jnp.zeros((), dtype)
         return jax.random.key_impl(sample), raw(sample).shape
 
 
-def as_key(data: Any, like: Any) -> Any:
+def as_key(data: jax.Array, like: Any) -> jax.Array:
     impl = _key_type(like.dtype)[0] if is_key(like) else None
     return jax.random.wrap_key_data(data, impl=impl)
 
@@ -59,7 +60,7 @@ class Form(str, enum.Enum):
 
 class ArrayType(NamedTuple):
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: "np.dtype[np.generic]"
     form: Form = Form.JAX
     key_impl: str | None = None
     """If it is known to be the data of random keys."""
@@ -81,7 +82,7 @@ class ArrayType(NamedTuple):
             return cls((*value.shape, *width), np.dtype(np.uint32), form, name)
         return cls(tuple(value.shape), value.dtype, form)
 
-    def to_json(self) -> list[Any]:
+    def to_json(self) -> list[object]:
         return [self.shape, _dtype_name(self.dtype), self.form, self.key_impl]
 
     @classmethod
@@ -89,7 +90,7 @@ class ArrayType(NamedTuple):
         shape, dtype, form, key_impl = fields
         return cls(tuple(shape), np.dtype(dtype), Form(form), key_impl)
 
-    def like(self) -> Any:
+    def like(self) -> object:
         """Stands in for the target's array where the target has none."""
         zero = np.zeros((), self.dtype)
         if self.form in (Form.NUMBER, Form.NUMPY_SCALAR):
@@ -103,7 +104,7 @@ class ArrayType(NamedTuple):
     def fits(self, other: "ArrayType", cast: bool = False) -> bool:
         if self.shape != other.shape or len({self.key_impl, other.key_impl} - {None}) > 1:
             return False
-        kinds: tuple[Any, ...] = (jnp.floating,) if cast else ()
+        kinds: tuple[DTypeLike, ...] = (jnp.floating,) if cast else ()
         if Form.NUMBER in (self.form, other.form):
             kinds = _NUMBER_KINDS
         dtypes = self.dtype, other.dtype
@@ -122,14 +123,14 @@ class ArrayType(NamedTuple):
         return f"{self.key_impl} keys of {array}" if self.key_impl else array
 
 
-def sharding_of(like: Any) -> Any:
+def sharding_of(like: object) -> Any:
     """None for an array that JAX may still move to where it is needed, and for host values."""
     if not getattr(like, "committed", True):
         return None
     return jax_adapter.with_devices(getattr(like, "sharding", None))
 
 
-def fits_on_device(dtype: Any) -> bool:
+def fits_on_device(dtype: DTypeLike) -> bool:
     """Unless `jax_enable_x64` is on, JAX narrows 64 bits to 32."""
     return bool(jax.dtypes.canonicalize_dtype(dtype) == dtype)
 
@@ -147,7 +148,7 @@ def check_placeable(like: Any, name: str) -> None:
         raise CheckpointError(f"`{name}` cannot have the target's sharding: {error}") from None
 
 
-def _converted(value: Any, dtype: Any, name: str) -> Any:
+def _converted(value: Any, dtype: DTypeLike, name: str) -> object:
     if value.dtype == dtype:
         return value
     if value.dtype == object:  # a Python int of more than 64 bits
@@ -165,7 +166,7 @@ def _converted(value: Any, dtype: Any, name: str) -> Any:
     return converted
 
 
-def placed_like(value: Any, like: Any, name: str, is_weak: bool = False) -> Any:
+def placed_like(value: Any, like: Any, name: str, is_weak: bool = False) -> object:
     """Stored data in the form and the place of `like`. The result may keep its memory."""
     if type(like) in NUMBER_TYPES:
         return type(like)(value if type(value) in NUMBER_TYPES else np.asarray(value).item())

@@ -23,13 +23,16 @@ LAYOUT = 2
 _LAYOUT_KEY, _STREAMS_KEY = "nnx_compat_layout", "layers_fork_rngs"
 _TEXT_KEY, _CHECKSUM_KEY = "manifest", "manifest_checksum"
 
+_Sections = dict[str, list[tuple[Key, object]]]
+"""The tables of a manifest. A row is a path, and what is there."""
+
 
 @dataclasses.dataclass
 class Snapshot:
     """What some objects hold at this moment. Orbax copies the arrays before its `save` returns."""
 
-    arrays: dict[Key, Any]
-    metadata: dict[str, Any]
+    arrays: dict[Key, object]
+    metadata: dict[str, object]
 
 
 def _name_in_orbax(key: Key) -> Key:
@@ -37,7 +40,7 @@ def _name_in_orbax(key: Key) -> Key:
     return (*key[:-1], f"{key[-1]}_") if key and key[-1][-1:] in ("", "/") else key
 
 
-def _for_orbax(part: Part, tree: ObjectTree, is_one_of_several: bool) -> Any:
+def _for_orbax(part: Part, tree: ObjectTree, is_one_of_several: bool) -> object:
     value = part.obj
     assert part.type
     if part.type.form is Form.NUMBER:
@@ -68,7 +71,7 @@ def _refusal(part: Part, tree: ObjectTree) -> CheckpointError:
     )
 
 
-def _outline(container: Any) -> Any:
+def _outline(container: Any) -> object:
     """Its type and keys."""
     if isinstance(container, dict):
         (blank := container.copy()).update(dict.fromkeys(container))
@@ -78,14 +81,14 @@ def _outline(container: Any) -> Any:
     return plain_values.encode(blank)
 
 
-def _describe(node: object) -> tuple[dict[Key, Any], dict[str, Any]]:
+def _describe(node: object) -> tuple[dict[Key, object], _Sections]:
     tree = ObjectTree(node, "node", is_saved=True)
     if not tree.leaves or (tree.root.snapshot is not None and not node):
         raise CheckpointError("`node` holds no arrays, so there is nothing to save.")
     is_one_of_several = jax.process_count() > 1
-    stored: dict[Key, Any] = {}
+    stored: dict[Key, object] = {}
     names: dict[str, Part] = {}
-    manifest: dict[str, Any] = {
+    manifest: _Sections = {
         "arrays": [],
         "values": [],
         "containers": [],
@@ -95,9 +98,9 @@ def _describe(node: object) -> tuple[dict[Key, Any], dict[str, Any]]:
         if part.entry:
             if part.is_data and part.entry.cls in plain_values.CONTAINERS:
                 with contextlib.suppress(plain_values.NotPlain):  # then a target needs its keys
-                    manifest["containers"].append([part.key, _outline(part.obj)])
+                    manifest["containers"].append((part.key, _outline(part.obj)))
         elif part.type and not (type(part.obj) is int and part.obj.bit_length() > 63):
-            manifest["arrays"].append([part.key, part.type.to_json()])
+            manifest["arrays"].append((part.key, part.type.to_json()))
             if part.type.bytes:  # Orbax cannot store the others
                 stored[name := _name_in_orbax(part.key)] = _for_orbax(part, tree, is_one_of_several)
                 if (other := names.setdefault(".".join(name), part)) is not part:
@@ -109,17 +112,17 @@ def _describe(node: object) -> tuple[dict[Key, Any], dict[str, Any]]:
                 )
             except plain_values.NotPlain:
                 raise _refusal(part, tree) from None
-            manifest["values"].append([part.key, encoded])
+            manifest["values"].append((part.key, encoded))
     return stored, manifest
 
 
-def _require_processes_agree(stored: dict[Key, Any], manifest: dict[str, Any]) -> None:
+def _require_processes_agree(stored: dict[Key, object], manifest: _Sections) -> None:
     """Only the first process writes what is not a global array."""
     if jax.__version_info__ < (0, 5):
         raise CheckpointError("Orbax needs JAX 0.5 to save from several processes. Upgrade JAX.")
     sums = {}
     for key, *rest in (row for rows in manifest.values() for row in rows):
-        data, value = json.dumps(rest).encode(), stored.get(_name_in_orbax(tuple(key)))
+        data, value = json.dumps(rest).encode(), stored.get(_name_in_orbax(key))
         if value is not None and not isinstance(value, jax.Array):
             data += np.asarray(value).tobytes()
         sums["/".join(key)] = checksums.of_bytes(data)
@@ -142,7 +145,9 @@ def take(node: object) -> Snapshot:
     text = json.dumps(manifest | about, separators=(",", ":"))
     checksum = checksums.of_bytes(text.encode())
     metadata = {_LAYOUT_KEY: LAYOUT, _TEXT_KEY: text, _CHECKSUM_KEY: checksum}
-    return Snapshot(stored or {("nothing",): 0}, metadata)  # Orbax refuses an empty tree
+    if not stored:  # Orbax refuses an empty tree
+        stored[("nothing",)] = 0
+    return Snapshot(stored, metadata)
 
 
 def _aliases(links: list[tuple[Key, Key]], homes: dict[Key, Key]) -> dict[Key, Key]:
@@ -159,7 +164,7 @@ def _aliases(links: list[tuple[Key, Key]], homes: dict[Key, Key]) -> dict[Key, K
     }
 
 
-def read(metadata: Any) -> tuple[Source, int | None]:
+def read(metadata: object) -> tuple[Source, int | None]:
     """From Orbax's custom metadata. The number of processes that wrote it, if it has a manifest."""
     metadata = metadata if isinstance(metadata, dict) else {}
     layout = metadata.get(_LAYOUT_KEY)

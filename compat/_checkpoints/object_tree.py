@@ -34,7 +34,7 @@ class Part:
     obj: Any
     key: Key
     context: Context
-    holders: list[tuple["Part", Any]]
+    holders: list[tuple["Part", object]]
     """Each part that refers to it, with the key that it has there."""
     entry: Entry | None = None
     """None for a leaf."""
@@ -42,7 +42,7 @@ class Part:
     children: dict[str, "Part"] = dataclasses.field(default_factory=dict)
     joined_names: dict[Key, str] = dataclasses.field(default_factory=dict)
     """Those of its children that have a slash or a dot, by their steps."""
-    snapshot: Any = None
+    snapshot: object = None
     """The JSON of a list or the like that is saved whole."""
 
     @property
@@ -58,7 +58,7 @@ class Part:
         """An array has a type that the saved one must have. A number or a string has none."""
         return not self.type or (self.is_data and self.type.form is Form.NUMBER)
 
-    def way_up(self) -> Iterator[tuple[Entry, Any]]:
+    def way_up(self) -> Iterator[tuple[Entry, object]]:
         """The first holders, each with the key that leads here, up to a module or a Variable."""
         part = self
         while part.holders:
@@ -221,10 +221,10 @@ class ObjectTree:
             stack += _next_steps(here)
         return farthest
 
-    def fill(self, values: Mapping[Part, Any]) -> None:
+    def fill(self, values: Mapping[Part, object]) -> None:
         """Give these parts new values, or raise before the first write."""
         writes: list[Callable[[], object]] = []
-        changed: dict[Part, dict[Any, Any]] = defaultdict(dict)
+        changed: dict[Part, dict[object, object]] = defaultdict(dict)
 
         def settle(part: Part, new: object, write: Callable[[], object] | None) -> None:
             if write:
@@ -261,7 +261,7 @@ def _may_be_copy(part: Part) -> bool:
     return bool(holder and holder.kind is kinds.PYTREE) and not statics.is_node(part.obj)
 
 
-def _static_fields(value: Any, entry: Entry) -> Iterator[tuple[str, object]]:
+def _static_fields(value: object, entry: Entry) -> Iterator[tuple[str, object]]:
     """A dataclass that is a pytree must declare its text static. Functions there are left alone."""
     is_dataclass = statics.is_record(entry.cls) and not flax_adapter.is_state_leaf(value)
     if not (is_dataclass and entry.context & layout.PLAIN):
@@ -306,7 +306,7 @@ def _next_steps(here: Reached) -> Iterator[Reached]:
                 yield Reached(children[name], rest[length:], is_renamed)
 
 
-def _with_children(part: Part, new: dict[Any, Any]) -> tuple[Any, Callable[[], object] | None]:
+def _with_children(part: Part, new: dict[Any, Any]) -> tuple[object, Callable[[], object] | None]:
     """A new object with these children, or else a write that gives them to this one."""
     obj, entry = part.obj, part.entry
     assert entry

@@ -14,21 +14,21 @@ from compat_engine.errors import CheckpointError
 class _StandIn:
     fields: dict[str, Any]
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         attributes, slots = state if isinstance(state, tuple) else (state, None)
         self.fields = {**(attributes or {}), **(slots or {})}
 
-    def revived(self) -> Any:
+    def revived(self) -> object:
         raise NotImplementedError
 
 
 class _VariableState(_StandIn):
-    def revived(self) -> Any:
+    def revived(self) -> object:
         return flax_adapter.leaf_from_pickle(self.fields, _revive)
 
 
 class _Key(_StandIn):
-    def revived(self) -> Any:
+    def revived(self) -> object:
         return jax.random.wrap_key_data(self.fields["_base_array"], impl=self.fields["_impl"].name)
 
 
@@ -38,7 +38,7 @@ class _KeyImplementation:
         made.name = fields[-2]
         return made
 
-    name: Any
+    name: object
 
 
 _STAND_INS = {
@@ -49,7 +49,7 @@ _STAND_INS = {
 
 
 class _Unpickler(pickle.Unpickler):
-    def revived(self) -> Any:
+    def revived(self) -> object:
         """States are mended in place, since any object may hold one."""
         self._states: list[Any] = []
         loaded = self.load()
@@ -57,11 +57,11 @@ class _Unpickler(pickle.Unpickler):
             state.raw_mapping.update(_revive(state.raw_mapping))
         return _revive(loaded)
 
-    def _new_state(self, _: type) -> Any:
+    def _new_state(self, _: type) -> object:
         self._states.append(flax_adapter.State({}))
         return self._states[-1]
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if (module, name) == flax_adapter.PICKLED_STATE:
             return type(name, (), {"__new__": self._new_state})
         if stand_in := _STAND_INS.get((module, name)):
@@ -81,7 +81,7 @@ def _refusal(name: str) -> type:
     return type(name, (), {"__new__": refuse})
 
 
-def _revive(tree: Any) -> Any:
+def _revive(tree: object) -> object:
     if type(tree) is dict:  # JAX would sort it
         return {key: _revive(value) for key, value in tree.items()}
     if isinstance(tree, _StandIn):

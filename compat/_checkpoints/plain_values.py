@@ -27,33 +27,33 @@ class NotPlain(Exception):
     """It holds something that is not stored as JSON."""
 
 
-def _bits_state(bits: Any) -> list[Any]:
+def _bits_state(bits: np.random.BitGenerator) -> list[object]:
     """The seed decides what `spawn` gives."""
     if type(bits).__name__ not in _BIT_GENERATORS:
         raise NotPlain
     return [bits.state, getattr(bits.seed_seq, "state", None)]
 
 
-def _bits(state: dict[str, Any], seed: dict[str, Any] | None) -> Any:
+def _bits(state: dict[str, object], seed: dict[str, Any] | None) -> Any:
     name = _BIT_GENERATORS[_BIT_GENERATORS.index(state["bit_generator"])]
     bits = getattr(np.random, name)(seed and np.random.SeedSequence(**seed))
     bits.state = state
     return bits
 
 
-def _random_state(state: dict[str, Any]) -> np.random.RandomState:
+def _random_state(state: dict[str, object]) -> np.random.RandomState:
     made = np.random.RandomState(_bits(state, None))
     made.set_state(state)
     return made
 
 
-def _python_random(state: tuple[Any, ...]) -> random.Random:
+def _python_random(state: tuple[object, ...]) -> random.Random:
     made = random.Random()
     made.setstate(state)
     return made
 
 
-def _pairs(mapping: dict[Any, Any]) -> list[Any]:
+def _pairs(mapping: dict[object, object]) -> list[list[object]]:
     if len(set(map(str, mapping))) < len(mapping):  # they would have one path
         raise NotPlain
     return [list(pair) for pair in mapping.items()]
@@ -96,7 +96,7 @@ class InlineArray(NamedTuple):
     """An array that came in the JSON, and is not yet in its form."""
 
     type: ArrayType
-    data: Any
+    data: object
 
 
 class Member:
@@ -113,7 +113,7 @@ def is_generator(value: object) -> bool:
     return type(value) in _GENERATORS
 
 
-def is_storable_array(value: Any) -> bool:
+def is_storable_array(value: object) -> bool:
     if isinstance(value, jax.Array):
         return not (isinstance(value, jax.core.Tracer) or value.is_deleted())
     if not isinstance(value, (np.ndarray, np.generic)) or isinstance(value, np.ma.MaskedArray):
@@ -123,7 +123,7 @@ def is_storable_array(value: Any) -> bool:
     return bool(is_numeric and dtype.isnative and dtype.char not in "gG")
 
 
-def encode(value: Any, any_shape: bool = False) -> Any:
+def encode(value: Any, any_shape: bool = False) -> object:
     """A snapshot. Of arrays it takes only scalars, such as the losses in a list."""
     cls = type(value)
     if cls in _JSON_TYPES:
@@ -139,13 +139,13 @@ def encode(value: Any, any_shape: bool = False) -> Any:
     raise NotPlain
 
 
-def encode_leaf(value: object, any_shape: bool = False) -> Any:
+def encode_leaf(value: object, any_shape: bool = False) -> object:
     if isinstance(value, enum.Enum) and value.name in type(value).__members__:
         return {"enum": value.name}
     return encode(value, any_shape)
 
 
-def decode(encoded: Any, is_inside_leaf: bool = False) -> Any:
+def decode(encoded: object, is_inside_leaf: bool = False) -> object:
     """An array that has a path of its own stays an `InlineArray`, for the target to shape."""
     if type(encoded) is list:
         return [decode(item, is_inside_leaf) for item in encoded]

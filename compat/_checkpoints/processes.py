@@ -14,7 +14,7 @@ from compat_engine.errors import CheckpointError
 T = TypeVar("T")
 
 
-def gather(value: Any) -> list[Any]:
+def gather(value: object) -> list[Any]:
     """The value of each process, by way of JSON."""
     if jax.process_count() == 1:
         return [value]

@@ -56,7 +56,7 @@ def _require_fit(matching: Matching) -> None:
         )
 
 
-def _are_equal(first: Any, second: Any) -> bool:
+def _are_equal(first: object, second: object) -> bool:
     if isinstance(first, jax.Array) and isinstance(second, jax.Array):
         return bool(jnp.array_equal(arrays.raw(first), arrays.raw(second), equal_nan=True))
     if arrays.is_array(first) and arrays.is_array(second):
@@ -73,7 +73,7 @@ def _was_ref(leaf: Part, source: Source, key: Key) -> bool:
     return bool((stored := source.types.get(key)) and stored.form is Form.REF)
 
 
-def _read(source: Source, tree: ObjectTree, matching: Matching) -> dict[Part, Any]:
+def _read(source: Source, tree: ObjectTree, matching: Matching) -> dict[Part, object]:
     pairs = [(part, key) for part, keys in matching.keys.items() for key in keys]
     read = iter(source.read(r for pair in pairs for r in growing.requests(source, *pair)))
     values = rng_streams.derive(matching.derivations, source)
@@ -100,7 +100,7 @@ def _read(source: Source, tree: ObjectTree, matching: Matching) -> dict[Part, An
 
 def _values_for(
     tree: ObjectTree, at: Key, strict: bool, rename: Rename | None, cast: bool, source: Source
-) -> tuple[dict[Part, Any], Report]:
+) -> tuple[dict[Part, object], Report]:
     source, changes = source.renamed(rename, at) if rename else (source, {})
     matching = Matching(source, tree, at, cast)
     if strict:

@@ -72,7 +72,7 @@ def source_of(path: Path) -> Source:
         opened = {path: _open(path)}
         files = dict.fromkeys(opened[path].keys(), path)
 
-    def load(likes: Mapping[InFile, Any]) -> Iterator[tuple[InFile, Any]]:
+    def load(likes: Mapping[InFile, object]) -> Iterator[tuple[InFile, object]]:
         for array in likes:
             with _explained(file := files[array.name]):
                 data = opened[file].get_tensor(array.name)

@@ -30,7 +30,7 @@ Loader = Callable[[Mapping[InFile, Any]], Iterable[tuple[InFile, Any]]]
 
 @dataclasses.dataclass
 class Source:
-    values: dict[Key, Any] = dataclasses.field(default_factory=dict)
+    values: dict[Key, object] = dataclasses.field(default_factory=dict)
     containers: dict[Key, Any] = dataclasses.field(default_factory=dict)
     """The lists, dicts and the like that can be made anew. Only their keys count."""
     aliases: dict[Key, Key] = dataclasses.field(default_factory=dict)
@@ -112,10 +112,10 @@ class Source:
                 key, old = key[:-1], old[:-1]
         return result, changes
 
-    def read(self, requests: Iterable[tuple[Key, Any]]) -> list[Any]:
+    def read(self, requests: Iterable[tuple[Key, object]]) -> list[object]:
         """The value at each path, in the form and the place of the given array, if there is one."""
-        results: list[Any] = []
-        waiting: dict[InFile, list[tuple[int, Key, Any]]] = {}
+        results: list[object] = []
+        waiting: dict[InFile, list[tuple[int, Key, object]]] = {}
         for number, (key, like) in enumerate(requests):
             value, stored = self.values[key], self.types[key]
             if (
@@ -139,12 +139,12 @@ class Source:
             waiting = {array: places for array, places in waiting.items() if places}
         return results
 
-    def _placed(self, key: Key, data: Any, like: Any) -> Any:
+    def _placed(self, key: Key, data: object, like: object) -> object:
         stored = self.types[key]
         return arrays.placed_like(data, like, show(key), bool(stored and stored.form is Form.WEAK))
 
 
-def _items(tree: object) -> Mapping[Any, Any] | None:
+def _items(tree: object) -> Mapping[object, object] | None:
     if isinstance(tree, (InFile, plain_values.InlineArray)):
         return None
     if flax_adapter.is_state_leaf(tree):
@@ -157,7 +157,7 @@ def _items(tree: object) -> Mapping[Any, Any] | None:
     return nodes.children(tree, kind) if kind else None
 
 
-def _copy(value: Any, like: Any) -> Any:
+def _copy(value: object, like: object) -> object:
     """So that neither a donation of the target nor a write to the source reaches the other."""
     value = value.data if isinstance(value, plain_values.InlineArray) else arrays.raw(value)
     if not isinstance(value, jax_adapter.ARRAY_CLASSES):

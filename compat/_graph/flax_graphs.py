@@ -37,7 +37,7 @@ class _BareArray(Variable):  # type: ignore[misc]
 class _Root(nnx.Module):  # type: ignore[misc]
     """Carries a single Variable through the releases that want a container."""
 
-    def __init__(self, content: Any) -> None:
+    def __init__(self, content: object) -> None:
         self.content = content
 
 
@@ -52,11 +52,11 @@ class _FlatState(list[tuple[Path, Any]]):
     def leaves(self) -> list[Any]:
         return [leaf for _, leaf in self]
 
-    def to_nested_state(self) -> Any:
+    def to_nested_state(self) -> object:
         return nest(self)
 
 
-FLAT_STATES: tuple[Any, ...] = (_FlatState, *([FlatState] if FlatState else []))
+FLAT_STATES: tuple[type[Pairs], ...] = (_FlatState, *([FlatState] if FlatState else []))
 
 
 def nest(pairs: Pairs) -> Any:
@@ -83,7 +83,7 @@ def pairs_of(state: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, state
 
 
-def _replace(node: object, replacement: Callable[[Any], Any]) -> Any:
+def _replace(node: object, replacement: Callable[[object], object]) -> object:
     """A copy of the containers, with each Variable and bare array passed through a function."""
     flat = walk([node], ["node"])
     layout = flat.layout
@@ -95,7 +95,7 @@ def _replace(node: object, replacement: Callable[[Any], Any]) -> Any:
     return layout.value(layout.roots[0], rebuild_around(flat, given))
 
 
-def _flatten_wrapped(node: object, options: dict[str, Any]) -> tuple[Any, Pairs]:
+def _flatten_wrapped(node: object, options: dict[str, object]) -> tuple[object, Pairs]:
     wrapped = _replace(
         node, lambda x: _BareArray(x) if isinstance(x, (jax.Array, np.ndarray)) else x
     )
@@ -107,7 +107,7 @@ def _flatten_wrapped(node: object, options: dict[str, Any]) -> tuple[Any, Pairs]
     ]
 
 
-def flatten(node: object, **options: Any) -> tuple[Any, Any]:
+def flatten(node: object, **options: object) -> tuple[Any, Any]:
     """The `GraphDef` and the flat state, with shared references kept."""
     if lacking := options.keys() - flax_adapter.FLATTEN_OPTIONS:
         raise UnsupportedError(f"`flatten` of this Flax has no option `{lacking.pop()}`.")
@@ -124,7 +124,7 @@ def flatten(node: object, **options: Any) -> tuple[Any, Any]:
     return graphdef, FlatState(pairs, sort=False) if FlatState else _FlatState(pairs)
 
 
-def _merge_wrapped(graphdef: Any, states: Sequence[Any]) -> Any:
+def _merge_wrapped(graphdef: Any, states: Sequence[object]) -> object:
     if type(states[0]) is not list:
         base = ("content",) if graphdef.type is _Root else ()
         pairs = [(base + path, leaf) for state in states for path, leaf in pairs_of(state)]
@@ -140,7 +140,7 @@ def _merge_wrapped(graphdef: Any, states: Sequence[Any]) -> Any:
     return _replace(node, lambda x: flax_adapter.raw_value(x) if type(x) is _BareArray else x)
 
 
-def merge(graphdef: Any, states: Sequence[Any], recreate_variables: bool) -> Any:
+def merge(graphdef: object, states: Sequence[Any], recreate_variables: bool) -> object:
     if flax_adapter.MERGE_KEEPS_ARRAYS:
         return flax_adapter.merge(graphdef, *states, recreate_variables=recreate_variables)
     is_list = type(states[0]) is list
@@ -156,7 +156,7 @@ def merge(graphdef: Any, states: Sequence[Any], recreate_variables: bool) -> Any
     leaves = states[0] if is_list else [leaf for state in states for _, leaf in pairs_of(state)]
     bare = set(map(id, leaves))
 
-    def as_given(leaf: object) -> Any:
+    def as_given(leaf: object) -> object:
         value = flax_adapter.raw_value(leaf) if isinstance(leaf, Variable) else leaf
         return value if id(value) in bare else leaf
 

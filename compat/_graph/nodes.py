@@ -35,11 +35,11 @@ def container_kind(node: object) -> kinds.Kind | None:
     return None if kind is kinds.SET else kind
 
 
-def children(node: object, kind: kinds.Kind) -> dict[Any, Any]:
+def children(node: object, kind: kinds.Kind) -> dict[object, object]:
     """By their keys in a state path, in Flax's order."""
     access.note_read([node])
     entry, values = describe(node, kind, ATTRIBUTE)
-    keys: Iterable[Any] = entry.keys
+    keys: Iterable[object] = entry.keys
     if kind is kinds.MODULE and flax_adapter.path_key(entry.cls, "0") == 0:
         keys = [flax_adapter.path_key(entry.cls, key) for key in keys]
     return dict(zip(keys, values, strict=True))
@@ -49,20 +49,20 @@ def is_assignable(node: object) -> bool:
     return isinstance(node, (flax_adapter.Node, list, MutableMapping))
 
 
-def set_child(node: Any, key: Any, value: Any) -> None:
+def set_child(node: Any, key: object, value: object) -> None:
     if isinstance(node, flax_adapter.Node):
         flax_adapter.set_attribute(node, str(key), value)
     else:
         node[key] = value
 
 
-def plain_value(leaf: Any) -> Any:
+def plain_value(leaf: object) -> Any:
     """The array in a Variable, a leaf of a `State` or a ref. Hooks do not run."""
     value = flax_adapter.unwrapped(leaf)
     return value[...] if jax_adapter.is_ref(value) else value
 
 
-def take_metadata(variable: Any, leaf: Any) -> None:
+def take_metadata(variable: object, leaf: Any) -> None:
     """Give a Variable the metadata of a leaf of a `State`, but keep how its value is stored."""
     own, items = flax_adapter.metadata(variable), {**leaf.get_metadata()}
     for key in _STORAGE_FLAGS:
@@ -70,7 +70,7 @@ def take_metadata(variable: Any, leaf: Any) -> None:
     flax_adapter.set_metadata(variable, items)
 
 
-def first_match(filters: Sequence[object]) -> Callable[[Path, Any], int]:
+def first_match(filters: Sequence[object]) -> Callable[[Path, object], int]:
     """A function that gives the position of the first filter that matches, or `len(filters)`."""
     takes_all = [test is ... or test is True for test in filters]
     if takes_all != sorted(takes_all):

@@ -52,7 +52,7 @@ def restore_rngs(backups: Iterable[Sequence[Any]], /) -> None:
 
 
 @public
-def backup_keys(node: Any, /, *, graph: bool | None = None) -> list[tuple[Any, Any]]:
+def backup_keys(node: object, /, *, graph: bool | None = None) -> list[tuple[Any, Any]]:
     """Save the key of each RNG stream, for `restore_rngs`. The counts of draws are not saved.
 
     Args:
@@ -79,12 +79,12 @@ def backup_keys(node: Any, /, *, graph: bool | None = None) -> list[tuple[Any, A
 
 @public
 def reseed(
-    node: Any,
+    node: object,
     /,
     *,
     graph: bool | None = None,
     policy: str | Callable[[Path, Any, tuple[int, ...]], Any] = "scalars_only",
-    **stream_keys: Any,
+    **stream_keys: object,
 ) -> None:
     """Restart RNG streams from new seeds, in place.
 

@@ -21,7 +21,7 @@ from compat_engine.adapters.flax import AnyState, GraphDef
 from compat_engine.errors import ArgumentError, StructureError
 from compat_engine.objects import kinds
 from compat_engine.objects.layout import Flat, listing
-from compat_engine.objects.paths import path_name
+from compat_engine.objects.paths import Path, path_name
 from compat_engine.objects.rebuild import rebuild, rebuild_around, roots_of
 from compat_engine.objects.walk import walk
 from compat_engine.prefixes.rules import Filter
@@ -29,11 +29,11 @@ from compat_engine.prefixes.rules import Filter
 A = TypeVar("A")
 
 
-def _copy(flat: Flat, arrays: bool = False) -> Any:
+def _copy(flat: Flat, arrays: bool = False) -> object:
     """New modules and Variables. A ref is written in place, so it is always made anew."""
-    refs: dict[int, Any] = {}
+    refs: dict[int, object] = {}
 
-    def copy_leaf(leaf: Any) -> Any:
+    def copy_leaf(leaf: Any) -> object:
         if jax_adapter.is_ref(leaf):
             if id(leaf) not in refs:
                 refs[id(leaf)] = jax_adapter.new_ref(leaf[...])
@@ -53,7 +53,7 @@ def _flattened(node: object, graph: bool | None, copy: bool = False) -> Flattene
 
 def _partition(
     node: object, pairs: flax_graphs.Pairs, filters: Sequence[object]
-) -> list[flax_graphs.Pairs]:
+) -> Sequence[flax_graphs.Pairs]:
     """The pairs of each filter, and last those that no filter matches."""
     if not filters:
         return [pairs, []]
@@ -61,7 +61,7 @@ def _partition(
     if any("args" in path for path, _ in pairs):  # only then is a walk worth its time
         flat = walk([node], ["node"])
         stored_layers.check_filter(flat, flat.layout.roots[0], position)
-    groups: list[Any] = [[] for _ in range(len(filters) + 1)]
+    groups: list[list[tuple[Path, object]]] = [[] for _ in range(len(filters) + 1)]
     for pair in pairs:
         groups[position(*pair)].append(pair)
     return groups
@@ -69,12 +69,12 @@ def _partition(
 
 @public
 def flatten(
-    node: Any,
+    node: object,
     /,
     *,
     with_paths: bool = True,
-    ref_index: Any = None,
-    ref_outer_index: Any = None,
+    ref_index: object = None,
+    ref_outer_index: object = None,
     graph: bool | None = None,
 ) -> tuple[Any, Any]:
     """Take objects apart into their structure and a flat sequence of their state.
@@ -267,9 +267,9 @@ def merge(
 ) -> Any: ...
 @public
 def merge(
-    graphdef: Any,
+    graphdef: object,
     /,
-    *states: Any,
+    *states: object,
     copy: bool = False,
     recreate_variables: bool = True,
     graph: bool | None = None,
@@ -379,7 +379,7 @@ def get_abstract_model(
         [((4, 8), (None, 'model'))]
     """
 
-    def on_mesh(leaf: object) -> Any:
+    def on_mesh(leaf: object) -> object:
         if not isinstance(leaf, jax.ShapeDtypeStruct):
             return leaf
         if isinstance(getattr(leaf.sharding, "mesh", None), jax.sharding.Mesh):

@@ -18,7 +18,9 @@ A = TypeVar("A")
 Setter = Callable[..., Any]
 
 
-def _configurable(node: object, only: object, graph: bool | None) -> Iterator[tuple[Any, Setter]]:
+def _configurable(
+    node: object, only: object, graph: bool | None
+) -> Iterator[tuple[object, Setter]]:
     position = nodes.first_match([only])
     for path, part in iter_graph(node, graph=graph):
         setter = statics.is_node(part) and view_setter(type(part))
@@ -31,7 +33,7 @@ def _settings(setter: Setter) -> list[inspect.Parameter]:
     return [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
 
 
-def _configure(module: object, setter: Setter, settings: dict[str, Any]) -> set[str]:
+def _configure(module: object, setter: Setter, settings: dict[str, object]) -> set[str]:
     """Returns the names that the module used."""
     if inspect.getfullargspec(inspect.unwrap(setter)).varkw is None:
         names = {parameter.name for parameter in _settings(setter)}
@@ -45,10 +47,10 @@ def view(
     node: A,
     /,
     *,
-    only: Any = ...,
+    only: object = ...,
     raise_if_not_found: bool = True,
     graph: bool | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> A:
     """Make a copy with other settings, such as for evaluation, that shares the node's Variables.
 
@@ -105,7 +107,7 @@ def _describe(setter: Setter) -> Iterator[str]:
 
 
 @public
-def view_info(node: Any, /, *, only: Any = ..., graph: bool | None = None) -> str:
+def view_info(node: object, /, *, only: object = ..., graph: bool | None = None) -> str:
     """List the settings that `view` takes for some modules.
 
     Args:

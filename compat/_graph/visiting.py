@@ -20,9 +20,9 @@ def _open_kind(node: object) -> kinds.Kind | None:
     return None if kind is None or kind.indirect else kind
 
 
-def _post_order(root: object) -> Iterator[tuple[Path, Any]]:
-    seen: dict[int, Any] = {}  # holds the objects, since a pytree may make its children anew
-    stack: list[tuple[Path, Any, bool]] = [((), root, False)]
+def _post_order(root: object) -> Iterator[tuple[Path, object]]:
+    seen: dict[int, object] = {}  # holds the objects, since a pytree may make its children anew
+    stack: list[tuple[Path, object, bool]] = [((), root, False)]
     while stack:
         path, node, is_finished = stack.pop()
         kind = None if is_finished else _open_kind(node)
@@ -39,7 +39,7 @@ def _post_order(root: object) -> Iterator[tuple[Path, Any]]:
 
 
 @public
-def iter_graph(node: Any, /, *, graph: bool | None = None) -> Iterator[tuple[Path, Any]]:
+def iter_graph(node: object, /, *, graph: bool | None = None) -> Iterator[tuple[Path, Any]]:
     """Visit everything in some objects: modules, containers, Variables and static values.
 
     Args:
@@ -64,7 +64,7 @@ def iter_graph(node: Any, /, *, graph: bool | None = None) -> Iterator[tuple[Pat
 
 
 @public
-def iter_modules(module: Any, /, *, graph: bool | None = None) -> Iterator[tuple[Path, Any]]:
+def iter_modules(module: object, /, *, graph: bool | None = None) -> Iterator[tuple[Path, Any]]:
     """Visit the modules in some objects, at any depth.
 
     Args:
@@ -89,7 +89,7 @@ def iter_modules(module: Any, /, *, graph: bool | None = None) -> Iterator[tuple
 
 
 @public
-def iter_children(node: Any, /, *, graph: bool | None = None) -> Iterator[tuple[Any, Any]]:
+def iter_children(node: object, /, *, graph: bool | None = None) -> Iterator[tuple[Any, Any]]:
     """Visit the modules, `Rngs` and Variables that a node holds directly.
 
     Args:
@@ -115,7 +115,7 @@ def iter_children(node: Any, /, *, graph: bool | None = None) -> Iterator[tuple[
     return (pair for pair in found if isinstance(pair[1], _NODES) or jax_adapter.is_ref(pair[1]))
 
 
-def _with_children(node: object, kind: kinds.Kind, changed: dict[Any, Any]) -> Any:
+def _with_children(node: object, kind: kinds.Kind, changed: dict[object, object]) -> object:
     if not kind.mutable:
         aux, keys, values = kind.split(node)
         values = [changed.get(key, value) for key, value in zip(keys, values, strict=True)]
@@ -126,7 +126,9 @@ def _with_children(node: object, kind: kinds.Kind, changed: dict[Any, Any]) -> A
 
 
 @public
-def recursive_map(f: Callable[[Path, Any], Any], node: Any, /, *, graph: bool | None = None) -> Any:
+def recursive_map(
+    f: Callable[[Path, Any], Any], node: object, /, *, graph: bool | None = None
+) -> Any:
     """Make a copy in which each part is replaced by what a function returns for it.
 
     Args:
@@ -150,10 +152,10 @@ def recursive_map(f: Callable[[Path, Any], Any], node: Any, /, *, graph: bool | 
         >>> compat.recursive_map(halve_rate, model).dropout.rate, model.dropout.rate
         (0.25, 0.5)
     """
-    started: dict[int, Any] = {}
-    results: dict[int, Any] = {}
+    started: dict[int, object] = {}
+    results: dict[int, object] = {}
 
-    def visit(path: Path, part: object) -> Any:
+    def visit(path: Path, part: object) -> object:
         kind, identity = _open_kind(part), id(part)
         if identity in results:
             return results[identity]

@@ -29,7 +29,7 @@ def _write_variable(variable: object, leaf: object, placed: object) -> None:
         flax_adapter.set_raw_value(variable, value)
 
 
-def _own_variable(leaf: object) -> Any:
+def _own_variable(leaf: object) -> object:
     return (
         leaf.copy() if isinstance(leaf, flax_adapter.Variable) else flax_adapter.to_variable(leaf)
     )
@@ -52,9 +52,9 @@ class Writes:
     def __init__(
         self,
         node: Any,
-        states: Sequence[Any],
+        states: Sequence[object],
         name: str = "node",
-        place: Callable[[Any, Any], Any] | None = None,
+        place: Callable[[object, object], object] | None = None,
     ) -> None:
         """`place` gets a Variable and its new value, and may move that to other devices."""
         self._name, self._place = name, place
@@ -147,7 +147,7 @@ class Writes:
 
 
 @public
-def update(node: Any, state: Any, /, *states: Any, graph: bool | None = None) -> None:
+def update(node: object, state: object, /, *states: object, graph: bool | None = None) -> None:
     """Write states into the node's own Variables, in place.
 
     A Variable that the node lacks is added as a copy. A state that does not fit, such as one for a
@@ -212,7 +212,7 @@ def pop(node: object, *filters: Filter, graph: bool | None = None) -> Any:
     position, flat = nodes.first_match(filters), nodes.checked_walk(node, graph)
     layout, paths = flat.layout, state_paths(flat.layout, flat.layout.roots[0], containers=True)
     index_at = {path: index for index, path in paths.items()}
-    groups: list[list[tuple[Path, Any]]] = [[] for _ in filters]
+    groups: list[list[tuple[Path, object]]] = [[] for _ in filters]
     places = []
     for index, path in paths.items():
         leaf, is_variable = flat.objects[index], layout.entries[index].kind in kinds.VARIABLES

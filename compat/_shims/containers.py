@@ -71,7 +71,7 @@ class List(flax_adapter.NumberedModule, MutableSequence[A]):
     def __getitem__(self, index: SupportsIndex) -> A: ...
     @overload
     def __getitem__(self, index: slice) -> list[A]: ...
-    def __getitem__(self, index: SupportsIndex | slice) -> Any:
+    def __getitem__(self, index: SupportsIndex | slice) -> A | list[A]:
         try:
             found = range(self._length)[index]
         except IndexError:
@@ -124,7 +124,7 @@ class List(flax_adapter.NumberedModule, MutableSequence[A]):
 class _Reversible:
     """As the views of a `dict` are."""
 
-    def __reversed__(self: Any) -> Iterator[Any]:
+    def __reversed__(self: Iterable[A]) -> Iterator[A]:
         yield from reversed(list(self))
 
 
@@ -224,13 +224,13 @@ class Dict(flax_adapter.nnx.Module, MutableMapping[Any, A]):  # type: ignore[mis
     def __len__(self) -> int:
         return len(vars(self)) - sum(map(vars(self).__contains__, _BOOKKEEPING))
 
-    def __getitem__(self, key: Any) -> A:
+    def __getitem__(self, key: object) -> A:
         if (name := self._name(key)) is None or name not in vars(self):
             raise KeyError(key)
         item: A = vars(self)[name]
         return item
 
-    def __setitem__(self, key: Any, value: A) -> None:
+    def __setitem__(self, key: object, value: A) -> None:
         self._check_writable()
         name, fields = self._new_name(key), self.__dict__
         is_new = name not in fields
@@ -240,7 +240,7 @@ class Dict(flax_adapter.nnx.Module, MutableMapping[Any, A]):  # type: ignore[mis
         if is_new:
             fields[_ORDER] += (name,)
 
-    def __delitem__(self, key: Any) -> None:
+    def __delitem__(self, key: object) -> None:
         if key not in self:
             raise KeyError(key)
         self._check_writable()

@@ -26,7 +26,7 @@ _SOURCE_TYPE = "source_type"
 """The metadata in which Flax 0.10 keeps the class of the parameter that some state belongs to."""
 
 
-def _stored(leaf: Any) -> Any:
+def _stored(leaf: Any) -> object:
     """The optimizer's Variable for a leaf of Optax's state."""
     if not flax_adapter.is_state_leaf(leaf):
         return flax_adapter.OptArray(leaf)
@@ -34,7 +34,7 @@ def _stored(leaf: Any) -> Any:
     return flax_adapter.OptVariable.from_metadata(nodes.plain_value(leaf), items)
 
 
-def _shown(variable: Any) -> Any:
+def _shown(variable: object) -> object:
     """The inverse of `_stored`. Optax maps over it with the parameters, so the nodes must match."""
     value = nodes.plain_value(variable)
     if not isinstance(variable, flax_adapter.OptVariable):
@@ -80,7 +80,7 @@ class OldOptimizer(flax_adapter.Optimizer, Generic[Model]):  # type: ignore[misc
         (['model', 'step'], [-0.5])
     """
 
-    def __class_getitem__(cls, model_type: Any) -> Any:
+    def __class_getitem__(cls, model_type: object) -> type:
         return cls  # an alias would leave `__orig_class__` among the attributes
 
     @user_facing
@@ -93,7 +93,7 @@ class OldOptimizer(flax_adapter.Optimizer, Generic[Model]):  # type: ignore[misc
         self.model, self.tx, self.wrt = model, tx, wrt
         set_first_state(self, params, map_leaves(_stored, initial))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         # On Flax 0.10 any attribute may hold state, and subclasses count on that.
         holds_state = flax_adapter.holds_state(value)
         super().__setattr__(name, flax_adapter.as_data(value) if holds_state else value)

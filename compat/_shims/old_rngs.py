@@ -15,7 +15,7 @@ from compat_engine.adapters.flax import nnx, set_attribute
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _bind(names: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _bind(names: str, args: tuple[object, ...], kwargs: dict[str, object]) -> dict[str, object]:
     """All as keywords. Later releases take fewer arguments by position, or in another order."""
     positions = names.split()
     if len(args) > len(positions):
@@ -28,7 +28,7 @@ def _given_or_new(rngs: object) -> object:
 
 
 class Dropout(nnx.Dropout):  # type: ignore[misc]
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         options = _bind("rate broadcast_dims deterministic rng_collection rngs", args, kwargs)
         rngs = options.pop("rngs", None)
         super().__init__(**options)
@@ -36,7 +36,9 @@ class Dropout(nnx.Dropout):  # type: ignore[misc]
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):  # type: ignore[misc]
-    def __init__(self, *args: Any, rngs: Any, keep_rngs: bool = True, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: object, rngs: object, keep_rngs: bool = True, **kwargs: object
+    ) -> None:
         positions = "num_heads in_features qkv_features out_features in_kv_features"
         options = _bind(positions, args, kwargs)
         if flax_adapter.ATTENTION_MAY_DROP_RNGS:
@@ -44,13 +46,13 @@ class MultiHeadAttention(nnx.MultiHeadAttention):  # type: ignore[misc]
         super().__init__(**options, rngs=rngs)
         set_attribute(self, "rngs", rngs if keep_rngs and self.dropout_rate > 0 else None)
 
-    def __call__(self, *args: Any, rngs: Any = None, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, rngs: object = None, **kwargs: object) -> Any:
         # Flax looks up the `dropout` stream only in an `Rngs` that comes with the call.
         return super().__call__(*args, rngs=self.rngs if rngs is None else rngs, **kwargs)
 
 
 class _Cell:
-    def __init__(self, *args: Any, rngs: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, rngs: object, **kwargs: object) -> None:
         cast(Any, super()).__init__(*args, rngs=rngs, **kwargs)
         set_attribute(self, "rngs", rngs)
 
@@ -72,7 +74,7 @@ class OptimizedLSTMCell(_Cell, flax_adapter.OptimizedLSTMCell):  # type: ignore[
 
 
 class RNN(flax_adapter.RNN):  # type: ignore[misc]
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         positions = (
             "cell time_major return_carry reverse keep_order unroll rngs state_axes broadcast_rngs"
         )
@@ -82,7 +84,7 @@ class RNN(flax_adapter.RNN):  # type: ignore[misc]
         set_attribute(self, "rngs", _given_or_new(rngs))
 
     def __call__(
-        self, inputs: Any, *, initial_carry: Any = None, rngs: Any = None, **options: Any
+        self, inputs: Any, *, initial_carry: object = None, rngs: object = None, **options: object
     ) -> Any:
         if initial_carry is None:
             is_time_major = _setting(self, options, "time_major")
@@ -99,12 +101,12 @@ class RNN(flax_adapter.RNN):  # type: ignore[misc]
 
 
 class Bidirectional(flax_adapter.Bidirectional):  # type: ignore[misc]
-    def __init__(self, *args: Any, rngs: Any = None, **kwargs: Any) -> None:
+    def __init__(self, *args: object, rngs: object = None, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         set_attribute(self, "rngs", _given_or_new(rngs))
 
     def __call__(
-        self, inputs: Any, *, initial_carry: Any = None, rngs: Any = None, **options: Any
+        self, inputs: object, *, initial_carry: Any = None, rngs: object = None, **options: object
     ) -> Any:
         # Flax's method would hand on one stream, where a user's cell expects the whole `Rngs`.
         returns_carry = _setting(self, options, "return_carry")
@@ -122,7 +124,7 @@ class Bidirectional(flax_adapter.Bidirectional):  # type: ignore[misc]
         return (carries, merged) if returns_carry else merged
 
 
-def _setting(layer: object, options: dict[str, Any], name: str) -> Any:
+def _setting(layer: object, options: dict[str, object], name: str) -> object:
     """An option of the call, or else the layer's own."""
     return getattr(layer, name) if options.get(name) is None else options[name]
 

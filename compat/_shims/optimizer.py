@@ -29,7 +29,7 @@ _MISSING: Any = Omitted.OMITTED
 _STATE_CLASSES = (flax_adapter.Variable, *jax_adapter.ARRAY_CLASSES)
 
 
-def _optimizer_variable(leaf: Any, is_like_parameter: bool) -> Any:
+def _optimizer_variable(leaf: Any, is_like_parameter: bool) -> object:
     """The optimizer's Variable for a leaf that Optax derived from a parameter."""
     items, value = dict(leaf.get_metadata()), nodes.plain_value(leaf)
     if "optimizer_sharding" in items:
@@ -41,13 +41,13 @@ def _optimizer_variable(leaf: Any, is_like_parameter: bool) -> Any:
     return variable
 
 
-def _as_optimizer_state(initial: object, params: object) -> Any:
+def _as_optimizer_state(initial: object, params: object) -> object:
     """An annotation does not fit state of another shape, such as Adafactor's."""
     is_leaf = flax_adapter.is_state_leaf
     weights = jax.tree_util.tree_leaves_with_path(params, is_leaf)
     shapes = {path: _shape(weight) for path, weight in weights}
 
-    def convert(path: tuple[Any, ...], leaf: object) -> Any:
+    def convert(path: tuple[object, ...], leaf: object) -> object:
         if not is_leaf(leaf):
             return flax_adapter.OptArray(leaf)
         ends = (path[start:] for start in range(len(path) + 1))
@@ -57,20 +57,20 @@ def _as_optimizer_state(initial: object, params: object) -> Any:
     return jax.tree_util.tree_map_with_path(convert, initial, is_leaf=is_leaf)
 
 
-def _shape(leaf: object) -> Any:
+def _shape(leaf: object) -> object:
     return getattr(flax_adapter.unwrapped(leaf), "shape", None)
 
 
-def _nest(pairs: list[tuple[Path, Any]], own_paths: dict[Path, Path]) -> Any:
+def _nest(pairs: list[tuple[Path, object]], own_paths: dict[Path, Path]) -> Any:
     """At each layer's own paths: a transform stored beside it must not move the optimizer's."""
     return flax_graphs.nest([(own_paths.get(path, path), value) for path, value in pairs])
 
 
-def _gradients(grads: object, paths: list[Path], own_paths: dict[Path, Path]) -> Any:
+def _gradients(grads: object, paths: list[Path], own_paths: dict[Path, Path]) -> object:
     """The gradient at each path, from a `State`, a module or containers of them."""
-    opened: dict[Path, dict[Any, Any]] = {}
+    opened: dict[Path, dict[object, object]] = {}
 
-    def find(path: Path) -> Any:
+    def find(path: Path) -> object:
         if not path:
             return grads
         if path[:-1] not in opened:
@@ -123,7 +123,7 @@ class Optimizer(flax_adapter.Optimizer, Generic[Model]):  # type: ignore[misc]
         (1, [-0.5])
     """
 
-    def __class_getitem__(cls, model_type: Any) -> Any:
+    def __class_getitem__(cls, model_type: object) -> type:
         return cls  # an alias would leave `__orig_class__` among the attributes
 
     @user_facing
@@ -145,7 +145,7 @@ class Optimizer(flax_adapter.Optimizer, Generic[Model]):  # type: ignore[misc]
         if observer.active:
             observer.active.optimizer_made(self, model)
 
-    def _select(self, model: object) -> tuple[dict[Path, Any], dict[Path, Path]]:
+    def _select(self, model: object) -> tuple[dict[Path, object], dict[Path, Path]]:
         """The Variables and paths that `compat.grad(wrt=...)` finds, and own paths that differ."""
         flat = nodes.checked_walk(model, self.graph, "model")
         layout, objects, position = flat.layout, flat.objects, nodes.first_match([self.wrt])

@@ -1,6 +1,6 @@
 """`with_sharding_constraint`, which Flax had up to 0.11.1."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 @user_facing
-def with_sharding_constraint(x: T, axis_resources: Any, mesh: Mesh | None = None) -> T:
+def with_sharding_constraint(x: T, axis_resources: object, mesh: Mesh | None = None) -> T:
     """Constrain the sharding of arrays, or do nothing where there is no mesh, on every Flax.
 
     Args:
@@ -31,7 +31,7 @@ def with_sharding_constraint(x: T, axis_resources: Any, mesh: Mesh | None = None
         (2,)
     """
 
-    def constrain(spec: Any, part: Any) -> Any:
+    def constrain(spec: object, part: object) -> object:
         if spec is None:
             return part
         if mesh is not None and isinstance(spec, PartitionSpec):

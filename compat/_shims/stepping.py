@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from compat_engine.objects.paths import Path, path_name
 from compat_engine.objects.walk import walk
 
 
-def map_leaves(function: Any, *trees: Any) -> Any:
+def map_leaves(function: Callable[..., object], *trees: object) -> Any:
     return jax.tree.map(function, *trees, is_leaf=flax_adapter.is_state_leaf)
 
 
@@ -26,7 +27,7 @@ def pure(tree: object) -> Any:
     return map_leaves(nodes.plain_value, tree)
 
 
-def refs_read(tree: object) -> Any:
+def refs_read(tree: object) -> object:
     """Optax takes no refs."""
     return jax.tree.map(lambda leaf: leaf[...] if jax_adapter.is_ref(leaf) else leaf, tree)
 
@@ -39,9 +40,11 @@ def set_first_state(optimizer: Any, params: object, opt_state: object) -> None:
     optimizer.step, optimizer.opt_state = step, flax_adapter.as_data(opt_state)
 
 
-def take_step(optimizer: Any, model: object, params: Any, updates: Any, opt_state: Any) -> None:
+def take_step(
+    optimizer: Any, model: object, params: object, updates: object, opt_state: object
+) -> None:
     """Write what `tx.update` gave. If any of it cannot be written, none of it is."""
-    pairs: list[tuple[Any, Any]] = []
+    pairs: list[tuple[object, object]] = []
     map_leaves(lambda *pair: pairs.append(pair), optimizer.opt_state, opt_state)
     values = {index: nodes.plain_value(new) for index, (_, new) in enumerate(pairs)}
     variables = [variable for variable, _ in pairs]
@@ -69,7 +72,7 @@ def nothing_to_train(model: object, wrt: object) -> str:
     )
 
 
-def as_annotated(value: Any, variable: object, unannotated: Any = None) -> Any:
+def as_annotated(value: object, variable: object, unannotated: object = None) -> object:
     """The value, sharded as the Variable's annotation says. Without a mesh it stays as it is."""
     sharding = flax_adapter.partition_spec(variable)
     sharding = unannotated if sharding is None else sharding
@@ -81,7 +84,7 @@ def as_annotated(value: Any, variable: object, unannotated: Any = None) -> Any:
     return value if sharding is None else jax_adapter.with_sharding(value, sharding)
 
 
-def placed_like(variable: Any, value: Any) -> Any:
+def placed_like(variable: Any, value: object) -> object:
     """An update has the sharding of the state that it came from, and would pass that on."""
     old = nodes.plain_value(variable)
     if (
@@ -150,7 +153,9 @@ def _check_state_fits(optimizer: Any, params: object) -> None:
         )
 
 
-def updates_of(optimizer: Any, grads: Any, state: Any, params: Any, /, **extra: Any) -> Any:
+def updates_of(
+    optimizer: Any, grads: object, state: object, params: object, /, **extra: object
+) -> Any:
     """`optimizer.tx.update`, or an error that says how the model has changed."""
     try:
         updates, new_state = optimizer.tx.update(grads, state, params, **extra)

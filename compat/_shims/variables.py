@@ -58,7 +58,7 @@ def old_sharding(value: Any, /) -> Any:
 
 
 @user_facing
-def state_leaf(type: Any, value: object, **metadata: object) -> Any:
+def state_leaf(type: object, value: object, **metadata: object) -> Any:
     """What `nnx.VariableState(type, value)` made on Flax 0.10: a leaf for a `State`.
 
     Args:
@@ -86,7 +86,7 @@ def state_leaf(type: Any, value: object, **metadata: object) -> Any:
 
 
 @user_facing
-def to_variable(leaf: Any, /) -> Any:
+def to_variable(leaf: object, /) -> Any:
     """What `leaf.to_variable()` gave on Flax 0.10: a new Variable for a leaf of a `State`.
 
     Args:

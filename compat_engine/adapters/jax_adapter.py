@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -94,7 +94,7 @@ def is_abstract(value: object) -> bool:
     return isinstance(value, jax.ShapeDtypeStruct)
 
 
-def to_abstract(value: Any) -> Any:
+def to_abstract(value: Any) -> object:
     if isinstance(value, jax.ShapeDtypeStruct):
         return value
     is_traced = isinstance(value, Tracer)
@@ -107,21 +107,21 @@ def to_abstract(value: Any) -> Any:
     return jax.ShapeDtypeStruct(shape, dtype_of(value), sharding=sharding)
 
 
-def varying_axes(value: Any) -> frozenset[Any]:
+def varying_axes(value: object) -> frozenset[Hashable]:
     """Within `shard_map`, the mesh axes along which the value's type says that it may differ."""
     typed = value.aval if isinstance(value, Tracer) else value
     manual = getattr(typed, "manual_axis_type", None)
     return frozenset(manual.varying if manual else getattr(typed, "vma", None) or ())
 
 
-def varying_like(value: Any, like: object) -> Any:
+def varying_like(value: object, like: object) -> object:
     if not (axes := tuple(varying_axes(like) - varying_axes(value))):
         return value
     lax: Any = jax.lax
     return lax.pcast(value, axes, to="varying") if hasattr(lax, "pcast") else lax.pvary(value, axes)
 
 
-def to_traceable(value: Any) -> Any:
+def to_traceable(value: object) -> object:
     """JAX traces whatever has a shape and a type, such as what `jax.typeof` gives."""
     is_description = isinstance(value, jax.core.ShapedArray) or not is_array_like(value)
     if not (is_description and hasattr(value, "shape") and hasattr(value, "dtype")):
@@ -139,7 +139,7 @@ def describe(value: Any) -> str:
     return f"{dtype_of(value)}[{','.join(map(str, np.shape(value)))}]"
 
 
-def key_impl(key: Any) -> Any:
+def key_impl(key: object) -> object:
     """The generator of an RNG key, which may be abstract."""
     found = []
     jax.eval_shape(lambda key: found.append(jax.random.key_impl(key)), key)
@@ -155,12 +155,12 @@ def is_batched(value: object) -> bool:
     return isinstance(value, Tracer) and getattr(value, "batch_dim", None) is not None
 
 
-def trace_level() -> Any:
+def trace_level() -> object:
     """A token that compares equal within one trace."""
     return _opaque_trace_state(convention="nnx")
 
 
-def _eager_level() -> Any:
+def _eager_level() -> object:
     with jax.core.eval_context():
         return trace_level()
 
@@ -192,7 +192,7 @@ def is_staging() -> bool:
 
 def flatten_one_level(value: object) -> tuple[Any, Any] | None:
     """The children and the auxiliary data of a pytree node, or None for a leaf."""
-    flat: tuple[Any, Any] | None = jax.tree_util.default_registry.flatten_one_level(value)
+    flat: tuple[object, object] | None = jax.tree_util.default_registry.flatten_one_level(value)
     return flat
 
 
@@ -207,11 +207,11 @@ def is_pytree_node(value: object) -> bool:
 
 
 @functools.cache
-def _parameters(function: Callable[..., Any]) -> frozenset[str]:
+def _parameters(function: Callable[..., object]) -> frozenset[str]:
     return frozenset(inspect.signature(function).parameters)
 
 
-def supported(function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
+def supported(function: Callable[..., object], options: Mapping[str, object]) -> dict[str, Any]:
     """The options as keywords of a JAX function. One that it lacks is refused, never dropped."""
     for name in options:
         if name not in _parameters(function):
@@ -223,8 +223,8 @@ def supported(function: Callable[..., Any], options: Mapping[str, Any]) -> dict[
 
 
 def shard_map(
-    mesh: Any, axis_names: frozenset[Any], check: bool, options: Mapping[str, Any]
-) -> Callable[..., Any]:
+    mesh: Any, axis_names: frozenset[Hashable], check: bool, options: Mapping[str, object]
+) -> Callable[..., object]:
     """JAX's `shard_map`, waiting for the function and the specs."""
     known = _parameters(_shard_map)
     keywords = {**options, "check_vma" if "check_vma" in known else "check_rep": check}
@@ -250,7 +250,7 @@ def explicit_sharding(value: Any) -> Any:
     return sharding if _has_axes(getattr(sharding, "mesh", None), "Explicit") else None
 
 
-def with_sharding(value: Any, sharding: Any) -> Any:
+def with_sharding(value: object, sharding: object) -> Any:
     if _has_axes(getattr(sharding, "mesh", None), "Explicit"):
         return _reshard(value, sharding)
     if _has_axes(context_mesh(), "Manual"):  # within `shard_map`, each device has its own part
@@ -265,7 +265,7 @@ def buffer_addresses(array: Any) -> list[int]:
     return [shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards]
 
 
-def relabelled(array: Any, *, committed: bool, weak_type: bool) -> Any:
+def relabelled(array: Any, *, committed: bool, weak_type: bool) -> object:
     """The same memory. JAX has no public way to free an array from its device, or to weaken it."""
     if (array.committed, array.weak_type) == (committed, weak_type):
         return array
@@ -274,13 +274,13 @@ def relabelled(array: Any, *, committed: bool, weak_type: bool) -> Any:
     return type(array)(aval, array.sharding, shards, committed=committed)
 
 
-def output_shapes(out_info: Sequence[object], jaxpr: Any) -> list[Any]:
+def output_shapes(out_info: Sequence[object], jaxpr: Any) -> list[object]:
     """What `jax.eval_shape` gives. On older releases a trace's `out_info` tells less."""
     pairs = zip(out_info, jaxpr.out_avals, strict=True)
     return [info if is_abstract(info) else to_traceable(aval) for info, aval in pairs]
 
 
-def abstract_on(value: Any, sharding: object) -> Any:
+def abstract_on(value: Any, sharding: object) -> object:
     """The `jax.ShapeDtypeStruct` with this sharding, or itself if that names no devices."""
     if not (_is_definite(sharding) and (found := with_devices(sharding))):
         return value
@@ -290,7 +290,7 @@ def abstract_on(value: Any, sharding: object) -> Any:
     return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=found, weak_type=value.weak_type)
 
 
-def declared_shardings(jaxpr: Any, inputs: Sequence[Any] = ()) -> list[Any]:
+def declared_shardings(jaxpr: Any, inputs: Sequence[object] = ()) -> list[object]:
     """For each output, where a `jit`, a constraint or a `device_put` puts it, if one does."""
     known = {id(var): sharding for var, sharding in zip(jaxpr.invars, inputs, strict=False)}
     for equation in jaxpr.eqns:
@@ -317,7 +317,7 @@ def _is_definite(sharding: object) -> bool:
     return isinstance(sharding, jax.sharding.Sharding) and not is_open
 
 
-def with_devices(sharding: Any) -> Any:
+def with_devices(sharding: Any) -> object:
     """An abstract mesh has no devices, so the mesh in force stands in for it. Otherwise None."""
     if not hasattr(sharding, "mesh") or isinstance(sharding.mesh, jax.sharding.Mesh):
         return sharding
@@ -326,8 +326,8 @@ def with_devices(sharding: Any) -> Any:
     return jax.sharding.NamedSharding(mesh, sharding.spec) if is_concrete else None
 
 
-def use_mesh(mesh: Any) -> AbstractContextManager[Any]:
-    context: AbstractContextManager[Any] = _set_mesh(mesh) if _set_mesh else mesh
+def use_mesh(mesh: Any) -> AbstractContextManager[object]:
+    context: AbstractContextManager[object] = _set_mesh(mesh) if _set_mesh else mesh
     return context
 
 
@@ -340,17 +340,17 @@ def context_mesh() -> Any:
     return None
 
 
-def _with_block_mesh() -> Any:
+def _with_block_mesh() -> object:
     if _get_mesh:  # Flax, too, ignores `with mesh:` on these releases
         return None
     return _first("jax.interpreters.pxla.thread_resources").env.physical_mesh
 
 
-def input_layouts(compiled: Any) -> Any:
+def input_layouts(compiled: Any) -> object:
     return getattr(compiled, "input_formats", None) or compiled.input_layouts
 
 
-def is_for_export(lowering_options: Mapping[str, Any]) -> bool:
+def is_for_export(lowering_options: Mapping[str, object]) -> bool:
     return bool(getattr(lowering_options.get("_private_parameters"), "for_export", False))
 
 
@@ -398,5 +398,5 @@ def plain_settings() -> Iterator[None]:
         yield
 
 
-def _without_mesh() -> AbstractContextManager[Any]:
+def _without_mesh() -> AbstractContextManager[object]:
     return use_mesh(jax.sharding.Mesh(np.empty((), object), ()))

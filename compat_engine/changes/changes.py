@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from compat_engine.changes.destinations import Destinations
 from compat_engine.objects import kinds, statics
@@ -21,7 +21,7 @@ class Changes:
     """The leaves of `before` that have a new value."""
     renewed: frozenset[int] = frozenset()
     """Containers that gave way to a new one of the same shape."""
-    edits: dict[int, list[Any]] = dataclasses.field(default_factory=dict)
+    edits: dict[int, list[object]] = dataclasses.field(default_factory=dict)
     """The entries whose structure changed, each with the keys that lead somewhere new."""
 
     @functools.cached_property

@@ -18,7 +18,7 @@ class Carried(NamedTuple):
     """What a loop step returned for the root that is its carry."""
 
     root: int
-    value: Any
+    value: object
     fresh_variables: bool
     """Whether a Variable outside modules and `State` may give way to a new one."""
 
@@ -27,8 +27,8 @@ class Carried(NamedTuple):
 class _Match:
     """The differences between an old value and a new one of the same shape."""
 
-    writes: dict[int, Any] = dataclasses.field(default_factory=dict)
-    renewed: dict[int, Any] = dataclasses.field(default_factory=dict)
+    writes: dict[int, object] = dataclasses.field(default_factory=dict)
+    renewed: dict[int, object] = dataclasses.field(default_factory=dict)
     failed_at: Place | None = None
 
 
@@ -55,7 +55,7 @@ class _Collector:
         for index in self.before.leaves if jax_adapter.new_ref else ():
             if jax_adapter.is_ref(self.inner[index]):
                 self.walker.known[id(self.inner[index])] = index
-        self.edits: dict[int, list[Any]] = {}
+        self.edits: dict[int, list[object]] = {}
 
     def _is_part(self, index: int) -> bool:
         """Whether a change to the container counts only through what holds it."""

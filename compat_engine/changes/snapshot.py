@@ -1,7 +1,7 @@
 """Noticing which objects a function touched."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
@@ -58,7 +58,7 @@ def forget_cached(obj: object, known: Iterable[object]) -> bool:
     return bool(cached)
 
 
-def same_metadata(entry: Entry, items: dict[str, Any]) -> bool:
+def same_metadata(entry: Entry, items: dict[str, object]) -> bool:
     if kinds.identical(list(items.values()), list(entry.aux.values())):
         return items.keys() == entry.aux.keys()  # type: ignore[no-any-return]
     return _same_aux(entry, items)
@@ -70,11 +70,13 @@ def _same_aux(entry: Entry, aux: Any) -> bool:
     return entry.kind.tag(aux, entry.keys) == entry.kind.tag(entry.aux, entry.keys)
 
 
-def _attribute_values(obj: object) -> list[Any]:
+def _attribute_values(obj: object) -> list[object]:
     return list(statics.attributes(obj).values())
 
 
-def _same_pytree(obj: Any, aux: Any, children: Any, attributes: list[Any]) -> bool:
+def _same_pytree(
+    obj: object, aux: object, children: Sequence[object], attributes: list[object]
+) -> bool:
     aux_now, now = kinds.PYTREE.peek(obj)
     if len(now) != len(children) or not statics.same(aux, aux_now):
         return False
@@ -91,7 +93,7 @@ def _same_pytree(obj: Any, aux: Any, children: Any, attributes: list[Any]) -> bo
 class OpaqueGuard:
     """Static objects are the caller's own inside a trace, so a tracer can be stored in them."""
 
-    def __init__(self, values: list[Any]) -> None:
+    def __init__(self, values: list[object]) -> None:
         classes = set(map(type, values)) - statics.ATOMS
         instances = {
             id(v): v for v in values if type(v) in classes and statics.is_users_instance(v)
@@ -103,7 +105,7 @@ class OpaqueGuard:
             if (kind := _editable_kind(obj))
         ]
 
-    def undo_leaks(self) -> Any:
+    def undo_leaks(self) -> object:
         """Restore each object that was given a tracer, and return one of them, or None."""
         leaked = None
         for obj, kind, (aux, keys, values) in self._saved:

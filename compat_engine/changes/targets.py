@@ -18,7 +18,7 @@ class CapturedWriteError(CompatError, flax_adapter.TraceContextError):
     def __init__(self, message: str) -> None:
         Exception.__init__(self, message)  # Flax's own would add a link to its docs
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), self.args
 
     @classmethod

@@ -76,7 +76,7 @@ set_fields = native.extension.set_fields if native.IS_IN_USE else _set_fields
 
 
 def _redo(
-    changes: Changes, destinations: Destinations, objects: list[Any], own: dict[int, kinds.Parts]
+    changes: Changes, destinations: Destinations, objects: list[object], own: dict[int, kinds.Parts]
 ) -> None:
     """`own` has what the objects held before, so that this can be started over at any point."""
     before, after = changes.before, changes.after

@@ -81,7 +81,7 @@ def _of_values(name: str, old: object, new: object, is_attribute: bool) -> Itera
         yield Difference(name, f" has changed, or is another object ({shown})", is_attribute)
 
 
-def _of_fields(name: str, old: dict[str, Any], new: dict[str, Any]) -> Iterator[Difference]:
+def _of_fields(name: str, old: dict[str, object], new: dict[str, object]) -> Iterator[Difference]:
     for step in old | new:
         if step not in old or step not in new:
             yield Difference(name + step, " was added" if step in new else " was removed")

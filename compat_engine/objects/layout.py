@@ -66,7 +66,7 @@ class Entry:
     context: Context
     keys: tuple[Any, ...] = ()
     slots: Sequence[Slot] = ()
-    order: tuple[Any, ...] = ()
+    order: tuple[object, ...] = ()
     ordered_slots: Sequence[Slot] = ()
     is_copy: bool = False
     """Plain data that crosses a transform. A write to it is not kept, and `order` is JAX's."""
@@ -77,7 +77,7 @@ class Entry:
         keys = statics.fingerprint(self.keys) if self.kind is kinds.DICT else self.keys
         return EntrySkeleton(self.cls, keys, tuple(self.slots), self.kind.tag(self.aux, self.keys))
 
-    def visible_order(self) -> tuple[Any, ...] | None:
+    def visible_order(self) -> tuple[object, ...] | None:
         """Cloning a module sorts its attributes, which must not cost a trace; a mapping's count."""
         is_mapping = self.kind in (kinds.DICT, kinds.MODULE) and issubclass(self.cls, Mapping)
         return self.order if is_mapping else None
@@ -190,7 +190,7 @@ class Layout:
         return {index: number for number, index in enumerate(self.leaves)}
 
     @functools.cached_property
-    def callables(self) -> list[Any]:
+    def callables(self) -> list[object]:
         """The static values that can be called, and so can reach objects that no walk sees."""
         found = {id(value): value for value in filter(callable, self.statics)}
         return [value for value in found.values() if not isinstance(value, type)]
@@ -243,7 +243,7 @@ class Layout:
     def identities(self) -> list[int]:
         return [index for index, entry in enumerate(self.entries) if entry.has_identity()]
 
-    def children(self, index: int, objects: Sequence[object]) -> list[Any]:
+    def children(self, index: int, objects: Sequence[object]) -> list[object]:
         """An entry's children in its own order, taken from a list of objects by entry."""
         values = self.statics
         slots = self.entries[index].ordered_slots
@@ -344,7 +344,7 @@ class Flat(NamedTuple):
     statics: Sequence[Any] = ()
     """Starts with these objects' own static values. The layout may have equal ones of others."""
 
-    def attribute_orders(self) -> tuple[tuple[Any, ...], ...]:
+    def attribute_orders(self) -> tuple[tuple[object, ...], ...]:
         """Those of the modules. Equal layouts may differ in them."""
         modules = (self.objects[index] for index in self.layout.modules)
         return tuple(tuple(flax_adapter.split_module(module)[1]) for module in modules)

@@ -32,7 +32,7 @@ def traverse(
                 stack.extend(reversed(children))
 
 
-def path_keys(entry: Entry) -> list[Any]:
+def path_keys(entry: Entry) -> list[object]:
     return [flax_adapter.path_key(entry.cls, key) for key in entry.keys]
 
 

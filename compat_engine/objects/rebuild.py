@@ -11,23 +11,23 @@ from compat_engine.objects.walk import walk
 
 def rebuild(layout: Layout, leaves: Sequence[object]) -> Flat:
     """New objects for the whole layout, which belong to the current trace."""
-    objects: list[Any] = [None] * len(layout.entries)
+    objects: list[object] = [None] * len(layout.entries)
     for index, leaf in zip(layout.leaves, leaves, strict=True):
         objects[index] = leaf
     construct(layout, objects, range(len(objects)))
     return Flat(layout, objects, leaves, layout.statics)
 
 
-def rebuild_around(flat: Flat, given: Mapping[int, Any]) -> list[Any]:
+def rebuild_around(flat: Flat, given: Mapping[int, object]) -> list[Any]:
     """The object of each entry made anew, except for those given. Leaves are shared."""
     objects = [given.get(index, obj) for index, obj in enumerate(flat.objects)]
     construct(flat.layout, objects, (i for i in range(len(objects)) if i not in given))
     return objects
 
 
-def rebuild_below(layout: Layout, slots: Sequence[Slot], given: Mapping[int, Any]) -> list[Any]:
+def rebuild_below(layout: Layout, slots: Sequence[Slot], given: Mapping[int, object]) -> list[Any]:
     """New objects for these slots. `given` has every leaf below them, and perhaps other entries."""
-    objects: list[Any] = [None] * len(layout.entries)
+    objects: list[object] = [None] * len(layout.entries)
     for index, obj in given.items():
         objects[index] = obj
     construct(
@@ -36,7 +36,7 @@ def rebuild_below(layout: Layout, slots: Sequence[Slot], given: Mapping[int, Any
     return [layout.value(slot, objects) for slot in slots]
 
 
-def construct(layout: Layout, objects: list[Any], indices: Iterable[int]) -> None:
+def construct(layout: Layout, objects: list[object], indices: Iterable[int]) -> None:
     """Make the objects of these entries, given in ascending order. All others must be there."""
     entries, level = layout.entries, flax_adapter.TraceState()
     pending = [index for index in indices if entries[index].kind is not kinds.LEAF]
@@ -44,7 +44,7 @@ def construct(layout: Layout, objects: list[Any], indices: Iterable[int]) -> Non
     _complete(layout, objects, reversed(pending))
 
 
-def _create(layout: Layout, objects: list[Any], indices: Iterable[int], level: object) -> None:
+def _create(layout: Layout, objects: list[object], indices: Iterable[int], level: object) -> None:
     for index in indices:
         entry = layout.entries[index]
         if entry.kind.mutable:
@@ -53,7 +53,7 @@ def _create(layout: Layout, objects: list[Any], indices: Iterable[int], level: o
             objects[index] = entry.kind.build(entry.cls, None, (), layout.children(index, objects))
 
 
-def _complete(layout: Layout, objects: list[Any], indices: Iterable[int]) -> None:
+def _complete(layout: Layout, objects: list[object], indices: Iterable[int]) -> None:
     for index in indices:
         entry = layout.entries[index]
         children = layout.children(index, objects)
@@ -68,9 +68,9 @@ class Blueprint:
 
     def __init__(self, layout: Layout, indices: Iterable[int]) -> None:
         self._layout, self._others = layout, list[int]()
-        self._copies: list[tuple[int, Callable[[Any], Any]]] = []
-        self._dicts: list[tuple[int, dict[Any, Any]]] = []
-        self._steps: list[tuple[int, bool, list[tuple[Any, Slot]] | None]] = []
+        self._copies: list[tuple[int, Callable[[object], object]]] = []
+        self._dicts: list[tuple[int, dict[object, object]]] = []
+        self._steps: list[tuple[int, bool, list[tuple[object, Slot]] | None]] = []
         nothing = [None] * len(layout.entries)
         for index in indices:
             entry = layout.entries[index]
@@ -108,14 +108,14 @@ def roots_of(flat: Flat) -> list[Any]:
     return [flat.layout.value(slot, flat.objects) for slot in flat.layout.roots]
 
 
-def with_new_containers(layout: Layout, slot: Slot, objects: Sequence[Any]) -> Any:
+def with_new_containers(layout: Layout, slot: Slot, objects: Sequence[object]) -> object:
     """The value in new plain containers, as a result is. Its modules and Variables stay."""
     renewed = list(objects)
     construct(layout, renewed, sorted(layout.plain_containers(slot)))
     return layout.value(slot, renewed)
 
 
-def with_states_copied(result: object) -> Any:
+def with_states_copied(result: object) -> object:
     """So that control flow hands a `State` on by value, as on the releases where it is a copy."""
     flat = walk([result], ["result"])
     layout = flat.layout

@@ -36,7 +36,7 @@ class Recipe:
         return repr(self.function)
 
 
-def recipe_of(function: Any) -> Recipe:
+def recipe_of(function: object) -> Recipe:
     """Without one of its own, a function equals only itself. `functools.wraps` copies another's."""
     found = getattr(function, "_recipe", None)
     return found if isinstance(found, Recipe) and found.function is function else Recipe(function)

@@ -25,7 +25,7 @@ _NUMBERS = (float, complex, np.generic)
 class _ByIdentity:
     __slots__ = ("value",)
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __hash__(self) -> int:
@@ -55,7 +55,7 @@ class _ByHash(_ByEquality):
 
     __slots__ = ("hash",)
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value, self.hash = value, hash(value)
 
     def __hash__(self) -> int:
@@ -81,7 +81,7 @@ def is_record(cls: type) -> bool:
     )
 
 
-def is_unique(cls: Any) -> bool:
+def is_unique(cls: type[object]) -> bool:
     """Whether a copy of an instance would not equal it."""
     return cls.__eq__ is object.__eq__
 
@@ -111,7 +111,7 @@ def _has_declared_fields(cls: type) -> bool:
     return is_declared and not is_unique(cls)
 
 
-def attributes(value: object) -> dict[str, Any]:
+def attributes(value: object) -> dict[str, object]:
     """What an object keeps in its `__dict__` and its slots."""
     slots = flax_adapter.slot_values(value)
     return {**vars(value), **slots} if type(value).__dictoffset__ else slots
@@ -119,7 +119,7 @@ def attributes(value: object) -> dict[str, Any]:
 
 def fingerprint(value: object, _open: tuple[int, ...] = ()) -> Hashable:
     """A hashable snapshot. Two are equal if a trace cannot tell the values apart."""
-    cls: Any = type(value)
+    cls: type = type(value)
     if cls in ATOMS or isinstance(value, (type, enum.Enum)):
         return cls, value
     if isinstance(value, _NUMBERS):
@@ -154,8 +154,9 @@ def show(snapshot: object) -> str:
     """A fingerprint as the value that it was taken of, cut short."""
     if isinstance(snapshot, _ByIdentity):
         value = snapshot.value
-        is_named = hasattr(type(value), "__call__") and hasattr(value, "__name__")  # noqa: B004
-        return str(value.__name__) if is_named else reprlib.repr(value)
+        if callable(value) and hasattr(value, "__name__"):
+            return str(value.__name__)
+        return reprlib.repr(value)
     if not isinstance(snapshot, tuple):
         return "..."  # a cycle
     cls, content = snapshot[:2]
@@ -202,7 +203,7 @@ def _is_frozen_record(cls: Any) -> bool:
 
 def is_frozen(value: object) -> bool:
     """Whether the value holds no state, and its fingerprint can never change."""
-    cls: Any = type(value)
+    cls: type = type(value)
     if cls in ATOMS or cls is float:
         return True
     if isinstance(value, (tuple, frozenset)):
@@ -220,7 +221,7 @@ def is_frozen(value: object) -> bool:
 
 def copy_containers(value: Any) -> Any:
     """A copy that shares everything except plain lists, dicts and sets."""
-    cls: Any = type(value)
+    cls: type = type(value)
     if cls is dict:
         if ATOMS.issuperset(map(type, value.values())):
             return value.copy()
@@ -230,7 +231,7 @@ def copy_containers(value: Any) -> Any:
     return value
 
 
-def _contents(value: object, any_object: bool) -> list[Any]:
+def _contents(value: object, any_object: bool) -> list[object]:
     if isinstance(value, dict):
         return list(value.values())
     if isinstance(value, (*_SEQUENCES, set, frozenset)):
@@ -248,7 +249,7 @@ def _contents(value: object, any_object: bool) -> list[Any]:
     return list(attributes(value).values()) if any_object or is_record(type(value)) else []
 
 
-def cell_contents(function: types.FunctionType) -> dict[str, Any]:
+def cell_contents(function: types.FunctionType) -> dict[str, object]:
     """The closure's variables that are bound."""
     found = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -262,7 +263,7 @@ def cell_contents(function: types.FunctionType) -> dict[str, Any]:
 BARREN = (ATOMS - {types.FunctionType}) | {float}
 
 
-def nearby(value: object, any_object: bool = False) -> Iterator[Any]:
+def nearby(value: object, any_object: bool = False) -> Iterator[object]:
     """The value and what it holds, breadth first, without entering modules or Variables."""
     queue, seen = deque([value]), {id(value): value}
     while queue:

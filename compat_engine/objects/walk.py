@@ -74,7 +74,7 @@ def classify(value: Any, context: Context) -> kinds.Kind | None:
     return kind
 
 
-def _sort_key(key: object) -> tuple[int, Any]:
+def _sort_key(key: object) -> tuple[int, int | str]:
     if isinstance(key, int):
         return 0, key
     return (1, key) if isinstance(key, str) else (2, repr(key))
@@ -86,7 +86,7 @@ class _Permutation(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _sorting(cls: type, keys: tuple[Any, ...]) -> _Permutation | None:
+def _sorting(cls: type, keys: tuple[object, ...]) -> _Permutation | None:
     """What sorts the keys as Flax's paths are. None if they are sorted."""
     positions = range(len(keys))
     ranked = sorted(positions, key=lambda at: _sort_key(flax_adapter.path_key(cls, keys[at])))
@@ -95,7 +95,7 @@ def _sorting(cls: type, keys: tuple[Any, ...]) -> _Permutation | None:
     return _Permutation(ranked, sorted(positions, key=ranked.__getitem__))
 
 
-def describe(obj: object, kind: kinds.Kind, context: Context) -> tuple[Entry, Sequence[Any]]:
+def describe(obj: object, kind: kinds.Kind, context: Context) -> tuple[Entry, Sequence[object]]:
     """An entry for the object, still without slots, and the children in the order of its keys."""
     aux, order, values = kind.split(obj)
     entry = Entry(kind, type(obj), aux, context, order, (), order)
@@ -126,7 +126,7 @@ _Frame = tuple[int, list[Slot], Iterator[tuple[object, Context]]]
 class Walker:
     """Adds objects to a layout. An object in `known` becomes a reference to its entry."""
 
-    def __init__(self, layout: Layout, objects: list[Any], unwrap_refs: bool = False) -> None:
+    def __init__(self, layout: Layout, objects: list[object], unwrap_refs: bool = False) -> None:
         self.layout, self.objects, self.unwrap_refs = layout, objects, unwrap_refs
         self.known: dict[int, int] = {}
         self._open: set[int] = set()

@@ -13,7 +13,7 @@ CONTAINERS = (OrderedDict, dict, list, tuple, deque, set, frozenset)
 _joined = itertools.chain.from_iterable
 
 
-def referents(objects: list[Any]) -> list[Any]:
+def referents(objects: list[object]) -> list[Any]:
     """The collector's view, which on Python 3.13 lacks the values of a dict from `vars`."""
     blank = itertools.filterfalse(gc.get_referents, [obj for obj in objects if type(obj) is dict])
     return [*gc.get_referents(*objects), *_joined(map(dict.values, blank))]
@@ -53,9 +53,9 @@ class Contents:
         return all(type(obj) is cls and has_parts(obj, known) for obj, cls, known in self._inner)
 
 
-def _children(obj: Any) -> list[Any] | None:
+def _children(obj: Any) -> list[object] | None:
     """What its fingerprint is made of. None if that can change while these stay."""
-    cls: Any = type(obj)
+    cls: type = type(obj)
     base: Any = next((base for base in CONTAINERS if issubclass(cls, base)), None)
     if base is None and not statics.is_record(cls):
         return None

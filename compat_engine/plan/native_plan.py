@@ -8,7 +8,7 @@ import enum
 import functools
 import types
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from compat_engine.adapters import flax as flax_adapter
@@ -54,19 +54,19 @@ class _Step(NamedTuple):
 
 
 @functools.cache
-def _peeking(kind: kinds.Kind) -> Any:
-    def peek(obj: object) -> list[Any]:
+def _peeking(kind: kinds.Kind) -> Callable[[object], list[object]]:
+    def peek(obj: object) -> list[object]:
         aux, children = kind.peek(obj)
         return [aux, *children]
 
     return peek
 
 
-def _alone(obj: object) -> list[Any]:
+def _alone(obj: object) -> list[object]:
     return [obj]
 
 
-def _items(mapping: Any) -> list[Any]:
+def _items(mapping: Mapping[object, object]) -> list[object]:
     return [tuple(mapping.items())]
 
 
@@ -98,7 +98,7 @@ class _Table:
         return -self.values
 
     def _add(
-        self, how: _Read, source: Slot, obj: object, argument: Any, to: Iterable[Slot]
+        self, how: _Read, source: Slot, obj: object, argument: object, to: Iterable[Slot]
     ) -> None:
         self.steps.append(_Step(how, source, type(obj), argument, tuple(to)))
 
@@ -154,7 +154,7 @@ class _Table:
             known = {flax_adapter.VALUE_FIELD: value, flax_adapter.TRACE_FIELD: self._register()}
             self._add_items(_Read.VARS, index, variable, known)
 
-    def _add_module(self, index: int, module: object, known: dict[Any, Slot]) -> None:
+    def _add_module(self, index: int, module: object, known: dict[object, Slot]) -> None:
         state, record = map(vars(module).get, (flax_adapter.STATE_KEY, flax_adapter.DATA_KEY))
         if state is not None:
             known[flax_adapter.STATE_KEY] = self._register()
@@ -170,7 +170,7 @@ class _Table:
             self._add(_Read.CALL, known[flax_adapter.DATA_KEY], record, _items, [self._value()])
 
 
-def _by_key(entry: Entry) -> dict[Any, Slot]:
+def _by_key(entry: Entry) -> dict[object, Slot]:
     return dict(zip(entry.keys, entry.slots, strict=True))
 
 
@@ -196,7 +196,7 @@ class NativeShape:
         self._gather = native.extension.Gatherer(
             roots, tuple(table.steps), leaves, unique, *counts, statics.same
         ).gather
-        self._last: tuple[Any, ...] = (
+        self._last: tuple[object, ...] = (
             *layout.statics,
             *[_UNSEEN] * (table.values - len(layout.statics)),
         )

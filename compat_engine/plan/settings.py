@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.objects import statics
@@ -26,7 +25,7 @@ def equality_suffices(value: object) -> bool:
 class _Exact:
     """Expected values that `==` cannot vouch for."""
 
-    def __init__(self, values: Sequence[Any]) -> None:
+    def __init__(self, values: Sequence[object]) -> None:
         self.expected = list(map(Changeable, values))
         # No value is identical to `self`, so what can change in place is always looked into.
         self.frozen = [value if statics.is_frozen(value) else self for value in values]
@@ -60,7 +59,7 @@ class Settings:
         self.hard_keys = [key for _, key in hard_items]
         self.hard = _Exact(self._hard_values(view))
 
-    def _hard_values(self, view: View) -> list[Any]:
+    def _hard_values(self, view: View) -> list[object]:
         annotations = map(operator.getitem, self.pick_annotated(view.metadata), self.hard_keys)
         return [*self.pick_hard(view.values), *annotations]
 

@@ -81,7 +81,7 @@ class Shape:
         self._states: list[int] = []
         self._size = 0
         self._queue: list[int] = []
-        self._signature: list[Any] = []
+        self._signature: list[object] = []
         self._place(layout.roots)
         last: list[int] = []
         while self._queue:
@@ -105,8 +105,8 @@ class Shape:
         unique = [(at[i], layout.entries[i].kind is kinds.VARIABLE) for i in layout.identities]
         self.pick_variables = picker([position for position, is_plain in unique if is_plain])
         self.pick_containers = picker([position for position, is_plain in unique if not is_plain])
-        self._distinct_metadata: list[Any] = []
-        self._last_metadata: list[Any] = []
+        self._distinct_metadata: list[object] = []
+        self._last_metadata: list[object] = []
         self.pick_firsts = picker([first for first, _ in self._repeats])
         self.pick_repeats = picker([again for _, again in self._repeats])
         self.leaf_types = leaf_types(flat)
@@ -144,7 +144,7 @@ class Shape:
         self.levels.append(_Level(group, picker(positions), types, sizes, keys))
         self._signature.append((group, positions, types, sizes, keys))
 
-    def _place_attributes(self, entry: Entry, names: list[Any]) -> None:
+    def _place_attributes(self, entry: Entry, names: list[object]) -> None:
         slots = dict(zip(entry.keys, entry.slots, strict=True))
         for name in names:
             if name in slots:
@@ -167,7 +167,7 @@ class Shape:
     def gather(self, roots: Sequence[object]) -> "View | None":
         """None unless the objects have this shape."""
         pool = list(roots)
-        extras: list[Any] = []
+        extras: list[object] = []
         metadata: list[Any] = []
         for group, pick, types, sizes, keys in self.levels:
             members = pick(pool)
@@ -189,7 +189,7 @@ class Shape:
                 if list(map(len, members)) != sizes:
                     return None
                 if group is not _SEQUENCES:
-                    found: list[Any] = reduce(iadd, members, [])
+                    found: list[object] = reduce(iadd, members, [])
                     if found != keys:
                         return None
                     if group is _NUMBERED_DICTS:
@@ -206,11 +206,11 @@ class Shape:
         flags = flax_adapter.module_flags(self.pick_states(pool))
         return View(pool, values, list(map(type, values)), flags, metadata)
 
-    def parts(self, view: "View") -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+    def parts(self, view: "View") -> tuple[Sequence[object], Sequence[object], Sequence[object]]:
         """The objects, the leaves and the static values."""
         return self.pick_objects(view.pool), self.pick_leaves(view.pool), view.values
 
-    def _are_distinct(self, pool: list[Any], metadata: list[Any]) -> bool:
+    def _are_distinct(self, pool: list[object], metadata: list[object]) -> bool:
         """Whether no new alias has appeared."""
         # Variables with different metadata dicts are different, and `is` is cheaper than `id`.
         if not kinds.identical(metadata, self._distinct_metadata):
@@ -233,8 +233,8 @@ distinct = native.extension.distinct if native.IS_IN_USE else _distinct
 class View(NamedTuple):
     """The pool of one call, and everything static in it."""
 
-    pool: list[Any]
+    pool: list[object]
     values: list[Any]
     types: list[type]
-    flags: list[Any]
-    metadata: list[dict[str, Any]]
+    flags: list[object]
+    metadata: list[dict[str, object]]

@@ -29,14 +29,14 @@ def is_axis(prefix: object) -> bool:
     return isinstance(prefix, (int, np.integer)) and not isinstance(prefix, bool)
 
 
-def _like(annotation: Any, entries: list[Any]) -> Any:
+def _like(annotation: Any, entries: list[object]) -> object:
     return _Spec(*entries) if isinstance(annotation, _Spec) else type(annotation)(entries)
 
 
 class AxisAnnotations:
     """Works on the Variables inside the trace, which do not have the mapped axis."""
 
-    def __init__(self, transform_metadata: Mapping[str, Any] | None) -> None:
+    def __init__(self, transform_metadata: Mapping[str, object] | None) -> None:
         others = dict(transform_metadata or {})
         self.is_named = PARTITION_NAME in others
         self.name = others.pop(PARTITION_NAME, None)
@@ -55,7 +55,7 @@ class AxisAnnotations:
 
     def _annotations(
         self, variable: object, axis: int
-    ) -> Iterator[tuple[str, list[Any], int, int]]:
+    ) -> Iterator[tuple[str, list[object], int, int]]:
         """Each annotation with the Variable's rank, and the axis counted from the front."""
         leaves = jax.tree.leaves(flax_adapter.raw_value(variable))
         rank = max(map(np.ndim, leaves), default=0)
@@ -64,7 +64,7 @@ class AxisAnnotations:
                 yield key, list(annotation), rank, axis if axis >= 0 else axis % (rank + 1)
 
     @staticmethod
-    def _set(variable: object, key: str, entries: list[Any]) -> None:
+    def _set(variable: object, key: str, entries: list[object]) -> None:
         items = flax_adapter.metadata(variable)
         flax_adapter.set_metadata(variable, items | {key: _like(items[key], entries)})
 
@@ -104,7 +104,7 @@ class AxisAnnotations:
             self._add(variable, axis)
         return bool(mapped)
 
-    def _counts_axis(self, entries: list[Any], rank: int, added: object) -> bool:
+    def _counts_axis(self, entries: list[object], rank: int, added: object) -> bool:
         if added is None and self.is_named:
             return len(entries) == rank + 1
         return len(entries) > rank and (added is None or added in entries)

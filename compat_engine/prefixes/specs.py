@@ -50,7 +50,7 @@ class Rule:
 @dataclasses.dataclass(eq=False)
 class Branch:
     cls: type
-    children: dict[Any, Spec]
+    children: dict[object, Spec]
     fallback: Rule | None = None
     """For what a module has gained since `compat.prefix` saw it."""
 
@@ -67,14 +67,14 @@ def mark_built(module: object, fallback: Rule) -> None:
 class Prefix:
     """An option such as `in_axes`, read once."""
 
-    def __init__(self, option: str, tree: Any, as_rule: Callable[[Any], Rule | None]) -> None:
+    def __init__(self, option: str, tree: object, as_rule: Callable[[object], Rule | None]) -> None:
         self.option, self._as_rule = option, as_rule
         self.rules: list[Rule] = []
-        self.values: list[Any] = []
+        self.values: list[object] = []
         self.foreign_modules: list[str] = []
         self.spec = self._read(tree, ())
 
-    def _read(self, tree: object, above: tuple[Any, ...]) -> Spec:
+    def _read(self, tree: object, above: tuple[object, ...]) -> Spec:
         in_module = any(isinstance(outer, flax_adapter.Node) for outer in above)
         if (rule := tree if isinstance(tree, Rule) else self._as_rule(tree)) is not None:
             self.rules.append(rule)

@@ -1,7 +1,7 @@
 """Parts of a target that take what was saved as a whole: a list that grew, or a None."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from compat._checkpoints import plain_values
 from compat._checkpoints.keys import Key, show
@@ -76,7 +76,7 @@ def obstacle(source: Source, key: Key, part: Part, cast: bool) -> str | None:
     return None
 
 
-def requests(source: Source, part: Part, key: Key) -> Iterator[tuple[Key, Any]]:
+def requests(source: Source, part: Part, key: Key) -> Iterator[tuple[Key, object]]:
     """What to read for the part. A weight takes the form and the place of the one it replaces."""
     likes = {
         leaf.key[len(part.key) :]: leaf for leaf in part.below() if leaf is part or _is_weight(leaf)
@@ -88,7 +88,7 @@ def requests(source: Source, part: Part, key: Key) -> Iterator[tuple[Key, Any]]:
             yield inner, leaf.obj if leaf and fits else None
 
 
-def build(source: Source, key: Key, values: Iterator[Any]) -> Any:
+def build(source: Source, key: Key, values: Iterator[object]) -> object:
     """`values` are the answers to `requests`."""
     if key not in source.containers:
         return next(values)

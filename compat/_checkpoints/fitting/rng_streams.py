@@ -176,10 +176,10 @@ def _on_host(source: Source, streams: Iterable[tuple[Key, ...]]) -> dict[Key, An
     return dict(zip(likes, source.read(likes.items()), strict=True))
 
 
-def derive(derivations: list[Derivation], source: Source) -> dict[Part, Any]:
+def derive(derivations: list[Derivation], source: Source) -> dict[Part, object]:
     """Each key depends on the saved key and count and on its own path, and on nothing else."""
     saved = _on_host(source, (each.saved for each in derivations))
-    values = {}
+    values: dict[Part, object] = {}
     for stream, (saved_key, saved_count), path in derivations:
         like_key, like_count = (leaf.obj for leaf in stream.leaves)
         *shape, width = _shape_of(stream.leaves[0].type)

@@ -1,6 +1,6 @@
 """`flatten` of a structure seen before. The plan is taken from what Flax gave for it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from compat._graph import flax_graphs
 from compat._graph.plans.recent import Recent, UnplannableError, held_by, is_eager, require
@@ -55,7 +55,7 @@ class _Plan:
         is_reusable = not (layout.configured_entries or flax_adapter.EDITED_RECORD)
         self._definition = definition if is_reusable else None
 
-    def _referred_to(self, flat: Flat) -> list[Any]:
+    def _referred_to(self, flat: Flat) -> list[object]:
         return [*self._pick_statics(flat.statics), *self._pick_held(flat.objects)]
 
     def recognise(self, node: object) -> Flat | None:
@@ -71,7 +71,7 @@ class _Plan:
             leaves = list(map(flax_adapter.state_leaf, leaves))
         return list(zip(self._paths, leaves, strict=True))
 
-    def definition(self, flat: Flat) -> Any:
+    def definition(self, flat: Flat) -> object:
         return (
             self._definition if kinds.identical(self._referred_to(flat), self._referred) else None
         )
@@ -126,7 +126,7 @@ class Flattened:
         _, pairs = self._by_flax()
         return pairs
 
-    def definition_and_pairs(self) -> tuple[Any, flax_graphs.Pairs]:
+    def definition_and_pairs(self) -> tuple[object, flax_graphs.Pairs]:
         match = self._match or self._next_match()
         while match:
             plan, flat = match
@@ -136,7 +136,7 @@ class Flattened:
             match = self._next_match()
         return self._by_flax()
 
-    def _by_flax(self) -> tuple[Any, flax_graphs.Pairs]:
+    def _by_flax(self) -> tuple[object, flax_graphs.Pairs]:
         definition, pairs = flax_graphs.flatten(self._node)
         self.missed(len(pairs))
         return definition, pairs

@@ -1,7 +1,6 @@
 """`merge` of a `GraphDef` seen before. The plan is taken from what Flax built for it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from compat._graph import flax_graphs
 from compat._graph.plans.recent import Recent, held_by, is_eager, require
@@ -17,7 +16,7 @@ from compat_engine.plan.shape import distinct
 
 
 class _Plan:
-    def __init__(self, definition: object, states: Sequence[Any], node: object) -> None:
+    def __init__(self, definition: object, states: Sequence[object], node: object) -> None:
         self.definition, self._states = definition, StateOutline(states)
         flat, pool = walk([node], ["node"]), self._states.gather(states) or []
         self.layout = layout = flat.layout
@@ -40,13 +39,13 @@ class _Plan:
         held_by(layout)
         require(all(id(layout.statics[at]) in held for at in layout.configs))
         rest = [i for i in range(len(layout.entries)) if layout.holder(i) not in self._given]
-        self._kept: list[Any] = [None] * len(layout.entries)
+        self._kept: list[object] = [None] * len(layout.entries)
         for index in rest:
             if id(flat.objects[index]) in held:
                 self._kept[index] = flat.objects[index]
         self._blueprint = Blueprint(layout, (i for i in rest if self._kept[i] is None))
 
-    def build(self, states: Sequence[Any]) -> Any:
+    def build(self, states: Sequence[object]) -> object:
         """None unless the states are like those that were planned for."""
         if (pool := self._states.gather(states)) is None:
             return None
@@ -67,8 +66,8 @@ _recent = Recent[_Plan]()
 
 
 def merge(
-    definition: object, states: Sequence[Any], recreate_variables: bool
-) -> tuple[Any, Layout | None]:
+    definition: object, states: Sequence[object], recreate_variables: bool
+) -> tuple[object, Layout | None]:
     """The new node, and its layout if that is known."""
     may_plan = is_eager()
     for plan in _recent.plans if may_plan else ():

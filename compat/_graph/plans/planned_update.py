@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 from compat._graph import nodes
 from compat._graph.plans.planned_flatten import Flattened
@@ -17,7 +16,7 @@ from compat_engine.plan.picking import picker
 
 
 class _Plan:
-    def __init__(self, flat: Flat, states: Sequence[Any]) -> None:
+    def __init__(self, flat: Flat, states: Sequence[object]) -> None:
         self.layout, self._outline = flat.layout, StateOutline(states)
         paths = state_paths(self.layout, self.layout.roots[0])
         entry_at = {path: index for index, path in paths.items()}
@@ -33,10 +32,10 @@ class _Plan:
         require(all(jax_adapter.is_array_like(x) and not jax_adapter.is_ref(x) for x in values))
         self._value_types = list(map(type, values))
 
-    def _values(self, leaves: Sequence[Any]) -> Sequence[Any]:
+    def _values(self, leaves: Sequence[object]) -> Sequence[object]:
         return flax_adapter.leaf_values(leaves) if self._has_metadata else leaves
 
-    def write(self, flat: Flat, states: Sequence[Any]) -> bool:
+    def write(self, flat: Flat, states: Sequence[object]) -> bool:
         """Writes nothing unless the states are like those that were planned for."""
         if (pool := self._outline.gather(states)) is None:
             return False
@@ -60,7 +59,7 @@ class _Plan:
 _recent = Recent[_Plan]()
 
 
-def update(node: Flattened, states: Sequence[Any]) -> bool:
+def update(node: Flattened, states: Sequence[object]) -> bool:
     """Whether the states were written. If not, nothing was."""
     if (flat := node.planned()) is None:
         return False

@@ -13,9 +13,9 @@ _MAPPINGS = (dict, flax_adapter.State)
 class StateOutline:
     """The keys of some states, and the types of their leaves. No path may come twice."""
 
-    def __init__(self, states: Sequence[Any]) -> None:
+    def __init__(self, states: Sequence[object]) -> None:
         self._mappings: list[tuple[int, int]] = []
-        self._keys: list[Any] = []
+        self._keys: list[object] = []
         self.position: dict[Path, int] = {}
         """Where `gather` puts each leaf."""
         pool: list[tuple[Path, Any]] = [((), state) for state in states]
@@ -35,7 +35,7 @@ class StateOutline:
         pool, types = list(states), self._types
         if len(pool) != self._count:
             return None
-        keys: list[Any] = []
+        keys: list[object] = []
         for at, size in self._mappings:
             items = pool[at]
             if type(items) is not dict:

@@ -69,19 +69,19 @@ def leaf_paths(nodedef: Any, path: tuple[object, ...] = ()) -> Iterator[tuple[ob
             yield from leaf_paths(child, (*path, key))
 
 
-def state_items(state: Mapping[Any, Any]) -> Any:
+def state_items(state: Mapping[object, object]) -> Any:
     """A `State`'s own `items` wraps every level anew, which is slow."""
     return (state.raw_mapping if isinstance(state, State) else state).items()
 
 
-def as_merged(leaf: Any) -> Any:
+def as_merged(leaf: object) -> object:
     """What `merge` puts in its result for a leaf of a `State`."""
     if MERGE_COPIES and STATE_HOLDS_VARIABLES and isinstance(leaf, Variable):
         return leaf.copy()
     return to_variable(leaf)
 
 
-def is_merged_from(leaf: Any, obj: Any) -> bool:
+def is_merged_from(leaf: object, obj: object) -> bool:
     """Whether `as_merged` accounts for this Variable or array of a result."""
     if not (MERGE_COPIES and STATE_HOLDS_VARIABLES and isinstance(obj, Variable)):
         return stands_for(leaf, obj)

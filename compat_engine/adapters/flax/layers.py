@@ -82,7 +82,7 @@ _VIEWS: dict[type, Callable[..., None]] = {
 }
 
 
-def view_setter(cls: type) -> Callable[..., Any] | None:
+def view_setter(cls: type) -> Callable[..., object] | None:
     """The class's `set_view`, or a stand-in for the layers that gained one later."""
-    own: Callable[..., Any] | None = getattr(cls, "set_view", None)
+    own: Callable[..., object] | None = getattr(cls, "set_view", None)
     return own or next((_VIEWS[base] for base in cls.__mro__ if base in _VIEWS), None)

@@ -11,6 +11,7 @@ import jax
 from compat_engine.adapters import jax_adapter
 from compat_engine.adapters.flax.variables import Variable, nnx
 
+T = TypeVar("T")
 Class = TypeVar("Class", bound=type)
 
 Node: Any = getattr(nnx, "Pytree", None) or nnx.Object
@@ -49,14 +50,14 @@ def _record_that_del_edits() -> type | None:
 EDITED_RECORD = _record_that_del_edits()
 
 
-def unshared(value: Any) -> Any:
+def unshared(value: Any) -> object:
     """A copy if it is a data record that Flax edits in place, and else the value."""
     return EDITED_RECORD(value) if EDITED_RECORD and type(value) is EDITED_RECORD else value
 
 
-def module_flags(states: Sequence[object]) -> list[Any]:
+def module_flags(states: Sequence[object]) -> list[object]:
     """The flags of these state entries, in one list."""
-    flags: list[Any] = []
+    flags: list[object] = []
     for getter in _FLAG_GETTERS:
         flags += map(getter, states)
     return flags
@@ -69,7 +70,7 @@ def split_module(module: object) -> tuple[Bookkeeping, dict[Any, Any]]:
     return Bookkeeping(flags, unshared(attributes.pop(DATA_KEY, None))), attributes
 
 
-def data_names(bookkeeping: Bookkeeping, names: Iterable[object]) -> frozenset[Any]:
+def data_names(bookkeeping: Bookkeeping, names: Iterable[object]) -> frozenset[object]:
     record = bookkeeping.record
     if isinstance(record, Mapping):
         record = getattr(record, "_mapping", record)
@@ -77,8 +78,8 @@ def data_names(bookkeeping: Bookkeeping, names: Iterable[object]) -> frozenset[A
     return frozenset(record or ()).intersection(names)
 
 
-def empty_module(cls: type, level: object) -> Any:
-    module: Any = object.__new__(cls)
+def empty_module(cls: type[T], level: object) -> T:
+    module = object.__new__(cls)
     vars(module)[STATE_KEY] = state = object.__new__(ModuleState)
     state._trace_state = level
     return module
@@ -98,14 +99,14 @@ def fill_module(module: object, bookkeeping: Bookkeeping, items: Iterable[tuple[
 
 
 def module_maker(
-    cls: type, bookkeeping: Bookkeeping, items: dict[Any, Any]
-) -> Callable[[object], Any]:
+    cls: type[T], bookkeeping: Bookkeeping, items: Mapping[object, object]
+) -> Callable[[object], T]:
     """`empty_module` and `fill_module` in one, for a given trace level, and faster."""
     fill_module(sample := empty_module(cls, None), bookkeeping, items.items())
     fields, new, assign = vars(sample).copy(), object.__new__, object.__setattr__
     flags = tuple(zip(FLAGS, bookkeeping.flags, strict=True))
 
-    def make(level: object) -> Any:
+    def make(level: object) -> T:
         own = fields.copy()
         own[STATE_KEY] = state = new(ModuleState)
         state._trace_state = level
@@ -113,18 +114,18 @@ def module_maker(
             setattr(state, name, flag)
         if EDITED_RECORD and DATA_KEY in own:
             own[DATA_KEY] = unshared(own[DATA_KEY])
-        module: Any = new(cls)
+        module = new(cls)
         assign(module, "__dict__", own)
         return module
 
     return make
 
 
-mark_data: Callable[..., Any] | None = getattr(inspect.getmodule(Node), "data", None)
+mark_data: Callable[..., object] | None = getattr(inspect.getmodule(Node), "data", None)
 """`nnx.data`, where there is one."""
 
 
-def as_data(value: object) -> Any:
+def as_data(value: object) -> object:
     return mark_data(value) if mark_data else value
 
 
@@ -148,8 +149,8 @@ def as_data_type(cls: Class) -> Class:
     return cls
 
 
-def _part_of_wrapper(name: str) -> Any:
-    def get(self: Any) -> Any:
+def _part_of_wrapper(name: str) -> property:
+    def get(self: Any) -> object:
         function = self.__wrapped__
         return getattr(lambda *args, **kwargs: function(*args, **kwargs), name)
 
@@ -165,20 +166,20 @@ class Method:
 
     _is_in_class = False
 
-    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., object]:
         if instance is not None:
             return self._bound_to(instance)
         self._is_in_class = "__name__" in vars(self)
         return cast(Callable[..., Any], self)
 
-    def _bound_to(self: Any, instance: object) -> Callable[..., Any]:
+    def _bound_to(self: Any, instance: object) -> Callable[..., object]:
         return MethodType(self, instance)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return FunctionType if self._is_in_class else type(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """The default goes by `__class__`."""
         return object.__new__, (type(self),), vars(self) | {"_is_in_class": False}
 
@@ -188,7 +189,7 @@ class Method:
     )
 
 
-def path_key(cls: type, key: object) -> Any:
+def path_key(cls: type, key: T) -> T | int:
     """An attribute name as it appears in a state path: `nnx.List` items are ints there."""
     if isinstance(key, str) and key.isdigit() and getattr(cls, "_pytree__has_int_keys", False):
         return int(key)
@@ -213,7 +214,7 @@ class NumberedModule(nnx.Module):  # type: ignore[misc]
 
     if not hasattr(Node, "_pytree__has_int_keys"):
 
-        def _graph_node_flatten(self) -> Any:
+        def _graph_node_flatten(self) -> object:
             items, metadata = super()._graph_node_flatten()
             items = [(path_key(type(self), name), value) for name, value in items]
             return sorted(items, key=lambda item: (isinstance(item[0], str), item[0])), metadata
@@ -221,10 +222,10 @@ class NumberedModule(nnx.Module):  # type: ignore[misc]
         def _graph_node_set_key(self, key: object, value: object) -> None:
             super()._graph_node_set_key(str(key), value)
 
-        def _graph_node_pop_key(self, key: object) -> Any:
+        def _graph_node_pop_key(self, key: object) -> object:
             return super()._graph_node_pop_key(str(key))
 
-        def _graph_node_init(self, attributes: Any) -> None:
+        def _graph_node_init(self, attributes: Iterable[tuple[object, object]]) -> None:
             self.__dict__.update((str(key), value) for key, value in attributes)
 
 

@@ -34,7 +34,7 @@ def classes_with_outdated_pickles() -> set[type]:
     """The classes whose instances, as this Flax pickles them, the newest cannot load or use."""
     if VALUE_FIELD != "raw_value":
         return set()
-    graph_defs: tuple[Any, ...] = () if hasattr(nnx, "Pytree") else GRAPH_DEFS
+    graph_defs: tuple[type[object], ...] = () if hasattr(nnx, "Pytree") else GRAPH_DEFS
     subclasses = chain.from_iterable(base.__subclasses__() for base in graph_defs)
     leaf = VARIABLE_NAMESPACE.get("VariableState", Variable)
     return {Variable, leaf, ModuleState, *graph_defs, *subclasses}

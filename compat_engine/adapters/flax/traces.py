@@ -16,7 +16,7 @@ TraceContextError = flax.errors.TraceContextError
 _get, _set = object.__getattribute__, object.__setattr__
 
 
-def trace_state_of(node: object) -> Any:
+def trace_state_of(node: object) -> object:
     """The `TraceState` of the trace in which a module or Variable was made. None until it is."""
     try:
         holder = node if issubclass(type(node), Variable) else _get(node, STATE_KEY)
@@ -25,7 +25,7 @@ def trace_state_of(node: object) -> Any:
         return None
 
 
-def created_at(node: object) -> Any:
+def created_at(node: object) -> object:
     state = trace_state_of(node)
     return TraceState() if state is None else state
 

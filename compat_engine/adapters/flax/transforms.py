@@ -30,7 +30,7 @@ def is_flax_filter(predicate: object) -> bool:
 PrefixMapping: Any = nnx.extract.PrefixMapping
 
 
-def flax_tree_state(value: Any) -> Any:
+def flax_tree_state(value: Any) -> object:
     """The `State` of prefixes inside what `nnx.prefix` built in graph mode, or None."""
     return value.state if type(value) is getattr(nnx.extract, "TreeState", None) else None
 

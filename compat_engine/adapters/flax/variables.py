@@ -7,7 +7,7 @@ import operator
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from itertools import repeat
-from typing import Any
+from typing import Any, TypeVar
 
 import flax.core
 import flax.errors
@@ -15,6 +15,8 @@ import flax.nnx
 import jax
 
 from compat_engine.adapters import access, jax_adapter
+
+T = TypeVar("T")
 
 # Typed loosely: which names exist depends on the release.
 nnx: Any = flax.nnx
@@ -56,20 +58,20 @@ def set_raw_value(variable: object, value: object) -> None:
 
 def metadata(variable: Any) -> dict[str, Any]:
     """The metadata, possibly the Variable's own dict."""
-    found: dict[str, Any] = (
+    found: dict[str, object] = (
         variable._var_metadata if _HAS_METADATA_DICT else variable.get_metadata()
     )
     return found
 
 
-def metadata_views(variables: Iterable[Any]) -> list[dict[str, Any]]:
+def metadata_views(variables: Iterable[Any]) -> list[dict[str, object]]:
     """For each Variable a dict that holds its metadata, and nothing else that varies."""
     if _HAS_METADATA_DICT:
         return [variable._var_metadata for variable in variables]
     return list(map(operator.or_, map(vars, variables), repeat(_BLANKS)))
 
 
-def set_metadata(variable: object, items: dict[str, Any]) -> None:
+def set_metadata(variable: object, items: dict[str, object]) -> None:
     """Replace all metadata. The Variable may keep the dict."""
     if _HAS_METADATA_DICT:
         _set(variable, "_var_metadata", items)
@@ -90,13 +92,13 @@ def assign_metadata(variable: Any, name: str, value: object) -> None:
         variable.set_metadata(name, value)
 
 
-def empty_variable(cls: type, level: object) -> Any:
-    variable: Any = object.__new__(cls)
+def empty_variable(cls: type[T], level: object) -> T:
+    variable = object.__new__(cls)
     _set(variable, "_trace_state", level)
     return variable
 
 
-def _slot_names(cls: Any) -> tuple[str, ...]:
+def _slot_names(cls: type) -> tuple[str, ...]:
     """The attributes that instances keep in slots, other than Flax's own."""
     return tuple(
         name
@@ -129,7 +131,7 @@ def own_attributes(variable: object) -> dict[str, object]:
     return found | vars(variable) if _IN_SLOTS and type(variable).__dictoffset__ else found
 
 
-def state_leaf(state: Any) -> Any:
+def state_leaf(state: object) -> object:
     """What stands for the Variable or the array in a `State`."""
     return state if STATE_HOLDS_VARIABLES or not isinstance(state, Variable) else state.to_state()
 
@@ -145,13 +147,13 @@ def is_state_leaf(value: object) -> bool:
     return issubclass(type(value), _STATE_LEAVES)
 
 
-def to_variable(leaf: Any) -> Any:
+def to_variable(leaf: Any) -> object:
     """A leaf of a `State` as a Variable. Anything else is returned as it is."""
     is_copy = is_state_leaf(leaf) and not isinstance(leaf, Variable)
     return leaf.to_variable() if is_copy else leaf
 
 
-def stands_for(leaf: Any, obj: Any) -> bool:
+def stands_for(leaf: Any, obj: object) -> bool:
     """Whether the leaf is what a `State` has for this Variable or array."""
     if STATE_HOLDS_VARIABLES or not isinstance(obj, Variable):
         return leaf is obj
@@ -176,12 +178,12 @@ def unwrapped(value: object) -> Any:
     return leaf_value(value) if is_state_leaf(value) else value
 
 
-def leaf_values(leaves: Iterable[Any]) -> list[Any]:
+def leaf_values(leaves: Iterable[object]) -> list[object]:
     """Outside any trace."""
     return raw_values(leaves) if STATE_HOLDS_VARIABLES else list(map(leaf_value, leaves))
 
 
-def partition_spec(variable: object) -> Any:
+def partition_spec(variable: object) -> object:
     """The annotation, under any of its spellings and after logical axis rules, or None."""
     items = metadata(variable)
     names = next((items[key] for key in SHARDING_KEYS if items.get(key) is not None), None)
@@ -210,7 +212,7 @@ def constructors_sharding_key() -> str:
     return next(key for key in SHARDING_KEYS if key in probe.get_metadata())
 
 
-def shards_eagerly(items: Mapping[str, Any]) -> bool:
+def shards_eagerly(items: Mapping[str, object]) -> bool:
     """Whether Flax would shard the value of a new Variable with this metadata."""
     default = getattr(flax.config, "flax_always_shard_variable", False)
     return bool(items.get("eager_sharding", default))
@@ -220,7 +222,7 @@ _REF_FLAGS = frozenset({"ref", "has_ref"})
 HAS_REF_OPTION = "ref" in inspect.signature(Variable.__init__).parameters
 
 
-def wants_ref(items: Mapping[str, Any]) -> bool:
+def wants_ref(items: Mapping[str, object]) -> bool:
     """Whether a Variable with this metadata keeps its value in a ref, unless that is abstract."""
     return any(map(items.get, _REF_FLAGS))
 
