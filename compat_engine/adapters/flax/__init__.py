@@ -42,6 +42,7 @@ from compat_engine.adapters.flax.layers import (
     OptState as OptState,
     OptVariable as OptVariable,
     SimpleCell as SimpleCell,
+    is_layer as is_layer,
     view_setter as view_setter,
 )
 from compat_engine.adapters.flax.modules import (

@@ -35,6 +35,11 @@ ATTENTION_MAY_DROP_RNGS = (
 )
 
 
+def is_layer(cls: type) -> bool:
+    """Whether it is one of Flax's own, other than the base of the user's cells."""
+    return cls.__module__.startswith("flax.nnx.nn.") and cls.__name__ != "RNNCellBase"
+
+
 def _dropout_view(self: Any, deterministic: bool | None = None) -> None:
     """
     Args:
