@@ -75,7 +75,8 @@ class Entry:
         if self.kind is kinds.LEAF:
             return None
         keys = statics.fingerprint(self.keys) if self.kind is kinds.DICT else self.keys
-        return EntrySkeleton(self.cls, keys, tuple(self.slots), self.kind.tag(self.aux, self.keys))
+        fields = self.cls, keys, tuple(self.slots), self.kind.tag(self.aux, self.keys)
+        return tuple.__new__(EntrySkeleton, fields)  # its own constructor would slow every walk
 
     def visible_order(self) -> tuple[object, ...] | None:
         """Cloning a module sorts its attributes, which must not cost a trace; a mapping's count."""

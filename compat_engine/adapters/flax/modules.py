@@ -67,7 +67,8 @@ def split_module(module: object) -> tuple[Bookkeeping, dict[Any, Any]]:
     attributes = vars(module).copy()
     state = attributes.pop(STATE_KEY, None) or ModuleState()
     flags = tuple([getattr(state, name) for name in FLAGS])
-    return Bookkeeping(flags, unshared(attributes.pop(DATA_KEY, None))), attributes
+    record = unshared(attributes.pop(DATA_KEY, None))
+    return tuple.__new__(Bookkeeping, (flags, record)), attributes  # spares a frame
 
 
 def data_names(bookkeeping: Bookkeeping, names: Iterable[object]) -> frozenset[object]:
