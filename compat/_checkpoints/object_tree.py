@@ -7,22 +7,20 @@ Everything else is data: what lies outside the modules, and the value of a Varia
 import contextlib
 import dataclasses
 import functools
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from compat._checkpoints import plain_values
-from compat._checkpoints.arrays import ArrayType
+from compat._checkpoints.arrays import ArrayType, Form
 from compat._checkpoints.keys import VALUE, WRAPPER, Key, split
 from compat_engine.adapters import access, flax as flax_adapter, jax_adapter
-from compat_engine.adapters.flax import nnx
+from compat_engine.adapters.flax import BRIDGE_RENAMES, LinenBridge, nnx
 from compat_engine.changes.write_back import despite_interrupts
 from compat_engine.errors import AliasError, ArgumentError, CheckpointError
 from compat_engine.objects import kinds, layout, statics, walk
 from compat_engine.objects.layout import Context, Entry
-
-_RENAMED = {"rngs": "to_nnx__rngs", "to_nnx__rngs": "rngs"}
-_STATIC_TYPES = statics.TEXT_LIKE | walk.NUMBER_TYPES
+from compat_engine.objects.paths import traverse
 
 
 def _is_data(context: Context) -> bool:
@@ -36,7 +34,7 @@ class Part:
     obj: Any
     key: Key
     context: Context
-    holders: list[tuple["Part", Any]]
+    holders: list[tuple["Part", object]]
     """Each part that refers to it, with the key that it has there."""
     entry: Entry | None = None
     """None for a leaf."""
@@ -44,7 +42,7 @@ class Part:
     children: dict[str, "Part"] = dataclasses.field(default_factory=dict)
     joined_names: dict[Key, str] = dataclasses.field(default_factory=dict)
     """Those of its children that have a slash or a dot, by their steps."""
-    snapshot: Any = None
+    snapshot: object = None
     """The JSON of a list or the like that is saved whole."""
 
     @property
@@ -55,7 +53,12 @@ class Part:
     def is_data(self) -> bool:
         return _is_data(self.context)
 
-    def way_up(self) -> Iterator[tuple[Entry, Any]]:
+    @property
+    def takes_anything(self) -> bool:
+        """An array has a type that the saved one must have. A number or a string has none."""
+        return not self.type or (self.is_data and self.type.form is Form.NUMBER)
+
+    def way_up(self) -> Iterator[tuple[Entry, object]]:
         """The first holders, each with the key that leads here, up to a module or a Variable."""
         part = self
         while part.holders:
@@ -109,11 +112,7 @@ class ObjectTree:
         self.parts: list[Part] = []
         """Each comes after its first holder."""
         self._known: dict[int, Part] = {}
-        stack, postponed = [self.root], deque[Part]()
-        while stack or postponed:  # in the order of `paths.traverse`
-            part = stack.pop() if stack else postponed.popleft()
-            children = self._visit(part)
-            (postponed if part.entry and part.entry.kind.indirect else stack).extend(children[::-1])
+        traverse(self.root, self._visit, lambda part: part.entry)
         self.leaves = [part for part in self.parts if not part.entry]
         access.note_read([part.obj for part in self.parts])
 
@@ -181,11 +180,12 @@ class ObjectTree:
             fields = dict(_static_fields(part.obj, entry))
             keys, values = (*keys, *fields), (*values, *fields.values())
             contexts += [part.context] * len(fields)
-        return [
+        children = [
             Part(value, (*part.key, str(key)), context, [(part, key)])
             for key, value, context in zip(keys, values, contexts, strict=True)
-            if type(value) not in _STATIC_TYPES or context & layout.NUMBERS
+            if type(value) not in walk.SCALAR_TYPES or context & layout.NUMBERS
         ]
+        return children[::-1] if kind.indirect else children  # as in `state_paths`
 
     def name_clash(self, first: Part, second: Part) -> CheckpointError:
         return CheckpointError(
@@ -221,10 +221,10 @@ class ObjectTree:
             stack += _next_steps(here)
         return farthest
 
-    def fill(self, values: Mapping[Part, Any]) -> None:
+    def fill(self, values: Mapping[Part, object]) -> None:
         """Give these parts new values, or raise before the first write."""
         writes: list[Callable[[], object]] = []
-        changed: dict[Part, dict[Any, Any]] = defaultdict(dict)
+        changed: dict[Part, dict[object, object]] = defaultdict(dict)
 
         def settle(part: Part, new: object, write: Callable[[], object] | None) -> None:
             if write:
@@ -261,7 +261,7 @@ def _may_be_copy(part: Part) -> bool:
     return bool(holder and holder.kind is kinds.PYTREE) and not statics.is_node(part.obj)
 
 
-def _static_fields(value: Any, entry: Entry) -> Iterator[tuple[str, object]]:
+def _static_fields(value: object, entry: Entry) -> Iterator[tuple[str, object]]:
     """A dataclass that is a pytree must declare its text static. Functions there are left alone."""
     is_dataclass = statics.is_record(entry.cls) and not flax_adapter.is_state_leaf(value)
     if not (is_dataclass and entry.context & layout.PLAIN):
@@ -292,8 +292,8 @@ def _next_steps(here: Reached) -> Iterator[Reached]:
         return
     if rest[0] in children:
         yield Reached(children[rest[0]], rest[1:], is_renamed)
-    elif isinstance(part.obj, nnx.bridge.ToNNX) and _RENAMED.get(rest[0]) in children:
-        yield Reached(children[_RENAMED[rest[0]]], rest[1:], True)
+    elif isinstance(part.obj, LinenBridge) and BRIDGE_RENAMES.get(rest[0]) in children:
+        yield Reached(children[BRIDGE_RENAMES[rest[0]]], rest[1:], True)
     elif rest[:2] == WRAPPER:
         yield Reached(part, rest[2:], is_renamed)
     elif (steps := split(rest)) != rest:
@@ -306,7 +306,7 @@ def _next_steps(here: Reached) -> Iterator[Reached]:
                 yield Reached(children[name], rest[length:], is_renamed)
 
 
-def _with_children(part: Part, new: dict[Any, Any]) -> tuple[Any, Callable[[], object] | None]:
+def _with_children(part: Part, new: dict[Any, Any]) -> tuple[object, Callable[[], object] | None]:
     """A new object with these children, or else a write that gives them to this one."""
     obj, entry = part.obj, part.entry
     assert entry

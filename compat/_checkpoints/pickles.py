@@ -7,7 +7,6 @@ from typing import IO, Any
 import jax
 
 from compat._core.call.public import public
-from compat._graph import flax_graphs
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import CheckpointError
 
@@ -15,27 +14,21 @@ from compat_engine.errors import CheckpointError
 class _StandIn:
     fields: dict[str, Any]
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         attributes, slots = state if isinstance(state, tuple) else (state, None)
         self.fields = {**(attributes or {}), **(slots or {})}
 
-    def revived(self) -> Any:
+    def revived(self) -> object:
         raise NotImplementedError
 
 
 class _VariableState(_StandIn):
-    def revived(self) -> Any:
-        fields = dict(self.fields)
-        cls, value = fields.pop("type"), _revive(fields.pop("value"))
-        items = fields.pop("_var_metadata", {}) | fields
-        # Flax 0.10.2 has these entries in every Variable.
-        items = {k: v for k, v in items.items() if not (k.endswith("_hooks") and v == ())}
-        defaults = flax_adapter.Variable(0.0).get_metadata()
-        return flax_adapter.state_leaf(cls.from_metadata(value, {**defaults, **items}))
+    def revived(self) -> object:
+        return flax_adapter.leaf_from_pickle(self.fields, _revive)
 
 
 class _Key(_StandIn):
-    def revived(self) -> Any:
+    def revived(self) -> object:
         return jax.random.wrap_key_data(self.fields["_base_array"], impl=self.fields["_impl"].name)
 
 
@@ -45,18 +38,18 @@ class _KeyImplementation:
         made.name = fields[-2]
         return made
 
-    name: Any
+    name: object
 
 
 _STAND_INS = {
-    ("flax.nnx.variablelib", "VariableState"): _VariableState,
+    flax_adapter.PICKLED_LEAF: _VariableState,
     ("jax._src.prng", "PRNGKeyArray"): _Key,
     ("jax._src.prng", "PRNGImpl"): _KeyImplementation,
 }
 
 
 class _Unpickler(pickle.Unpickler):
-    def revived(self) -> Any:
+    def revived(self) -> object:
         """States are mended in place, since any object may hold one."""
         self._states: list[Any] = []
         loaded = self.load()
@@ -64,12 +57,12 @@ class _Unpickler(pickle.Unpickler):
             state.raw_mapping.update(_revive(state.raw_mapping))
         return _revive(loaded)
 
-    def _new_state(self, _: type) -> Any:
-        self._states.append(flax_graphs.State({}))
+    def _new_state(self, _: type) -> object:
+        self._states.append(flax_adapter.State({}))
         return self._states[-1]
 
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("flax.nnx.statelib", "State"):
+    def find_class(self, module: str, name: str) -> object:
+        if (module, name) == flax_adapter.PICKLED_STATE:
             return type(name, (), {"__new__": self._new_state})
         if stand_in := _STAND_INS.get((module, name)):
             return stand_in
@@ -78,7 +71,7 @@ class _Unpickler(pickle.Unpickler):
         found = super().find_class(module, name)
         if isinstance(found, type) and issubclass(found, flax_adapter.Node):
             return _refusal(name)
-        return _refusal(name) if module == "flax.nnx.graph" else found
+        return _refusal(name) if module == flax_adapter.PICKLED_GRAPH_MODULE else found
 
 
 def _refusal(name: str) -> type:
@@ -88,12 +81,12 @@ def _refusal(name: str) -> type:
     return type(name, (), {"__new__": refuse})
 
 
-def _revive(tree: Any) -> Any:
+def _revive(tree: object) -> object:
     if type(tree) is dict:  # JAX would sort it
         return {key: _revive(value) for key, value in tree.items()}
     if isinstance(tree, _StandIn):
         return tree.revived()
-    if isinstance(tree, flax_graphs.State):
+    if isinstance(tree, flax_adapter.State):
         return tree
     children, structure = jax.tree.flatten(tree, lambda child: child is not tree)
     is_leaf = len(children) == 1 and children[0] is tree

@@ -4,16 +4,14 @@ from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from typing import Any
 
 from compat._core.modes.choice import Flags
-from compat._graph import attributes, flax_graphs
-from compat._graph.planned_flatten import Flattened
+from compat._graph.plans.planned_flatten import Flattened
 from compat_engine.adapters import access, flax as flax_adapter, jax_adapter
 from compat_engine.errors import ArgumentError
-from compat_engine.objects import kinds, statics
+from compat_engine.objects import kinds
 from compat_engine.objects.layout import ATTRIBUTE, Flat
 from compat_engine.objects.paths import Path
-from compat_engine.objects.walk import NUMBER_TYPES, describe, walk
+from compat_engine.objects.walk import SCALAR_TYPES, describe, walk
 
-_CHILDLESS = statics.TEXT_LIKE | NUMBER_TYPES | {type(None)}
 _STORAGE_FLAGS = flax_adapter.FLAG_METADATA & {"hijax", "ref"}
 
 
@@ -31,17 +29,17 @@ def check_aliases(node: object, graph: bool | None) -> Flattened:
 
 def container_kind(node: object) -> kinds.Kind | None:
     """None for what state paths end at: Variables, arrays and static values."""
-    if type(node) in _CHILDLESS or flax_adapter.is_state_leaf(node):
+    if type(node) in SCALAR_TYPES or flax_adapter.is_state_leaf(node):
         return None
     kind = kinds.kind_of(node)
     return None if kind is kinds.SET else kind
 
 
-def children(node: object, kind: kinds.Kind) -> dict[Any, Any]:
+def children(node: object, kind: kinds.Kind) -> dict[object, object]:
     """By their keys in a state path, in Flax's order."""
     access.note_read([node])
     entry, values = describe(node, kind, ATTRIBUTE)
-    keys: Iterable[Any] = entry.keys
+    keys: Iterable[object] = entry.keys
     if kind is kinds.MODULE and flax_adapter.path_key(entry.cls, "0") == 0:
         keys = [flax_adapter.path_key(entry.cls, key) for key in keys]
     return dict(zip(keys, values, strict=True))
@@ -51,20 +49,20 @@ def is_assignable(node: object) -> bool:
     return isinstance(node, (flax_adapter.Node, list, MutableMapping))
 
 
-def set_child(node: Any, key: Any, value: Any) -> None:
+def set_child(node: Any, key: object, value: object) -> None:
     if isinstance(node, flax_adapter.Node):
-        attributes.set_attribute(node, str(key), value)
+        flax_adapter.set_attribute(node, str(key), value)
     else:
         node[key] = value
 
 
-def plain_value(leaf: Any) -> Any:
+def plain_value(leaf: object) -> Any:
     """The array in a Variable, a leaf of a `State` or a ref. Hooks do not run."""
-    value = flax_adapter.leaf_value(leaf) if flax_adapter.is_state_leaf(leaf) else leaf
+    value = flax_adapter.unwrapped(leaf)
     return value[...] if jax_adapter.is_ref(value) else value
 
 
-def take_metadata(variable: Any, leaf: Any) -> None:
+def take_metadata(variable: object, leaf: Any) -> None:
     """Give a Variable the metadata of a leaf of a `State`, but keep how its value is stored."""
     own, items = flax_adapter.metadata(variable), {**leaf.get_metadata()}
     for key in _STORAGE_FLAGS:
@@ -72,7 +70,7 @@ def take_metadata(variable: Any, leaf: Any) -> None:
     flax_adapter.set_metadata(variable, items)
 
 
-def first_match(filters: Sequence[object]) -> Callable[[Path, Any], int]:
+def first_match(filters: Sequence[object]) -> Callable[[Path, object], int]:
     """A function that gives the position of the first filter that matches, or `len(filters)`."""
     takes_all = [test is ... or test is True for test in filters]
     if takes_all != sorted(takes_all):
@@ -80,7 +78,7 @@ def first_match(filters: Sequence[object]) -> Callable[[Path, Any], int]:
             f"`...` or `True` can only be used as the last filters, but got {tuple(filters)}."
         )
     try:
-        predicates = list(enumerate(map(flax_graphs.to_predicate, filters)))
+        predicates = list(enumerate(map(flax_adapter.to_predicate, filters)))
     except (TypeError, ValueError):
         raise ArgumentError(
             f"A filter is a type, a tag, a function, `...` or a tuple of these, but got "

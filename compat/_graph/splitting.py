@@ -11,8 +11,9 @@ import numpy as np
 
 from compat._core.call.public import public
 from compat._core.modes.choice import Flags
-from compat._graph import flax_graphs, nodes, planned_merge
-from compat._graph.planned_flatten import Flattened
+from compat._graph import flax_graphs, nodes
+from compat._graph.plans import planned_merge
+from compat._graph.plans.planned_flatten import Flattened
 from compat._transforms._shared import stored_layers
 from compat._transforms.eval_shape import eval_shape
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
@@ -20,7 +21,7 @@ from compat_engine.adapters.flax import AnyState, GraphDef
 from compat_engine.errors import ArgumentError, StructureError
 from compat_engine.objects import kinds
 from compat_engine.objects.layout import Flat, listing
-from compat_engine.objects.paths import path_name
+from compat_engine.objects.paths import Path, path_name
 from compat_engine.objects.rebuild import rebuild, rebuild_around, roots_of
 from compat_engine.objects.walk import walk
 from compat_engine.prefixes.rules import Filter
@@ -28,11 +29,11 @@ from compat_engine.prefixes.rules import Filter
 A = TypeVar("A")
 
 
-def _copy(flat: Flat, arrays: bool = False) -> Any:
+def _copy(flat: Flat, arrays: bool = False) -> object:
     """New modules and Variables. A ref is written in place, so it is always made anew."""
-    refs: dict[int, Any] = {}
+    refs: dict[int, object] = {}
 
-    def copy_leaf(leaf: Any) -> Any:
+    def copy_leaf(leaf: Any) -> object:
         if jax_adapter.is_ref(leaf):
             if id(leaf) not in refs:
                 refs[id(leaf)] = jax_adapter.new_ref(leaf[...])
@@ -52,7 +53,7 @@ def _flattened(node: object, graph: bool | None, copy: bool = False) -> Flattene
 
 def _partition(
     node: object, pairs: flax_graphs.Pairs, filters: Sequence[object]
-) -> list[flax_graphs.Pairs]:
+) -> Sequence[flax_graphs.Pairs]:
     """The pairs of each filter, and last those that no filter matches."""
     if not filters:
         return [pairs, []]
@@ -60,7 +61,7 @@ def _partition(
     if any("args" in path for path, _ in pairs):  # only then is a walk worth its time
         flat = walk([node], ["node"])
         stored_layers.check_filter(flat, flat.layout.roots[0], position)
-    groups: list[Any] = [[] for _ in range(len(filters) + 1)]
+    groups: list[list[tuple[Path, object]]] = [[] for _ in range(len(filters) + 1)]
     for pair in pairs:
         groups[position(*pair)].append(pair)
     return groups
@@ -68,12 +69,12 @@ def _partition(
 
 @public
 def flatten(
-    node: Any,
+    node: object,
     /,
     *,
     with_paths: bool = True,
-    ref_index: Any = None,
-    ref_outer_index: Any = None,
+    ref_index: object = None,
+    ref_outer_index: object = None,
     graph: bool | None = None,
 ) -> tuple[Any, Any]:
     """Take objects apart into their structure and a flat sequence of their state.
@@ -110,8 +111,7 @@ def flatten(
     )
     if with_paths:
         return definition, pairs
-    is_leaf, value = flax_adapter.is_state_leaf, flax_adapter.leaf_value
-    return definition, [value(leaf) if is_leaf(leaf) else leaf for _, leaf in pairs]
+    return definition, [flax_adapter.unwrapped(leaf) for _, leaf in pairs]
 
 
 @public
@@ -267,9 +267,9 @@ def merge(
 ) -> Any: ...
 @public
 def merge(
-    graphdef: Any,
+    graphdef: object,
     /,
-    *states: Any,
+    *states: object,
     copy: bool = False,
     recreate_variables: bool = True,
     graph: bool | None = None,
@@ -299,7 +299,7 @@ def merge(
         >>> apply(params, jnp.ones(2)).shape
         (3,)
     """
-    if not flax_graphs.is_graphdef(graphdef):
+    if not flax_adapter.is_graphdef(graphdef):
         raise ArgumentError(f"`merge` takes a GraphDef first, not a {type(graphdef).__name__}.")
     if not states and not isinstance(graphdef, Mapping):
         raise ArgumentError("`merge` needs the states too: call `merge(graphdef, *states)`.")
@@ -379,7 +379,7 @@ def get_abstract_model(
         [((4, 8), (None, 'model'))]
     """
 
-    def on_mesh(leaf: object) -> Any:
+    def on_mesh(leaf: object) -> object:
         if not isinstance(leaf, jax.ShapeDtypeStruct):
             return leaf
         if isinstance(getattr(leaf.sharding, "mesh", None), jax.sharding.Mesh):

@@ -14,7 +14,6 @@ from collections.abc import (
 from itertools import filterfalse
 from typing import Any, SupportsIndex, TypeVar, overload
 
-from compat._graph import attributes, flax_graphs
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import ArgumentError
 
@@ -26,7 +25,7 @@ _BOOKKEEPING = frozenset({flax_adapter.STATE_KEY, flax_adapter.DATA_KEY, _ORDER}
 def _store(container: object, name: str, value: object) -> None:
     """Whether an item is state depends on the item, not on what was there before."""
     flax_adapter.forget_attribute(container, name)
-    attributes.set_attribute(container, name, value)
+    flax_adapter.set_attribute(container, name, value)
 
 
 class List(flax_adapter.NumberedModule, MutableSequence[A]):
@@ -72,7 +71,7 @@ class List(flax_adapter.NumberedModule, MutableSequence[A]):
     def __getitem__(self, index: SupportsIndex) -> A: ...
     @overload
     def __getitem__(self, index: slice) -> list[A]: ...
-    def __getitem__(self, index: SupportsIndex | slice) -> Any:
+    def __getitem__(self, index: SupportsIndex | slice) -> A | list[A]:
         try:
             found = range(self._length)[index]
         except IndexError:
@@ -125,7 +124,7 @@ class List(flax_adapter.NumberedModule, MutableSequence[A]):
 class _Reversible:
     """As the views of a `dict` are."""
 
-    def __reversed__(self: Any) -> Iterator[Any]:
+    def __reversed__(self: Iterable[A]) -> Iterator[A]:
         yield from reversed(list(self))
 
 
@@ -138,7 +137,7 @@ class _Values(_Reversible, ValuesView[Any]): ...
 class _Items(_Reversible, ItemsView[Any, Any]): ...
 
 
-class Dict(flax_graphs.Module, MutableMapping[Any, A]):  # type: ignore[misc]
+class Dict(flax_adapter.nnx.Module, MutableMapping[Any, A]):  # type: ignore[misc]
     """A dict that is a module, and so can hold modules and Variables on every Flax.
 
     It has the methods of `dict` and the state paths of a plain dict, but is no instance of `dict`
@@ -225,13 +224,13 @@ class Dict(flax_graphs.Module, MutableMapping[Any, A]):  # type: ignore[misc]
     def __len__(self) -> int:
         return len(vars(self)) - sum(map(vars(self).__contains__, _BOOKKEEPING))
 
-    def __getitem__(self, key: Any) -> A:
+    def __getitem__(self, key: object) -> A:
         if (name := self._name(key)) is None or name not in vars(self):
             raise KeyError(key)
         item: A = vars(self)[name]
         return item
 
-    def __setitem__(self, key: Any, value: A) -> None:
+    def __setitem__(self, key: object, value: A) -> None:
         self._check_writable()
         name, fields = self._new_name(key), self.__dict__
         is_new = name not in fields
@@ -241,7 +240,7 @@ class Dict(flax_graphs.Module, MutableMapping[Any, A]):  # type: ignore[misc]
         if is_new:
             fields[_ORDER] += (name,)
 
-    def __delitem__(self, key: Any) -> None:
+    def __delitem__(self, key: object) -> None:
         if key not in self:
             raise KeyError(key)
         self._check_writable()

@@ -9,16 +9,15 @@ from compat._core.call import observer
 from compat._core.call.public import Omitted, user_facing
 from compat._core.modes.choice import Flags
 from compat._graph import flax_graphs, nodes
-from compat._shims.placing import as_annotated
 from compat._shims.stepping import (
-    flax_optimizers,
+    as_annotated,
     nothing_to_train,
     pure,
     refs_read,
     set_first_state,
     take_step,
+    updates_of,
 )
-from compat._shims.surgery import updates_of
 from compat._transforms._shared import stored_layers
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.errors import ArgumentError, StructureError
@@ -29,31 +28,27 @@ _MISSING: Any = Omitted.OMITTED
 _STATE_CLASSES = (flax_adapter.Variable, *jax_adapter.ARRAY_CLASSES)
 
 
-def _as_leaf(state: object) -> Any:
-    return flax_adapter.state_leaf(state) if isinstance(state, flax_adapter.Variable) else state
-
-
-def _optimizer_variable(leaf: Any, is_like_parameter: bool) -> Any:
+def _optimizer_variable(leaf: Any, is_like_parameter: bool) -> object:
     """The optimizer's Variable for a leaf that Optax derived from a parameter."""
     items, value = dict(leaf.get_metadata()), nodes.plain_value(leaf)
     if "optimizer_sharding" in items:
         keys = items.keys() & set(flax_adapter.SHARDING_KEYS) | {flax_adapter.sharding_key()}
         items |= dict.fromkeys(keys, items.pop("optimizer_sharding"))
-    variable = flax_optimizers.OptVariable.from_metadata(value, items)
+    variable = flax_adapter.OptVariable.from_metadata(value, items)
     if flax_adapter.shards_eagerly(items) and is_like_parameter:
         flax_adapter.set_raw_value(variable, as_annotated(value, variable))
     return variable
 
 
-def _as_optimizer_state(initial: object, params: object) -> Any:
+def _as_optimizer_state(initial: object, params: object) -> object:
     """An annotation does not fit state of another shape, such as Adafactor's."""
     is_leaf = flax_adapter.is_state_leaf
     weights = jax.tree_util.tree_leaves_with_path(params, is_leaf)
     shapes = {path: _shape(weight) for path, weight in weights}
 
-    def convert(path: tuple[Any, ...], leaf: object) -> Any:
+    def convert(path: tuple[object, ...], leaf: object) -> object:
         if not is_leaf(leaf):
-            return flax_optimizers.OptArray(leaf)
+            return flax_adapter.OptArray(leaf)
         ends = (path[start:] for start in range(len(path) + 1))
         wanted = next((shapes[end] for end in ends if end in shapes), None)
         return _optimizer_variable(leaf, wanted is not None and wanted == _shape(leaf))
@@ -61,21 +56,20 @@ def _as_optimizer_state(initial: object, params: object) -> Any:
     return jax.tree_util.tree_map_with_path(convert, initial, is_leaf=is_leaf)
 
 
-def _shape(leaf: object) -> Any:
-    value = flax_adapter.leaf_value(leaf) if flax_adapter.is_state_leaf(leaf) else leaf
-    return getattr(value, "shape", None)
+def _shape(leaf: object) -> object:
+    return getattr(flax_adapter.unwrapped(leaf), "shape", None)
 
 
-def _nest(pairs: list[tuple[Path, Any]], own_paths: dict[Path, Path]) -> Any:
+def _nest(pairs: list[tuple[Path, object]], own_paths: dict[Path, Path]) -> Any:
     """At each layer's own paths: a transform stored beside it must not move the optimizer's."""
     return flax_graphs.nest([(own_paths.get(path, path), value) for path, value in pairs])
 
 
-def _gradients(grads: object, paths: list[Path], own_paths: dict[Path, Path]) -> Any:
+def _gradients(grads: object, paths: list[Path], own_paths: dict[Path, Path]) -> object:
     """The gradient at each path, from a `State`, a module or containers of them."""
-    opened: dict[Path, dict[Any, Any]] = {}
+    opened: dict[Path, dict[object, object]] = {}
 
-    def find(path: Path) -> Any:
+    def find(path: Path) -> object:
         if not path:
             return grads
         if path[:-1] not in opened:
@@ -93,7 +87,7 @@ def _gradients(grads: object, paths: list[Path], own_paths: dict[Path, Path]) ->
     return pure(_nest(pairs, own_paths))
 
 
-class Optimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[misc]
+class Optimizer(flax_adapter.Optimizer, Generic[Model]):  # type: ignore[misc]
     """The state of an Optax optimizer for one model. `update(model, grads)` takes a step.
 
     It is an `nnx.Optimizer` with the interface of Flax 0.11 and later, on every Flax. It holds no
@@ -128,7 +122,7 @@ class Optimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[misc
         (1, [-0.5])
     """
 
-    def __class_getitem__(cls, model_type: Any) -> Any:
+    def __class_getitem__(cls, model_type: object) -> type:
         return cls  # an alias would leave `__orig_class__` among the attributes
 
     @user_facing
@@ -141,14 +135,16 @@ class Optimizer(flax_optimizers.Optimizer, Generic[Model]):  # type: ignore[misc
             )
         self.graph, self.tx, self.wrt = graph, tx, wrt
         selected, own_paths = self._select(model)
-        params = _nest([(path, _as_leaf(x)) for path, x in selected.items()], own_paths)
+        params = _nest(
+            [(path, flax_adapter.state_leaf(x)) for path, x in selected.items()], own_paths
+        )
         with Flags(graph).mode().backend.flax_switches():
             initial = tx.init(refs_read(params))
         set_first_state(self, params, _as_optimizer_state(initial, params))
         if observer.active:
             observer.active.optimizer_made(self, model)
 
-    def _select(self, model: object) -> tuple[dict[Path, Any], dict[Path, Path]]:
+    def _select(self, model: object) -> tuple[dict[Path, object], dict[Path, Path]]:
         """The Variables and paths that `compat.grad(wrt=...)` finds, and own paths that differ."""
         flat = nodes.checked_walk(model, self.graph, "model")
         layout, objects, position = flat.layout, flat.objects, nodes.first_match([self.wrt])

@@ -41,6 +41,21 @@ def has_identity(kind: kinds.Kind, context: Context) -> bool:
     return kind.is_node or (kind.mutable and is_shared)
 
 
+class EntrySkeleton(NamedTuple):
+    cls: type
+    keys: Hashable
+    slots: tuple[Slot, ...]
+    tag: Hashable
+
+
+class Skeleton(NamedTuple):
+    """A snapshot of a layout, with fingerprints in place of the values that may change."""
+
+    roots: tuple[Slot, ...]
+    entries: tuple[EntrySkeleton | None, ...]
+    statics: tuple[Hashable, ...]
+
+
 @dataclasses.dataclass(slots=True, eq=False)
 class Entry:
     """One object. `keys` and `slots` are sorted by key; `order` has the object's own order."""
@@ -51,18 +66,19 @@ class Entry:
     context: Context
     keys: tuple[Any, ...] = ()
     slots: Sequence[Slot] = ()
-    order: tuple[Any, ...] = ()
+    order: tuple[object, ...] = ()
     ordered_slots: Sequence[Slot] = ()
     is_copy: bool = False
     """Plain data that crosses a transform. A write to it is not kept, and `order` is JAX's."""
 
-    def skeleton(self) -> Hashable:
+    def skeleton(self) -> EntrySkeleton | None:
         if self.kind is kinds.LEAF:
             return None
         keys = statics.fingerprint(self.keys) if self.kind is kinds.DICT else self.keys
-        return self.cls, keys, tuple(self.slots), self.kind.tag(self.aux, self.keys)
+        fields = self.cls, keys, tuple(self.slots), self.kind.tag(self.aux, self.keys)
+        return tuple.__new__(EntrySkeleton, fields)  # its own constructor would slow every walk
 
-    def visible_order(self) -> tuple[Any, ...] | None:
+    def visible_order(self) -> tuple[object, ...] | None:
         """Cloning a module sorts its attributes, which must not cost a trace; a mapping's count."""
         is_mapping = self.kind in (kinds.DICT, kinds.MODULE) and issubclass(self.cls, Mapping)
         return self.order if is_mapping else None
@@ -150,10 +166,10 @@ class Layout:
         return Layout(*(list(getattr(self, field.name)) for field in dataclasses.fields(self)))
 
     @functools.cached_property
-    def skeleton(self) -> Hashable:
+    def skeleton(self) -> Skeleton:
         """Equal for layouts whose leaves correspond, even if their dicts are ordered otherwise."""
         entries = tuple(entry.skeleton() for entry in self.entries)
-        return tuple(self.roots), entries, tuple(map(statics.fingerprint, self.statics))
+        return Skeleton(tuple(self.roots), entries, tuple(map(statics.fingerprint, self.statics)))
 
     @functools.cached_property
     def _key(self) -> Hashable:
@@ -175,7 +191,7 @@ class Layout:
         return {index: number for number, index in enumerate(self.leaves)}
 
     @functools.cached_property
-    def callables(self) -> list[Any]:
+    def callables(self) -> list[object]:
         """The static values that can be called, and so can reach objects that no walk sees."""
         found = {id(value): value for value in filter(callable, self.statics)}
         return [value for value in found.values() if not isinstance(value, type)]
@@ -228,7 +244,7 @@ class Layout:
     def identities(self) -> list[int]:
         return [index for index, entry in enumerate(self.entries) if entry.has_identity()]
 
-    def children(self, index: int, objects: Sequence[object]) -> list[Any]:
+    def children(self, index: int, objects: Sequence[object]) -> list[object]:
         """An entry's children in its own order, taken from a list of objects by entry."""
         values = self.statics
         slots = self.entries[index].ordered_slots
@@ -281,6 +297,11 @@ class Layout:
                 return True
         return False
 
+    def is_bridged(self, index: int) -> bool:
+        """Whether the Linen bridge holds it, which writes its Variables by replacing them."""
+        holders = (self.entries[above].cls for above in self.ancestors(index))
+        return any(issubclass(holder, flax_adapter.LinenBridge) for holder in holders)
+
     def holder(self, index: int) -> int:
         """The Variable whose value includes the entry, or else the entry."""
         while self.entries[index].context & OWNED and not self.entries[index].kind.is_node:
@@ -324,7 +345,7 @@ class Flat(NamedTuple):
     statics: Sequence[Any] = ()
     """Starts with these objects' own static values. The layout may have equal ones of others."""
 
-    def attribute_orders(self) -> tuple[tuple[Any, ...], ...]:
+    def attribute_orders(self) -> tuple[tuple[object, ...], ...]:
         """Those of the modules. Equal layouts may differ in them."""
         modules = (self.objects[index] for index in self.layout.modules)
         return tuple(tuple(flax_adapter.split_module(module)[1]) for module in modules)

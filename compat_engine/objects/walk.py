@@ -5,7 +5,7 @@ import functools
 import numbers
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,10 +29,12 @@ from compat_engine.objects.layout import (
 )
 
 NUMBER_TYPES = frozenset({bool, int, float, complex})
+SCALAR_TYPES = statics.TEXT_LIKE | NUMBER_TYPES
+"""They have no children, and are static unless the context makes them leaves."""
 LEAF_FLAGS = ARRAYS | NUMBERS | PLAIN
 """The part of a context that decides what is a leaf."""
 _STATIC_TYPES = {
-    0: statics.TEXT_LIKE | NUMBER_TYPES,
+    0: SCALAR_TYPES,
     NUMBERS: statics.TEXT_LIKE,
     NUMBERS | PLAIN: frozenset({type(None)}),
 }
@@ -72,36 +74,41 @@ def classify(value: Any, context: Context) -> kinds.Kind | None:
     return kind
 
 
-def _sort_key(key: object) -> tuple[int, Any]:
+def _sort_key(key: object) -> tuple[int, int | str]:
     if isinstance(key, int):
         return 0, key
     return (1, key) if isinstance(key, str) else (2, repr(key))
 
 
+class _Permutation(NamedTuple):
+    forward: list[int]
+    inverse: list[int]
+
+
 @functools.lru_cache(maxsize=4096)
-def _sorting(cls: type, keys: tuple[Any, ...]) -> tuple[list[int], list[int]] | None:
-    """The permutation that sorts the keys as Flax's paths are, and its inverse; None if sorted."""
+def _sorting(cls: type, keys: tuple[object, ...]) -> _Permutation | None:
+    """What sorts the keys as Flax's paths are. None if they are sorted."""
     positions = range(len(keys))
     ranked = sorted(positions, key=lambda at: _sort_key(flax_adapter.path_key(cls, keys[at])))
-    return (
-        None if ranked == list(positions) else (ranked, sorted(positions, key=ranked.__getitem__))
-    )
+    if ranked == list(positions):
+        return None
+    return _Permutation(ranked, sorted(positions, key=ranked.__getitem__))
 
 
-def describe(obj: object, kind: kinds.Kind, context: Context) -> tuple[Entry, Sequence[Any]]:
+def describe(obj: object, kind: kinds.Kind, context: Context) -> tuple[Entry, Sequence[object]]:
     """An entry for the object, still without slots, and the children in the order of its keys."""
     aux, order, values = kind.split(obj)
     entry = Entry(kind, type(obj), aux, context, order, (), order)
     if kind in (kinds.MODULE, kinds.DICT, kinds.RECORD) and (sort := _sorting(entry.cls, order)):
-        entry.keys = tuple(map(order.__getitem__, sort[0]))
-        values = list(map(values.__getitem__, sort[0]))
+        entry.keys = tuple(map(order.__getitem__, sort.forward))
+        values = list(map(values.__getitem__, sort.forward))
     return entry, values
 
 
 def set_slots(entry: Entry, slots: Sequence[Slot]) -> None:
     entry.slots = entry.ordered_slots = slots
     if entry.keys is not entry.order and (sort := _sorting(entry.cls, entry.order)):
-        entry.ordered_slots = list(map(slots.__getitem__, sort[1]))
+        entry.ordered_slots = list(map(slots.__getitem__, sort.inverse))
 
 
 def _as_copy(entry: Entry) -> None:
@@ -119,7 +126,7 @@ _Frame = tuple[int, list[Slot], Iterator[tuple[object, Context]]]
 class Walker:
     """Adds objects to a layout. An object in `known` becomes a reference to its entry."""
 
-    def __init__(self, layout: Layout, objects: list[Any], unwrap_refs: bool = False) -> None:
+    def __init__(self, layout: Layout, objects: list[object], unwrap_refs: bool = False) -> None:
         self.layout, self.objects, self.unwrap_refs = layout, objects, unwrap_refs
         self.known: dict[int, int] = {}
         self._open: set[int] = set()

@@ -1,7 +1,7 @@
 """Keeping sharding annotations in step with the axis that a transform removes and adds."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,21 +14,29 @@ from compat_engine.prefixes.assignment import Assignment
 
 PARTITION_NAME: str = flax_adapter.nnx.PARTITION_NAME
 _Spec = jax.sharding.PartitionSpec
-_Stripped = tuple[Any, int, dict[str, Any], dict[str, Any]]
+
+
+class _Stripped(NamedTuple):
+    """A Variable that lost an axis, with its metadata before and after."""
+
+    variable: object
+    axis: int
+    outside: dict[str, object]
+    inside: dict[str, object]
 
 
 def is_axis(prefix: object) -> bool:
     return isinstance(prefix, (int, np.integer)) and not isinstance(prefix, bool)
 
 
-def _like(annotation: Any, entries: list[Any]) -> Any:
+def _like(annotation: Any, entries: list[object]) -> object:
     return _Spec(*entries) if isinstance(annotation, _Spec) else type(annotation)(entries)
 
 
 class AxisAnnotations:
     """Works on the Variables inside the trace, which do not have the mapped axis."""
 
-    def __init__(self, transform_metadata: Mapping[str, Any] | None) -> None:
+    def __init__(self, transform_metadata: Mapping[str, object] | None) -> None:
         others = dict(transform_metadata or {})
         self.is_named = PARTITION_NAME in others
         self.name = others.pop(PARTITION_NAME, None)
@@ -47,7 +55,7 @@ class AxisAnnotations:
 
     def _annotations(
         self, variable: object, axis: int
-    ) -> Iterator[tuple[str, list[Any], int, int]]:
+    ) -> Iterator[tuple[str, list[object], int, int]]:
         """Each annotation with the Variable's rank, and the axis counted from the front."""
         leaves = jax.tree.leaves(flax_adapter.raw_value(variable))
         rank = max(map(np.ndim, leaves), default=0)
@@ -56,7 +64,7 @@ class AxisAnnotations:
                 yield key, list(annotation), rank, axis if axis >= 0 else axis % (rank + 1)
 
     @staticmethod
-    def _set(variable: object, key: str, entries: list[Any]) -> None:
+    def _set(variable: object, key: str, entries: list[object]) -> None:
         items = flax_adapter.metadata(variable)
         flax_adapter.set_metadata(variable, items | {key: _like(items[key], entries)})
 
@@ -76,7 +84,7 @@ class AxisAnnotations:
             if self.is_named:
                 variable.remove_axis(axis, self.name)
             inside = statics.copy_containers(flax_adapter.metadata(variable))
-            stripped.append((variable, axis, inner.layout.entries[index].aux, inside))
+            stripped.append(_Stripped(variable, axis, inner.layout.entries[index].aux, inside))
         return stripped
 
     def restore(self, stripped: list[_Stripped]) -> None:
@@ -96,7 +104,7 @@ class AxisAnnotations:
             self._add(variable, axis)
         return bool(mapped)
 
-    def _counts_axis(self, entries: list[Any], rank: int, added: object) -> bool:
+    def _counts_axis(self, entries: list[object], rank: int, added: object) -> bool:
         if added is None and self.is_named:
             return len(entries) == rank + 1
         return len(entries) > rank and (added is None or added in entries)

@@ -10,8 +10,10 @@ from plans.structures import CHANGES, Config, model
 from support import Box, Gain, Meter, Tally, Tied, X, close, contents, data, get, put, refused
 
 import compat
-from compat._graph import flax_graphs, planned_flatten, planned_merge, planned_update, writing
-from compat._graph.recent import Recent
+from compat._graph import flax_graphs, writing
+from compat._graph.plans import planned_flatten, planned_merge, planned_update
+from compat._graph.plans.recent import Recent
+from compat_engine.adapters.flax import to_variable
 
 OFTEN = range(5)
 
@@ -39,7 +41,7 @@ def slow_calls(monkeypatch):
 def described(state):
     """Paths, classes, metadata and values."""
     return [
-        (path, type(flax_graphs.to_variable(leaf)), contents([leaf.get_metadata(), get(leaf)]))
+        (path, type(to_variable(leaf)), contents([leaf.get_metadata(), get(leaf)]))
         if hasattr(leaf, "get_metadata")
         else (path, contents(leaf))
         for path, leaf in flax_graphs.pairs_of(state)
@@ -172,6 +174,22 @@ def test_a_static_value_need_not_be_comparable():
     for _ in range(9):
         m = Box(w=nnx.Param(X), value=Incomparable())
         assert compat.merge(*compat.split(m)).value is m.value
+
+
+def test_a_static_value_may_refuse_a_hash():
+    class Unhashable:
+        def __hash__(self):
+            raise NotImplementedError
+
+    m = Box(w=nnx.Param(X), value=Unhashable())
+    assert all(list(compat.state(m)) == ["w"] for _ in range(9))
+
+
+def test_a_fault_in_planning_is_not_hidden():
+    recent = Recent()
+    recent.missed("likeness", lambda: {}["fault"])
+    with pytest.raises(KeyError, match="fault"):
+        recent.missed("likeness", lambda: {}["fault"])
 
 
 @pytest.mark.parametrize("has_closure", [False, True])

@@ -14,22 +14,13 @@ import numpy as np
 
 from compat._checkpoints import arrays
 from compat._checkpoints.arrays import ArrayType
+from compat._checkpoints.fitting.report import Report
 from compat._checkpoints.keys import VALUE, Key, show, without_value
 from compat._checkpoints.object_tree import ObjectTree, Part, Reached
-from compat._checkpoints.report import Report
 from compat._checkpoints.sources import Source
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.adapters.flax import nnx
 
-_recurrent = nnx.nn.recurrent
-_KEPT_RNGS = (
-    nnx.Dropout,
-    nnx.MultiHeadAttention,
-    nnx.bridge.ToNNX,
-    _recurrent.RNNCellBase,
-    _recurrent.RNN,
-    _recurrent.Bidirectional,
-)
 _PARTS = ("key", "count")
 
 
@@ -93,7 +84,7 @@ class Streams:
         holder, steps = reached.part.obj, without_value(reached.rest)[:-1]
         if isinstance(holder, nnx.RngStream):
             return len(steps) == 1
-        return isinstance(holder, _KEPT_RNGS) and len(steps) == 2 and steps[0] == "rngs"
+        return isinstance(holder, flax_adapter.KEPT_RNGS) and len(steps) == 2 and steps[0] == "rngs"
 
     def _claims(self, keys: Mapping[Part, object]) -> dict[Key, list[Stream]]:
         claims: dict[Key, list[Stream]] = defaultdict(list)
@@ -185,10 +176,10 @@ def _on_host(source: Source, streams: Iterable[tuple[Key, ...]]) -> dict[Key, An
     return dict(zip(likes, source.read(likes.items()), strict=True))
 
 
-def derive(derivations: list[Derivation], source: Source) -> dict[Part, Any]:
+def derive(derivations: list[Derivation], source: Source) -> dict[Part, object]:
     """Each key depends on the saved key and count and on its own path, and on nothing else."""
     saved = _on_host(source, (each.saved for each in derivations))
-    values = {}
+    values: dict[Part, object] = {}
     for stream, (saved_key, saved_count), path in derivations:
         like_key, like_count = (leaf.obj for leaf in stream.leaves)
         *shape, width = _shape_of(stream.leaves[0].type)

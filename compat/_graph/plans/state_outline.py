@@ -3,25 +3,25 @@
 from collections.abc import Sequence
 from typing import Any
 
-from compat._graph import flax_graphs
-from compat._graph.recent import require
+from compat._graph.plans.recent import require
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.objects.paths import Path
 
-_MAPPINGS = (dict, flax_graphs.State)
+_MAPPINGS = (dict, flax_adapter.State)
 
 
 class StateOutline:
     """The keys of some states, and the types of their leaves. No path may come twice."""
 
-    def __init__(self, states: Sequence[Any]) -> None:
+    def __init__(self, states: Sequence[object]) -> None:
         self._mappings: list[tuple[int, int]] = []
-        self._keys: list[Any] = []
+        self._keys: list[object] = []
         self.position: dict[Path, int] = {}
         """Where `gather` puts each leaf."""
         pool: list[tuple[Path, Any]] = [((), state) for state in states]
         for at, (path, value) in enumerate(pool):
             if type(value) in _MAPPINGS:
-                items = dict(flax_graphs.state_items(value))
+                items = dict(flax_adapter.state_items(value))
                 require(items or not path)
                 self._mappings.append((at, len(items)))
                 self._keys += items
@@ -35,7 +35,7 @@ class StateOutline:
         pool, types = list(states), self._types
         if len(pool) != self._count:
             return None
-        keys: list[Any] = []
+        keys: list[object] = []
         for at, size in self._mappings:
             items = pool[at]
             if type(items) is not dict:

@@ -1,10 +1,9 @@
 """`flatten` of a structure seen before. The plan is taken from what Flax gave for it."""
 
-import contextlib
-from typing import Any
+from typing import NamedTuple
 
 from compat._graph import flax_graphs
-from compat._graph.recent import Recent, held_by, is_eager, require
+from compat._graph.plans.recent import Recent, UnplannableError, held_by, is_eager, require
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.objects import kinds, statics
 from compat_engine.objects.layout import ROOT, Flat, Layout
@@ -28,14 +27,17 @@ class _Plan:
         flat = self._planner.walk([node])
         layout = flat.layout
         require(not any(map(jax_adapter.is_ref, flat.leaves)))
-        definition, pairs = flax_graphs.flatten(node)
+        try:
+            definition, pairs = flax_graphs.flatten(node)
+        except (RuntimeError, TypeError, ValueError) as error:  # `update` takes more than Flax does
+            raise UnplannableError from error
 
         entry_at = {path: index for index, path in state_paths(layout, layout.roots[0]).items()}
         self._paths = tuple(path for path, _ in pairs)
         require(entry_at.keys() == set(self._paths))
         self._pick_state = picker([entry_at[path] for path in self._paths])
         leaves = [leaf for _, leaf in pairs]
-        require(all(map(flax_graphs.stands_for, leaves, self._pick_state(flat.objects))))
+        require(all(map(flax_adapter.stands_for, leaves, self._pick_state(flat.objects))))
         # Flax takes a number for state in fewer places than an array.
         self._leaf_types = list(map(type, flat.leaves))
 
@@ -53,26 +55,31 @@ class _Plan:
         is_reusable = not (layout.configured_entries or flax_adapter.EDITED_RECORD)
         self._definition = definition if is_reusable else None
 
-    def _referred_to(self, flat: Flat) -> list[Any]:
+    def _referred_to(self, flat: Flat) -> list[object]:
         return [*self._pick_statics(flat.statics), *self._pick_held(flat.objects)]
 
     def recognise(self, node: object) -> Flat | None:
-        with contextlib.suppress(Exception):  # from an `==` that Flax would not have called
+        try:
             flat = self._planner.recognise([node])
-            if flat and list(map(type, flat.leaves)) == self._leaf_types:
-                return flat
-        return None
+        except Exception:  # the user's `==`, which Flax would not have called, may raise anything
+            return None
+        return flat if flat and list(map(type, flat.leaves)) == self._leaf_types else None
 
     def pairs(self, flat: Flat) -> flax_graphs.Pairs:
         leaves = self._pick_state(flat.objects)
         if not flax_adapter.STATE_HOLDS_VARIABLES:
-            leaves = [flax_adapter.state_leaf(x) if statics.is_node(x) else x for x in leaves]
+            leaves = list(map(flax_adapter.state_leaf, leaves))
         return list(zip(self._paths, leaves, strict=True))
 
-    def definition(self, flat: Flat) -> Any:
+    def definition(self, flat: Flat) -> object:
         return (
             self._definition if kinds.identical(self._referred_to(flat), self._referred) else None
         )
+
+
+class _Match(NamedTuple):
+    plan: _Plan
+    flat: Flat
 
 
 _recent = Recent[_Plan]()
@@ -84,13 +91,13 @@ class Flattened:
     def __init__(self, node: object) -> None:
         self._node, self._may_plan = node, is_eager()
         self._untried = iter(_recent.plans if self._may_plan else ())
-        self._match: tuple[_Plan, Flat] | None = None
+        self._match: _Match | None = None
 
-    def _next_match(self) -> tuple[_Plan, Flat] | None:
+    def _next_match(self) -> _Match | None:
         for plan in self._untried:
             if flat := plan.recognise(self._node):
                 _recent.use(plan)
-                self._match = plan, flat
+                self._match = _Match(plan, flat)
                 return self._match
         return None
 
@@ -102,23 +109,24 @@ class Flattened:
 
     def planned(self) -> Flat | None:
         if match := self._match or self._next_match():
-            _recent.served(match[0])
-        return match[1] if match else None
+            _recent.served(match.plan)
+        return match.flat if match else None
 
     def layout(self) -> Layout:
         if match := self._match or self._next_match():
-            return match[1].layout
+            return match.flat.layout
         layout = walk([self._node], ["node"]).layout
         self.missed(len(layout.entries))
         return layout
 
     def pairs(self) -> flax_graphs.Pairs:
         if match := self._match or self._next_match():
-            _recent.served(match[0])
-            return match[0].pairs(match[1])
-        return self._by_flax()[1]
+            _recent.served(match.plan)
+            return match.plan.pairs(match.flat)
+        _, pairs = self._by_flax()
+        return pairs
 
-    def definition_and_pairs(self) -> tuple[Any, flax_graphs.Pairs]:
+    def definition_and_pairs(self) -> tuple[object, flax_graphs.Pairs]:
         match = self._match or self._next_match()
         while match:
             plan, flat = match
@@ -128,7 +136,7 @@ class Flattened:
             match = self._next_match()
         return self._by_flax()
 
-    def _by_flax(self) -> tuple[Any, flax_graphs.Pairs]:
+    def _by_flax(self) -> tuple[object, flax_graphs.Pairs]:
         definition, pairs = flax_graphs.flatten(self._node)
         self.missed(len(pairs))
         return definition, pairs
