@@ -15,9 +15,9 @@ from compat._transforms._shared.rng_streams import (
     Stream,
     apply,
     by_filter,
-    nnx,
     splitter,
 )
+from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import ArgumentError
 from compat_engine.objects.paths import Path
 from compat_engine.prefixes.rules import Filter
@@ -113,7 +113,7 @@ def with_rngs(
     def applies(test: Filter, path: Path, stream: Stream) -> bool:
         # Old streams have no tag of their own, but their keys do.
         subject = stream.key if isinstance(test, str) else stream
-        return bool(nnx.filterlib.to_predicate(test)(path, subject))
+        return bool(flax_adapter.to_predicate(test)(path, subject))
 
     def choose(path: Path, stream: Stream) -> Derive | None:
         firsts = (

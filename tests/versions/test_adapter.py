@@ -15,7 +15,8 @@ VERSION_CHECK = ROOT / "compat_engine/adapters/versions.py"
 """It tries Flax before the adapter can be imported."""
 TABLES = ROOT / "compat/_tools"
 """Text there describes what users write."""
-SUBMODULES = {"graphlib", "statelib", "variablelib", "pytreelib", "rnglib", "tracers", "extract"}
+SUBMODULES = {"graphlib", "statelib", "variablelib", "pytreelib", "rnglib", "filterlib"}
+SUBMODULES |= {"bridge", "extract", "recurrent", "tracers"}
 PRIVATE = re.compile(r"_(?!_.*__$|_*$)\w+")
 NAMED_TUPLES = {"_asdict", "_fields", "_make", "_replace"}
 

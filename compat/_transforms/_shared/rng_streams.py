@@ -223,7 +223,7 @@ def apply(
 
 
 def matches(test: Filter, path: Path, stream: Stream) -> bool:
-    predicate = nnx.filterlib.to_predicate(test)
+    predicate = flax_adapter.to_predicate(test)
     return bool(predicate((*path, "key"), stream.key) and predicate((*path, "count"), stream.count))
 
 

@@ -72,7 +72,7 @@ class AttributeWatcher:
 
     def _record_layer(self, cls: type, caller: FrameType) -> None:
         """Of a subclass in the user's files, the source tells all."""
-        layer = next((c for c in cls.__mro__ if _is_flax_layer(c)), None)
+        layer = next((c for c in cls.__mro__ if flax_adapter.is_layer(c)), None)
         if layer is None or not (spot := frames.nearest_spot(caller)):
             return
         if cls is layer:
@@ -114,10 +114,6 @@ def _field_spot(cls: type, name: str) -> Spot | None:
             if frames.is_users(path) and re.match(rf"\s+{name}\s*:", line):
                 return Spot(os.path.realpath(path), number, None)
     return None
-
-
-def _is_flax_layer(cls: type) -> bool:
-    return cls.__module__.startswith("flax.nnx.nn.") and cls.__name__ != "RNNCellBase"
 
 
 def _holds_state(value: Any) -> bool:

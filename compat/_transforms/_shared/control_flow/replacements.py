@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from compat._core.call.outcome import Outcome
-from compat_engine.adapters.flax import nnx
 from compat_engine.errors import ControlFlowError
 from compat_engine.objects import kinds
 from compat_engine.objects.layout import PLAIN, Layout, listing
@@ -20,11 +19,6 @@ def _is_value(layout: Layout, index: int) -> bool:
     return entry.is_copy or bool(entry.context & PLAIN)
 
 
-def _is_bridged(layout: Layout, index: int) -> bool:
-    """The Linen bridge replaces its Variables only as its way to write them."""
-    return any(issubclass(layout.entries[i].cls, nnx.bridge.ToNNX) for i in layout.ancestors(index))
-
-
 def after_one_of(
     outcome: Outcome, ways: Sequence[Renewed], taken: Callable[[], int | None], doubt: str
 ) -> Outcome:
@@ -34,7 +28,7 @@ def after_one_of(
     if doubtful and (way := taken()) is not None:
         renewed -= doubtful - ways[way]
     elif doubtful:
-        renewed -= {index for index in doubtful if _is_bridged(layout, index)}
+        renewed -= set(filter(layout.is_bridged, doubtful))
         entries = layout.entries
         if lost := sorted(i for i in doubtful & renewed if entries[i].kind in kinds.VARIABLES):
             raise ControlFlowError(
