@@ -1,7 +1,7 @@
 # The public names. Type checkers read this file, and `__init__.py` loads from it.
 
+from ._checkpoints.formats.pickles import unpickle_state as unpickle_state
 from ._checkpoints.manager import CheckpointManager as CheckpointManager
-from ._checkpoints.pickles import unpickle_state as unpickle_state
 from ._checkpoints.restoring import restore as restore
 from ._checkpoints.saving import save as save
 from ._core.modes.switches import (

@@ -12,9 +12,10 @@ from typing import Any, SupportsIndex
 import orbax.checkpoint as ocp
 from typing_extensions import Self
 
-from compat._checkpoints import directories, locks, manifest, orbax_files, processes
 from compat._checkpoints.fitting.report import Report
+from compat._checkpoints.formats import manifest, orbax_files
 from compat._checkpoints.restoring import restore
+from compat._checkpoints.storage import directories, locks, processes
 from compat._core.call.public import user_facing
 from compat_engine.changes.write_back import despite_interrupts
 from compat_engine.errors import ArgumentError, CheckpointError

@@ -10,21 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from compat._checkpoints import (
-    arrays,
-    directories,
-    orbax_files,
-    plain_values,
-    safetensors_files,
-    sources,
-)
-from compat._checkpoints.arrays import Form
+from compat._checkpoints.contents import arrays, plain_values, sources
+from compat._checkpoints.contents.arrays import Form
+from compat._checkpoints.contents.keys import Key, show
+from compat._checkpoints.contents.object_tree import ObjectTree, Part
+from compat._checkpoints.contents.sources import Rename, Source
 from compat._checkpoints.fitting import growing, rng_streams
 from compat._checkpoints.fitting.matching import Matching
 from compat._checkpoints.fitting.report import Report
-from compat._checkpoints.keys import Key, show
-from compat._checkpoints.object_tree import ObjectTree, Part
-from compat._checkpoints.sources import Rename, Source
+from compat._checkpoints.formats import orbax_files, safetensors_files
+from compat._checkpoints.storage import directories
 from compat._core.call.public import public
 from compat._graph import flax_graphs
 from compat_engine.adapters import flax as flax_adapter, jax_adapter

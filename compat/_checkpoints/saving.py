@@ -1,6 +1,7 @@
 """`save`."""
 
-from compat._checkpoints import directories, manifest, orbax_files
+from compat._checkpoints.formats import manifest, orbax_files
+from compat._checkpoints.storage import directories
 from compat._core.call.public import public
 
 

@@ -22,7 +22,7 @@ from flax import nnx
 from support import Box, Gain, contents, get, refused
 
 import compat
-from compat._checkpoints import checksums
+from compat._checkpoints.formats import checksums
 
 
 def model(w):

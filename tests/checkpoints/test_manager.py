@@ -16,7 +16,7 @@ import pytest
 from support import Gain, get, put
 
 import compat
-from compat._checkpoints import checksums
+from compat._checkpoints.formats import checksums
 
 
 def restored(manager, step=None):

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from compat._checkpoints import plain_values
-from compat._checkpoints.keys import Key, show
-from compat._checkpoints.object_tree import Part, is_numbered
-from compat._checkpoints.sources import Source
+from compat._checkpoints.contents import plain_values
+from compat._checkpoints.contents.keys import Key, show
+from compat._checkpoints.contents.object_tree import Part, is_numbered
+from compat._checkpoints.contents.sources import Source
 from compat_engine.adapters import jax_adapter
 from compat_engine.objects import kinds
 

@@ -3,12 +3,19 @@
 import itertools
 from collections import Counter, defaultdict
 
-from compat._checkpoints import arrays, plain_values
+from compat._checkpoints.contents import arrays, plain_values
+from compat._checkpoints.contents.keys import (
+    Key,
+    after,
+    show,
+    split,
+    without_value,
+    without_wrappers,
+)
+from compat._checkpoints.contents.object_tree import ObjectTree, Part, Reached
+from compat._checkpoints.contents.sources import Source
 from compat._checkpoints.fitting import growing, rng_streams
 from compat._checkpoints.fitting.report import Report
-from compat._checkpoints.keys import Key, after, show, split, without_value, without_wrappers
-from compat._checkpoints.object_tree import ObjectTree, Part, Reached
-from compat._checkpoints.sources import Source
 from compat_engine.adapters.flax import nnx
 from compat_engine.errors import CheckpointError
 from compat_engine.objects import kinds

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from compat._checkpoints import arrays
-from compat._checkpoints.arrays import ArrayType
+from compat._checkpoints.contents import arrays
+from compat._checkpoints.contents.arrays import ArrayType
+from compat._checkpoints.contents.keys import VALUE, Key, show, without_value
+from compat._checkpoints.contents.object_tree import ObjectTree, Part, Reached
+from compat._checkpoints.contents.sources import Source
 from compat._checkpoints.fitting.report import Report
-from compat._checkpoints.keys import VALUE, Key, show, without_value
-from compat._checkpoints.object_tree import ObjectTree, Part, Reached
-from compat._checkpoints.sources import Source
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.adapters.flax import nnx
 

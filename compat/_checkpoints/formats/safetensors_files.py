@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from compat._checkpoints.arrays import ArrayType, Form, fits_on_device
-from compat._checkpoints.keys import split
-from compat._checkpoints.sources import InFile, Source
+from compat._checkpoints.contents.arrays import ArrayType, Form, fits_on_device
+from compat._checkpoints.contents.keys import split
+from compat._checkpoints.contents.sources import InFile, Source
 from compat_engine.errors import CheckpointError
 
 _FILE, _INDEX = ".safetensors", ".safetensors.index.json"

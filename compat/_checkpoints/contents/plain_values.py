@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from compat._checkpoints import arrays
-from compat._checkpoints.arrays import ArrayType, Form
+from compat._checkpoints.contents import arrays
+from compat._checkpoints.contents.arrays import ArrayType, Form
 
 CONTAINERS = frozenset({list, tuple, deque, dict, OrderedDict, defaultdict})
 """Those that can be made from a checkpoint alone."""

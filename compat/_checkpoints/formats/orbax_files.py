@@ -12,10 +12,12 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from compat._checkpoints import arrays, checksums, directories, manifest, processes
-from compat._checkpoints.arrays import ArrayType, Form
-from compat._checkpoints.keys import Key, show
-from compat._checkpoints.sources import InFile, Source
+from compat._checkpoints.contents import arrays
+from compat._checkpoints.contents.arrays import ArrayType, Form
+from compat._checkpoints.contents.keys import Key, show
+from compat._checkpoints.contents.sources import InFile, Source
+from compat._checkpoints.formats import checksums, manifest
+from compat._checkpoints.storage import directories, processes
 from compat._graph import flax_graphs
 from compat_engine.errors import CheckpointError
 from compat_engine.objects.layout import listing

@@ -11,9 +11,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from compat._checkpoints import plain_values
-from compat._checkpoints.arrays import ArrayType, Form
-from compat._checkpoints.keys import VALUE, WRAPPER, Key, split
+from compat._checkpoints.contents import plain_values
+from compat._checkpoints.contents.arrays import ArrayType, Form
+from compat._checkpoints.contents.keys import VALUE, WRAPPER, Key, split
 from compat_engine.adapters import access, flax as flax_adapter, jax_adapter
 from compat_engine.adapters.flax import BRIDGE_RENAMES, LinenBridge, nnx
 from compat_engine.changes.write_back import despite_interrupts

@@ -9,12 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from compat._checkpoints import checksums, plain_values, processes
-from compat._checkpoints.arrays import ArrayType, Form
-from compat._checkpoints.keys import VALUE, Key
-from compat._checkpoints.object_tree import ObjectTree, Part
-from compat._checkpoints.plain_values import InlineArray
-from compat._checkpoints.sources import InFile, Source
+from compat._checkpoints.contents import plain_values
+from compat._checkpoints.contents.arrays import ArrayType, Form
+from compat._checkpoints.contents.keys import VALUE, Key
+from compat._checkpoints.contents.object_tree import ObjectTree, Part
+from compat._checkpoints.contents.plain_values import InlineArray
+from compat._checkpoints.contents.sources import InFile, Source
+from compat._checkpoints.formats import checksums
+from compat._checkpoints.storage import processes
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.errors import CheckpointError
 from compat_engine.objects.layout import listing

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from compat._checkpoints import arrays, plain_values
-from compat._checkpoints.arrays import ArrayType, Form
-from compat._checkpoints.keys import VALUE, Key, after, show, split, without_value
+from compat._checkpoints.contents import arrays, plain_values
+from compat._checkpoints.contents.arrays import ArrayType, Form
+from compat._checkpoints.contents.keys import VALUE, Key, after, show, split, without_value
 from compat._graph import flax_graphs, nodes
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.errors import ArgumentError, CheckpointError

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from etils import epath
 
-from compat._checkpoints import locks, processes
+from compat._checkpoints.storage import locks, processes
 from compat_engine.errors import ArgumentError, CheckpointError
 
 T = TypeVar("T")

@@ -1,0 +1,1 @@
+"""Directories that are safe against a kill, another job and other processes."""
