@@ -12,8 +12,6 @@ from compat_engine.objects.layout import ATTRIBUTE, Flat
 from compat_engine.objects.paths import Path
 from compat_engine.objects.walk import SCALAR_TYPES, describe, walk
 
-_STORAGE_FLAGS = flax_adapter.FLAG_METADATA & {"hijax", "ref"}
-
 
 def checked_walk(node: object, graph: bool | None, name: str = "node") -> Flat:
     flat = walk([node], [name])
@@ -60,14 +58,6 @@ def plain_value(leaf: object) -> Any:
     """The array in a Variable, a leaf of a `State` or a ref. Hooks do not run."""
     value = flax_adapter.unwrapped(leaf)
     return value[...] if jax_adapter.is_ref(value) else value
-
-
-def take_metadata(variable: object, leaf: Any) -> None:
-    """Give a Variable the metadata of a leaf of a `State`, but keep how its value is stored."""
-    own, items = flax_adapter.metadata(variable), {**leaf.get_metadata()}
-    for key in _STORAGE_FLAGS:
-        items[key] = own[key]
-    flax_adapter.set_metadata(variable, items)
 
 
 def first_match(filters: Sequence[object]) -> Callable[[Path, object], int]:

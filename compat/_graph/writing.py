@@ -21,7 +21,7 @@ from compat_engine.prefixes.rules import Filter
 def _write_variable(variable: object, leaf: object, placed: object) -> None:
     current = flax_adapter.raw_value(variable)
     if flax_adapter.is_state_leaf(leaf):
-        nodes.take_metadata(variable, leaf)
+        flax_adapter.take_metadata(variable, leaf)
     value = nodes.plain_value(leaf) if placed is None else placed
     if jax_adapter.is_ref(current):
         current[...] = value

@@ -8,6 +8,7 @@
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 #include <structmember.h>
 
@@ -507,6 +508,15 @@ static PyObject *set_fields(PyObject *module, PyObject *args) {
     return result;
 }
 
+/* Every call asks for the mode. `os.environ` raises twice inside for a name that is not set. */
+
+static PyObject *environment_value(PyObject *module, PyObject *name) {
+    const char *key = PyUnicode_AsUTF8AndSize(name, NULL);
+    if (!key) return NULL;
+    const char *value = getenv(key);
+    return value ? PyUnicode_DecodeFSDefault(value) : Py_NewRef(Py_None);
+}
+
 /* The module */
 
 static PyMethodDef gatherer_methods[] = {{"gather", gather, METH_VARARGS}, {NULL}};
@@ -532,6 +542,7 @@ static PyMethodDef functions[] = {
     {"has_parts", has_parts, METH_VARARGS},
     {"follow", follow, METH_VARARGS},
     {"set_fields", set_fields, METH_VARARGS},
+    {"getenv", environment_value, METH_O},
     {NULL},
 };
 

@@ -46,3 +46,6 @@ def follow(
 
 def set_fields(objects: Sequence[object], name: str, values: Sequence[object], /) -> None:
     """The twin of `write_back._set_fields`."""
+
+def getenv(name: str, /) -> str | None:
+    """The twin of `os.getenv`. `os.environ` passes each of its changes on to the C library."""

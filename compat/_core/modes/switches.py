@@ -7,7 +7,9 @@ from typing import ClassVar, cast
 from compat._core.function import F
 from compat._core.modes.scoped import setting
 from compat_engine.errors import ArgumentError
+from compat_engine.plan import native
 
+_getenv = native.extension.getenv if native.IS_IN_USE else os.getenv
 _WORDS = dict.fromkeys(("1", "true", "yes", "on", ""), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
@@ -33,12 +35,8 @@ class _Switch:
     @classmethod
     def _read(cls) -> bool | str | None:
         """The context's value, or else the environment's word."""
-        if (value := cls._variable.get()) is not None:
-            return value
-        try:  # cheaper than `get`, and every call of a transform comes here
-            return os.environ[cls._environment_name]
-        except KeyError:
-            return None
+        value = cls._variable.get()
+        return _getenv(cls._environment_name) if value is None else value
 
     @classmethod
     def current_value(cls) -> bool:
@@ -74,8 +72,8 @@ class _Switch:
 class set_graph_mode(_Switch):
     """Choose between the graph modes and tree mode, as a statement, a `with` block or a decorator.
 
-    A statement holds until the next one, and the other two forms restore the old value. Each thread
-    and asyncio task has its own value. Where none is set, the environment variable
+    A statement holds until the next one, and the other two forms restore the old value. It sets a
+    context variable, which a new asyncio task inherits. Where none is set, the environment variable
     `COMPAT_GRAPH_MODE` decides. `set_graph_mode.current_value()` tells the value in force. A
     transform reads it at each call, unless it was given `graph=`.
 
@@ -104,8 +102,8 @@ class set_graph_mode(_Switch):
 class set_graph_updates(_Switch):
     """Choose between legacy and shared mode, as a statement, a `with` block or a decorator.
 
-    A statement holds until the next one, and the other two forms restore the old value. Each thread
-    and asyncio task has its own value. Where none is set, the environment variable
+    A statement holds until the next one, and the other two forms restore the old value. It sets a
+    context variable, which a new asyncio task inherits. Where none is set, the environment variable
     `COMPAT_GRAPH_UPDATES` decides. `set_graph_updates.current_value()` tells the value in force. A
     transform reads it at each call, unless it was given `graph_updates=`. Tree mode ignores it.
 
@@ -129,6 +127,10 @@ class set_graph_updates(_Switch):
     _environment_name = "COMPAT_GRAPH_UPDATES"
 
 
-def readings() -> tuple[object, object]:
-    """All that the two `current_value`s depend on."""
-    return set_graph_mode._read(), set_graph_updates._read()
+_graph, _GRAPH_NAME = set_graph_mode._variable.get, set_graph_mode._environment_name
+_updates, _UPDATES_NAME = set_graph_updates._variable.get, set_graph_updates._environment_name
+
+
+def readings() -> tuple[object, ...]:
+    """All that the two `current_value`s depend on. Written out, since every call comes here."""
+    return _graph(), _updates(), _getenv(_GRAPH_NAME), _getenv(_UPDATES_NAME)

@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Sequence
 
-from compat._graph import nodes
 from compat._graph.plans.planned_flatten import Flattened
 from compat._graph.plans.recent import Recent, require
 from compat._graph.plans.state_outline import StateOutline
@@ -49,7 +48,7 @@ class _Plan:
 
         def write() -> None:
             for variable, leaf in others if self._has_metadata else ():
-                nodes.take_metadata(variable, leaf)
+                flax_adapter.take_metadata(variable, leaf)
             set_fields(variables, flax_adapter.VALUE_FIELD, values)
 
         despite_interrupts(write)

@@ -133,6 +133,7 @@ from compat_engine.adapters.flax.variables import (
     stands_for as stands_for,
     state_leaf as state_leaf,
     store_in_ref as store_in_ref,
+    take_metadata as take_metadata,
     to_variable as to_variable,
     unwrapped as unwrapped,
     wants_ref as wants_ref,

@@ -232,3 +232,14 @@ def store_in_ref(variable: object) -> None:
     if not jax_adapter.is_ref(value):
         set_raw_value(variable, jax.tree.map(jax_adapter.new_ref, value))
     set_metadata(variable, items | dict.fromkeys(items.keys() & _REF_FLAGS, True))
+
+
+_STORAGE_FLAGS = FLAG_METADATA & {"hijax", "ref"}
+
+
+def take_metadata(variable: object, leaf: Any) -> None:
+    """Give a Variable the metadata of a leaf of a `State`, but keep how its value is stored."""
+    own, items = metadata(variable), {**leaf.get_metadata()}
+    for key in _STORAGE_FLAGS:
+        items[key] = own[key]
+    set_metadata(variable, items)
