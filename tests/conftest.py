@@ -1,7 +1,11 @@
+import contextlib
 import gc
+import hashlib
 import os
 import random
+import subprocess
 from collections import defaultdict
+from pathlib import Path
 
 # Four host devices for the sharding tests. Unoptimised programs compile much faster.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -18,11 +22,34 @@ from support import MODES, using  # noqa: E402
 
 from compat._core.call.transformed import Transformed  # noqa: E402
 
+ROOT = Path(__file__).parents[1]
+SAMPLE = "COMPAT_TEST_SAMPLE"
+
+
+def revision() -> str:
+    """The commit or, where git cannot tell it, a digest of the tests."""
+    if (ROOT / ".git").exists():  # else git would answer for a repository further up
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            return subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True)[:8]
+    sources = b"".join(file.read_bytes() for file in sorted(ROOT.glob("tests/**/*.py")))
+    return hashlib.sha256(sources).hexdigest()[:8]
+
+
+def pytest_configure() -> None:
+    """`@commit` in the seed is replaced before xdist starts its workers, which inherit it."""
+    if "@commit" in (seed := os.environ.get(SAMPLE, "")):
+        os.environ[SAMPLE] = seed.replace("@commit", f"@{revision()}")
+
+
+def pytest_terminal_summary(terminalreporter) -> None:
+    if seed := os.environ.get(SAMPLE):
+        terminalreporter.write_line(f"A sample of the cases ran. To repeat it: {SAMPLE}={seed}")
+
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     """With `COMPAT_TEST_SAMPLE=SEED`, each test runs a quarter of its cases, and at least one."""
-    if not (seed := os.environ.get("COMPAT_TEST_SAMPLE")):
+    if not (seed := os.environ.get(SAMPLE)):
         return
     cases, dropped = defaultdict(list), set()
     for item in items:
