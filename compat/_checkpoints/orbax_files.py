@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 from etils import epath
 
 from compat._checkpoints import arrays, checksums, directories, manifest, processes
@@ -17,8 +16,12 @@ from compat._checkpoints.arrays import ArrayType, Form
 from compat._checkpoints.keys import Key, show
 from compat._checkpoints.sources import InFile, Source
 from compat._graph import flax_graphs
-from compat_engine.errors import CheckpointError
+from compat_engine.adapters import versions
+from compat_engine.errors import CheckpointError, VersionError
 from compat_engine.objects.layout import listing
+
+with versions.importing_orbax():
+    import orbax.checkpoint as ocp
 
 _PARTS = 24
 """About one part in so many is on its way at a time, since it is in memory thrice for a moment."""
@@ -30,9 +33,10 @@ _is_committed = getattr(ocp.step, "is_path_finalized", None) or ocp.step.is_chec
 def explained(problem: str) -> Iterator[None]:
     try:
         yield
-    except CheckpointError:
+    except (CheckpointError, VersionError):
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds, and `Exception` itself
+        versions.require_orbax_fits_jax(error)
         cause = str(error.__cause__ or error).partition(" [source locations")[0][:400]
         raise CheckpointError(f"{problem} The cause: {cause}") from error
 
