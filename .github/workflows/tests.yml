@@ -40,9 +40,10 @@ jobs:
             3.10
             3.11
             3.12
+            3.14
             3.13
       - run: pip install tox tox-uv
       - name: Build the environments that the migration and checkpoint tests start from
-        if: contains(matrix.name, 'flax0.12.12')
-        run: tox --notest -e py311-flax0.10.7-jax0.6.2,py310-flax0.10.2-jax0.4.35
+        if: startsWith(matrix.name, 'py313-flax0.12.12')
+        run: tox --notest -e py311-flax0.10.7-jax0.6.2,py310-flax0.10.2-jax0.4.35-lowest
       - run: tox --skip-missing-interpreters false -e ${{ matrix.name }}
