@@ -104,6 +104,7 @@ def test_the_work_grows_in_proportion_to_a_file(project, piece, has_audit):
 
 @pytest.mark.slow
 def test_the_benchmark_runs(project):
+    pytest.importorskip("libcst", reason="it is the peer")
     project.write(NNX)
     script = Path(__file__).parents[2] / "benchmarks" / "migration.py"
     command = [sys.executable, script, ".", "--rounds=1"]
