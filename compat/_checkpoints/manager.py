@@ -9,7 +9,6 @@ import warnings
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, SupportsIndex
 
-import orbax.checkpoint as ocp
 from typing_extensions import Self
 
 from compat._checkpoints.fitting.report import Report
@@ -17,8 +16,12 @@ from compat._checkpoints.formats import manifest, orbax_files
 from compat._checkpoints.restoring import restore
 from compat._checkpoints.storage import directories, locks, processes
 from compat._core.call.public import user_facing
+from compat_engine.adapters import versions
 from compat_engine.changes.write_back import despite_interrupts
-from compat_engine.errors import ArgumentError, CheckpointError
+from compat_engine.errors import ArgumentError, CheckpointError, VersionError
+
+with versions.importing_orbax():
+    import orbax.checkpoint as ocp
 
 _UNFINISHED_STEP = re.compile(r"\d+\.orbax-checkpoint-tmp.*")
 
@@ -37,7 +40,7 @@ def _finish_all() -> None:
     for manager in list(_unfinished):
         try:
             manager.wait_until_finished()
-        except CheckpointError:
+        except (CheckpointError, VersionError):
             traceback.print_exc()
 
 
@@ -154,7 +157,7 @@ class CheckpointManager:
                 snapshot.arrays.clear()  # so that the loop can free them
                 is_copied.set_result(True)
                 self._orbax.wait_until_finished()
-        except CheckpointError:
+        except (CheckpointError, VersionError):
             with contextlib.suppress(Exception):
                 self._orbax.reload()  # it has counted the step, and dropped those that it outdates
             raise

@@ -14,8 +14,9 @@ WITH = "C extension" if IS_BUILT else "no extension was built"
 
 
 @pytest.mark.parametrize("value, expected", [("1", "COMPAT_PURE_PYTHON is set"), ("0", WITH)])
-def test_version_names_the_path(value, expected):
+def test_version_names_the_path(tmp_path, value, expected):
     command = [sys.executable, "-m", "compat", "--version"]
     environment = {**os.environ, "COMPAT_PURE_PYTHON": value}
-    output = subprocess.check_output(command, env=environment, text=True)
+    # In a checkout, `-m` would take the sources, where the extension may not be built.
+    output = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
     assert compat.__version__ in output and expected in output

@@ -131,6 +131,18 @@ def test_an_orbax_that_needs_what_jax_lacks_is_named(orbax_calls, tmp_path, call
     assert not (tmp_path / "step").exists()
 
 
+def test_restore_and_the_manager_name_such_an_orbax_too(orbax_calls, tmp_path):
+    values = {"w": jax.numpy.ones(2)}
+    compat.save(tmp_path / "step", values)
+    orbax_calls(lambda: jax.monitoring.gone)
+    with pytest.raises(compat.VersionError, match="orbax-checkpoint"):
+        compat.restore(tmp_path / "step", values)
+    with compat.CheckpointManager(tmp_path / "run") as manager:
+        with pytest.raises(compat.VersionError, match="orbax-checkpoint"):
+            manager.save(1, values)
+        assert manager.all_steps() == []
+
+
 @pytest.mark.parametrize("call", [lambda: os.gone, lambda: importlib.import_module("jax_gone")])
 def test_another_failure_of_orbax_is_not_blamed_on_jax(orbax_calls, tmp_path, call):
     orbax_calls(call)
@@ -163,7 +175,7 @@ def test_tox_runs_each_orbax_that_errors_recommend():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["save", "restore"])
+@pytest.mark.parametrize("name", ["save", "restore", "CheckpointManager"])
 def test_an_orbax_that_cannot_be_imported_is_named(tmp_path, name):
     (tmp_path / "orbax").mkdir()
     (tmp_path / "orbax" / "__init__.py").write_text("import jax; jax.gone")

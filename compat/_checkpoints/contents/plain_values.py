@@ -1,5 +1,6 @@
 """Text, lists, generators and the like, as JSON. Reading it can make only the types named here."""
 
+import copy
 import enum
 import pathlib
 import random
@@ -39,6 +40,12 @@ def _bits(state: dict[str, object], seed: dict[str, Any] | None) -> Any:
     bits = getattr(np.random, name)(seed and np.random.SeedSequence(**seed))
     bits.state = state
     return bits
+
+
+def _copy_bits(source: Any, target: Any) -> None:
+    if isinstance(state := source.__getstate__(), dict):  # NumPy 1 leaves the seed out of it
+        target.__init__(copy.deepcopy(source.seed_seq))
+    target.__setstate__(state)
 
 
 def _random_state(state: dict[str, object]) -> np.random.RandomState:
@@ -113,6 +120,14 @@ def is_generator(value: object) -> bool:
     return type(value) in _GENERATORS
 
 
+def copied(value: Any) -> Any:
+    if type(value) is np.random.Generator:  # NumPy 1 gives a copy a random seed
+        made = copy.deepcopy(value)
+        _copy_bits(value.bit_generator, made.bit_generator)
+        return made
+    return copy.deepcopy(value)
+
+
 def is_storable_array(value: object) -> bool:
     if isinstance(value, jax.Array):
         return not (isinstance(value, jax.core.Tracer) or value.is_deleted())
@@ -181,5 +196,5 @@ def updater(current: Any, saved: Any) -> Callable[[], object] | None:
         is_alike = state["bit_generator"] == current.get_state(False)["bit_generator"]
         return (lambda: current.set_state(state)) if is_alike else None
     if cls is np.random.Generator and type(current.bit_generator) is type(saved.bit_generator):
-        return lambda: current.bit_generator.__setstate__(saved.bit_generator.__getstate__())
+        return lambda: _copy_bits(saved.bit_generator, current.bit_generator)
     return None

@@ -1,6 +1,5 @@
 """What can be restored from: a table of values by path, whose arrays are read when asked for."""
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -129,7 +128,7 @@ class Source:
             elif stored and like is not None:
                 value = self._placed(key, _copy(value, like), like)
             else:
-                value = copy.deepcopy(value)
+                value = plain_values.copied(value)
             results.append(value)
         while waiting:  # an array that fills two is read twice, since each needs its own memory
             wanted = {array: places.pop() for array, places in waiting.items()}

@@ -15,7 +15,7 @@ from typing import TypeVar
 from etils import epath
 
 from compat._checkpoints.storage import locks, processes
-from compat_engine.errors import ArgumentError, CheckpointError
+from compat_engine.errors import ArgumentError, CheckpointError, VersionError
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
@@ -53,6 +53,8 @@ def _absolute(location: Location) -> epath.Path:
 def explained() -> Iterator[None]:
     try:
         yield
+    except VersionError:
+        raise
     except (OSError, ImportError) as error:  # a remote path needs a package of its own
         raise CheckpointError(f"The checkpoint's path cannot be used: {error}") from error
 

@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple, TypeVar, cast
@@ -188,6 +189,13 @@ class Method:
         _part_of_wrapper,
         ("__code__", "__globals__", "__closure__", "__defaults__", "__kwdefaults__"),
     )
+
+    if sys.version_info >= (3, 14):  # where `update_wrapper` leaves out `__annotations__`
+
+        def __getattr__(self, name: str) -> object:
+            if name == "__annotations__" and "__wrapped__" in vars(self):
+                return vars(self)["__wrapped__"].__annotations__
+            return object.__getattribute__(self, name)
 
 
 def path_key(cls: type, key: T) -> T | int:
