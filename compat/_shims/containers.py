@@ -224,13 +224,13 @@ class Dict(flax_adapter.nnx.Module, MutableMapping[Any, A]):  # type: ignore[mis
     def __len__(self) -> int:
         return len(vars(self)) - sum(map(vars(self).__contains__, _BOOKKEEPING))
 
-    def __getitem__(self, key: object) -> A:
+    def __getitem__(self, key: Any) -> A:
         if (name := self._name(key)) is None or name not in vars(self):
             raise KeyError(key)
         item: A = vars(self)[name]
         return item
 
-    def __setitem__(self, key: object, value: A) -> None:
+    def __setitem__(self, key: Any, value: A) -> None:
         self._check_writable()
         name, fields = self._new_name(key), self.__dict__
         is_new = name not in fields
@@ -240,7 +240,7 @@ class Dict(flax_adapter.nnx.Module, MutableMapping[Any, A]):  # type: ignore[mis
         if is_new:
             fields[_ORDER] += (name,)
 
-    def __delitem__(self, key: object) -> None:
+    def __delitem__(self, key: Any) -> None:
         if key not in self:
             raise KeyError(key)
         self._check_writable()

@@ -93,7 +93,7 @@ class OldOptimizer(flax_adapter.Optimizer, Generic[Model]):  # type: ignore[misc
         self.model, self.tx, self.wrt = model, tx, wrt
         set_first_state(self, params, map_leaves(_stored, initial))
 
-    def __setattr__(self, name: str, value: object) -> None:
+    def __setattr__(self, name: str, value: Any) -> None:
         # On Flax 0.10 any attribute may hold state, and subclasses count on that.
         holds_state = flax_adapter.holds_state(value)
         super().__setattr__(name, flax_adapter.as_data(value) if holds_state else value)

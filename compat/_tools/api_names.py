@@ -35,7 +35,13 @@ TRANSFORMS = DECORATOR_FACTORIES | {
     "vjp",
     "while_loop",
 }
-"""These take `graph=` and `graph_updates=`."""
+"""Those for which `compat.X` stands in for `nnx.X`. They take `graph=` and `graph_updates=`."""
+
+JACOBIANS = frozenset({"hessian", "jacfwd", "jacrev"})
+OWN_TRANSFORMS = JACOBIANS | {"custom_jvp", "map", "to_jax"}
+"""Flax lacks these, or means something else by the name. They take the same two keywords."""
+
+ALL_TRANSFORMS = TRANSFORMS | OWN_TRANSFORMS
 
 WRAPPING_TRANSFORMS = frozenset(
     {"checkify", "grad", "jit", "pmap", "remat", "scan", "shard_map", "value_and_grad", "vmap"}

@@ -48,7 +48,9 @@ def require_writable(path: Path, what: str, is_earlier_one: Callable[[BinaryIO],
         if path.is_dir() or not os.access(path.parent, os.W_OK):
             cause = "it is a folder" if path.is_dir() else "its folder is missing or read-only"
             raise OSError(errno.EINVAL, cause)
-        if path.is_file() and path.stat().st_size:
+        if path.exists() and not path.is_file():
+            raise OSError(errno.EINVAL, "it is no regular file")
+        if path.exists() and path.stat().st_size:
             with path.open("rb") as file:
                 if not is_earlier_one(file):
                     raise ToolError(f"{path} exists and is no {what}, so it is not overwritten")

@@ -22,13 +22,16 @@ def say(message: str, stream: TextIO) -> None:
 
 @contextlib.contextmanager
 def writing_to(stream: TextIO) -> Iterator[None]:
-    """Flushes it. Raises ToolError if nothing reads it any more, as after `| head`."""
+    """Flushes it. Raises ToolError if it takes no more, as after `| head`."""
     try:
-        yield
-        stream.flush()
-    except BrokenPipeError:
+        try:
+            yield
+        finally:
+            stream.flush()
+    except OSError as error:
         discard(stream.fileno())
-        raise ToolError("stopped, because the output was closed") from None
+        cause = "was closed" if isinstance(error, BrokenPipeError) else f"failed: {error.strerror}"
+        raise ToolError(f"stopped, because the output {cause}") from None
 
 
 def discard(descriptor: int) -> None:

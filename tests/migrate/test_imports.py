@@ -76,6 +76,7 @@ def test_a_package_keeps_what_it_may_export(project):
         "{}, {}, {}",
         "{}, \\\n    {}, \\\n    {}",
         "({},\n    {}, {})",
+        "({}\n    , {}  # two\n    , {})",
         "(\n    {},  # one\n    {},  # two\n    {}\n)",
         "(\n    {},\n    {}, {},\n)",
     ],

@@ -1,5 +1,6 @@
 """`f"{x = }"` prints what it printed before, whatever is rewritten inside."""
 
+import re
 import sys
 from types import SimpleNamespace
 
@@ -26,6 +27,12 @@ def test_a_label_keeps_its_text(project, string):
     x = SimpleNamespace(sharding="model")
     shim = SimpleNamespace(old_sharding=lambda variable: "model")
     assert eval(new, {"x": None, "compat": shim}) == eval(string, {"x": x})
+
+
+@pytest.mark.parametrize("string", ANYWHERE)
+def test_a_label_needs_no_newer_syntax_than_it_had(project, string):
+    old = f"from flax import nnx\nlambda: nnx.with_partitioning(f, None)\n{string}\n"
+    assert not re.search(r"""\{['"](x\.|f')""", project.rewrite(old, "--from-flax=0.10.7").text)
 
 
 def test_a_plain_label_becomes_plain_text(project):

@@ -60,6 +60,8 @@ REPEATED = {
     "calls": "f = nnx.jit(f, static_argnums=(@,)); s = nnx.state(m)\n",
     "functions": "def f@(m):\n    from flax import nnx\n    return nnx.grad(lambda m: m(@))(m)\n",
     "cells": "from flax import nnx\nf = nnx.jit(f, nnx.Param)\n",
+    "branches": "if x:\n    from flax import nnx\n    nnx.jit(f, nnx.Param)\n",
+    "subclasses": "class N@(N~):\n    def f(self): self.x = [nnx.jit(f)]\n",
     "optimizers": "o@ = nnx.Optimizer(m, optax.sgd(1))\no@.update(g)\nckpt.save(m)\n",
     "classes": """
 class Net@(nnx.Module):
@@ -79,7 +81,7 @@ net.layers.append(nnx.Linear(1, 1))
 @pytest.mark.parametrize("piece", REPEATED.values(), ids=REPEATED)
 def test_the_work_grows_in_proportion_to_a_file(project, piece, has_audit):
     def lines_run(repeats):
-        pieces = (piece.replace("@", str(n)) for n in range(repeats))
+        pieces = (piece.replace("@", str(n + 1)).replace("~", str(n)) for n in range(repeats))
         text = "import optax\nfrom flax import nnx\nm = M()\n" + "".join(pieces)
         project.write(text)
         lines = range(1, text.count("\n"))

@@ -214,3 +214,18 @@ def test_each_of_many_structures_of_one_size_is_planned_as_soon_as_the_first(slo
         for _ in range(10):
             compat.state(m)
         assert len(slow_calls) == 3  # two calls, and the plan
+
+
+def test_planning_runs_no_code_of_a_value():
+    class Options(dict):
+        __getattr__ = dict.__getitem__
+
+    class Hook:
+        def __init__(self, trainer):
+            self.trainer = weakref.proxy(trainer)
+
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    model.hook, model.options = Hook(Options()), nnx.Variable(Options(rate=1))
+    for _ in OFTEN:
+        compat.update(model, compat.state(model))
+        assert compat.merge(*compat.split(model)).hook is model.hook

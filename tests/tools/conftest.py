@@ -12,6 +12,7 @@ from flax import nnx
 import compat
 from compat._core.call import observer
 from compat._tools.api_names import FUNCTIONS
+from compat._tools.audit.watchers.annotations import ANNOTATORS
 from compat._tools.audit.watchers.variables import IN_PLACE
 from compat._tools.cli.main import main
 from compat_engine.adapters import flax as flax_adapter
@@ -48,7 +49,7 @@ def _patched_namespaces():
     modules = [m for name, m in sys.modules.items() if name.startswith("flax.nnx")]
     node = flax_adapter.Node
     return [
-        *((module, FUNCTIONS & vars(module).keys()) for module in modules),
+        *((module, (FUNCTIONS | ANNOTATORS) & vars(module).keys()) for module in modules),
         (compat, {"__doc__"}),
         (nnx.Optimizer, {"__init__", "update", "model"}),
         (node, {"__setattr__"}),

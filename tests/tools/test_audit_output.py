@@ -64,7 +64,7 @@ def test_the_program_may_move_and_edit_itself(shell):
     assert "main.py: changed while the program ran" in result.err
 
 
-@pytest.mark.parametrize("output", ["missing/audit.json", "."])
+@pytest.mark.parametrize("output", ["missing/audit.json", ".", os.devnull])
 def test_a_bad_output_is_refused_before_the_run(shell, output):
     shell.write(MIXED)
     result = shell.compat("audit", "--output", output, "main.py")
@@ -111,10 +111,14 @@ def test_an_annotation_has_its_own_line_and_the_path_from_the_root(shell, monkey
         ("audit --output=audit.json main.py", 100_000),
         ("audit --format=json main.py", 0),
         ("verify --against=before.rec main.py", 0),
+        ("audit main.py", 1),
+        ("record --output=before.rec main.py", 1),
         ("migrate --diff .", 0),
+        ("--help", 0),
     ],
 )
-def test_a_closed_pipe_gives_no_traceback(shell, command, printed):
+def test_a_closed_pipe_gives_no_traceback(shell, monkeypatch, command, printed):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     shell.record(f"\ncompat.jit(abs)(1.0), nnx.clone(Gain()); print(end='x' * {printed})")
     read, write = os.pipe()
     os.close(read)
@@ -122,7 +126,7 @@ def test_a_closed_pipe_gives_no_traceback(shell, command, printed):
     done = subprocess.run(words, stdout=write, stderr=subprocess.PIPE, text=True)
     os.close(write)
     assert (done.returncode, "Error" in done.stderr) == (2, False), done.stderr
-    assert Path("audit.json").exists() == ("--output" in command)
+    assert Path("audit.json").exists() == ("audit.json" in command)
 
 
 def test_a_long_run_shows_that_it_is_audited(shell, monkeypatch):

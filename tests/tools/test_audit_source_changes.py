@@ -31,3 +31,19 @@ def test_code_that_runs_on_any_flax_has_no_changes(shell):
         def unused(f): return nnx.with_partitioning(f, ('model',), eager_sharding=False)
     """)
     assert result.report["source_changes"] == []
+
+
+@pytest.mark.parametrize(
+    ("code", "is_mended"),
+    [
+        ("nnx.with_partitioning(print, ('model',))", True),
+        ("nnx.Param(X, sharding=('model',))", True),
+        ("annotate = nnx.with_partitioning; annotate(print, ('model',))", False),
+        ("functools.partial(nnx.Param, sharding=('model',))(X)", False),
+        ("nnx.with_metadata(print, **{'sharding': ('model',)})", False),
+    ],
+)
+def test_an_annotation_that_ran_is_listed_once_under_any_name(shell, old_flax, code, is_mended):
+    assert shell.audit(f"\n{code}\n").out.count("NC206") == 1
+    result = shell.compat("migrate", ".", "--audit=audit.json")
+    assert (result.status, "NC206 [will fail]" in result.out) == (is_mended, not is_mended)

@@ -142,3 +142,26 @@ def test_a_site_whose_every_call_raised_is_not_ready(shell):
     assert shell.audit("\nnnx.jit(lambda m: 1 / 0)(Gain())", status=2).verdicts == [
         (2, "jit", "legacy", "NC303")
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("jacfwd", "compat.jacfwd(lambda m, x: m(x), argnums=1)(Tied(), 1.0)"),
+        ("jacrev", "compat.jacrev(lambda m: m(1.0), wrt=nnx.Param)(Tied())"),
+        ("hessian", "compat.hessian(lambda m, x: m(x), argnums=1)(Tied(), 1.0)"),
+        ("map", "compat.map(Tied(), jnp.ones(2))"),
+        ("to_jax", "f, s = compat.to_jax(lambda m, x: m(x), Tied()); f(s, 1.0)"),
+        ("custom_jvp", "f = compat.custom_jvp(lambda m: m(1.0)); f.defjvp(print); f(Tied())"),
+    ],
+)
+def test_a_transform_that_flax_lacks_is_audited_and_pinned(shell, name, call):
+    assert shell.audit(f"\n{call}").verdicts == [(2, name, "shared", "NC101")]
+    assert shell.compat("run", "--mode=tree", "main.py").status == 1
+    shell.compat("migrate", "main.py", "--audit=audit.json")
+    assert shell.compat("run", "--mode=tree", "main.py").status == 0
+
+
+def test_the_jacobian_of_a_module_needs_legacy_mode_without_wrt(shell):
+    verdicts = shell.audit("\ncompat.jacrev(lambda m: m(1.0))(Gain())").verdicts
+    assert verdicts == [(2, "jacrev", "legacy", "NC140")]

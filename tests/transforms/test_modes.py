@@ -210,3 +210,12 @@ def test_the_remedy_for_a_returned_state_works(narrow_mode):
     with refused(error=compat.AliasError, match="copy=True"):
         compat.jit(lambda m: nnx.State({"layer": {"w": m.w}}))(Gain())
     assert get(compat.jit(lambda m: compat.state(m, copy=True))(Gain())["w"]) == 2
+
+
+def test_a_replaced_environ_decides_the_mode(monkeypatch):
+    call = compat.jit(lambda model: model(1.0))
+    call(Tied())
+    monkeypatch.setattr("os.environ", {"COMPAT_GRAPH_MODE": "false"})
+    assert not compat.set_graph_mode.current_value()
+    with pytest.raises(compat.AliasError):
+        call(Tied())

@@ -177,7 +177,7 @@ def test_containers_cross_the_transforms(mode, transformed):
         lambda m: m.named.update({0: Gain(5.0)}),
     ],
 )
-def test_an_edit_inside_a_transform_is_kept_or_refused(edit):
+def test_an_edit_inside_a_transform_is_kept_in_legacy_mode_only(edit):
     eager, traced = (
         Box(layers=compat.List([jnp.tanh, Gain()]), named=compat.Dict()) for _ in range(2)
     )

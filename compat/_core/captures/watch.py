@@ -160,7 +160,7 @@ class Watch:
             if flax_adapter.reads_values_unseen(code):
                 self.reading(filter(_is_variable, statics.nearby(list(vars(node).values()))))
         elif frame.f_globals is flax_adapter.VARIABLE_NAMESPACE:
-            if code.co_name in ("copy", "replace"):
+            if flax_adapter.is_copier(code):
                 for watch in self._from_outside(node):
                     watch._copied.add(id(flax_adapter.trace_state_of(node)))
             if self.used.get(id(node)) is not Use.WHOLE:

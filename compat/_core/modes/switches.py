@@ -9,6 +9,7 @@ from compat._core.modes.scoped import setting
 from compat_engine.errors import ArgumentError
 from compat_engine.plan import native
 
+_ENVIRON = os.environ
 _getenv = native.extension.getenv if native.IS_IN_USE else os.getenv
 _WORDS = dict.fromkeys(("1", "true", "yes", "on", ""), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
@@ -36,7 +37,8 @@ class _Switch:
     def _read(cls) -> bool | str | None:
         """The context's value, or else the environment's word."""
         value = cls._variable.get()
-        return _getenv(cls._environment_name) if value is None else value
+        getenv = _getenv if os.environ is _ENVIRON else os.getenv  # A test may have replaced it.
+        return getenv(cls._environment_name) if value is None else value
 
     @classmethod
     def current_value(cls) -> bool:
@@ -133,4 +135,5 @@ _updates, _UPDATES_NAME = set_graph_updates._variable.get, set_graph_updates._en
 
 def readings() -> tuple[object, ...]:
     """All that the two `current_value`s depend on. Written out, since every call comes here."""
-    return _graph(), _updates(), _getenv(_GRAPH_NAME), _getenv(_UPDATES_NAME)
+    getenv = _getenv if os.environ is _ENVIRON else os.getenv
+    return _graph(), _updates(), getenv(_GRAPH_NAME), getenv(_UPDATES_NAME)

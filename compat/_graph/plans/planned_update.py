@@ -3,6 +3,8 @@
 import operator
 from collections.abc import Sequence
 
+import numpy as np
+
 from compat._graph.plans.planned_flatten import Flattened
 from compat._graph.plans.recent import Recent, require
 from compat._graph.plans.state_outline import StateOutline
@@ -12,6 +14,9 @@ from compat_engine.objects import kinds
 from compat_engine.objects.layout import Flat
 from compat_engine.objects.paths import state_paths
 from compat_engine.plan.picking import picker
+
+_ARRAY_LIKE = (*jax_adapter.ARRAY_CLASSES, np.generic, int, float, complex)
+"""By class, since asking JAX would run the code of any other value."""
 
 
 class _Plan:
@@ -28,8 +33,9 @@ class _Plan:
         self._has_metadata = any(map(flax_adapter.is_state_leaf, leaves))
         require(not self._has_metadata or all(map(flax_adapter.is_state_leaf, leaves)))
         values = self._values(leaves)
-        require(all(jax_adapter.is_array_like(x) and not jax_adapter.is_ref(x) for x in values))
         self._value_types = list(map(type, values))
+        require(all(issubclass(cls, _ARRAY_LIKE) for cls in self._value_types))
+        require(not any(map(jax_adapter.is_ref, values)))
 
     def _values(self, leaves: Sequence[object]) -> Sequence[object]:
         return flax_adapter.leaf_values(leaves) if self._has_metadata else leaves

@@ -4,7 +4,7 @@ import contextlib
 import types
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
@@ -23,8 +23,8 @@ class UnplannableError(Exception):
     """Flax's own function has to serve these objects."""
 
 
-_ONLY_FLAX_TAKES = AliasError, UnsupportedError, RecursionError
-"""From a list that holds itself, a custom graph node, and a static value that is very deep."""
+_ONLY_FLAX_TAKES = AliasError, UnsupportedError, RecursionError, ReferenceError
+"""From a list that holds itself, a custom graph node, a very deep value, and a dead weak proxy."""
 
 
 def require(condition: object) -> None:
@@ -42,15 +42,16 @@ def held_by(*roots: object) -> set[int]:
     found = {id(root): root for root in roots}
     pending, size = list(roots), 0
     while pending:
-        obj = pending.pop()
+        obj: Any = pending.pop()
+        cls = type(obj)  # `isinstance` would run the code of a proxy
         require(not statics.is_node(obj) and len(found) < _MOST_OBJECTS)
-        if isinstance(obj, (jax.Array, np.ndarray)):
+        if issubclass(cls, (jax.Array, np.ndarray)):
             require((size := size + obj.size * obj.dtype.itemsize) <= _MOST_BYTES)
             continue
-        if isinstance(obj, types.FunctionType):  # its globals live on anyway
+        if cls is types.FunctionType:  # its globals live on anyway
             parts = [obj.__closure__, obj.__defaults__, obj.__kwdefaults__, vars(obj)]
         else:
-            parts = [] if isinstance(obj, (type, types.ModuleType)) else referents([obj])
+            parts = [] if issubclass(cls, (type, types.ModuleType)) else referents([obj])
         for part in parts:
             if type(part) not in statics.BARREN and id(part) not in found:
                 found[id(part)] = part

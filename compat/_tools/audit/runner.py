@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from compat._tools.api_names import TRANSFORMS
+from compat._tools.api_names import ALL_TRANSFORMS
 from compat._tools.atomic import require_writable
 from compat._tools.audit.journal import Journal
 from compat._tools.errors import ToolError
@@ -104,7 +104,9 @@ def _heartbeat(journal: Journal) -> Iterator[None]:
 
     def beat() -> None:
         while not done.wait(HEARTBEAT_SECONDS):
-            counts = [c.count for (_, name), c in list(journal.calls.items()) if name in TRANSFORMS]
+            counts = [
+                c.count for (_, name), c in list(journal.calls.items()) if name in ALL_TRANSFORMS
+            ]
             seen = f"{count(sum(counts), 'call')} at {count(sum(map(bool, counts)), 'site')}"
             os.write(stderr, f"compat audit: still watching, {seen} so far\n".encode())
 

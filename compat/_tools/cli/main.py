@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import compat
 from compat._tools.cli import audit, migrate, record, run, verify
 from compat._tools.errors import ToolError
-from compat._tools.output import fail
+from compat._tools.output import fail, writing_to
 from compat_engine.plan import native
 
 COMMANDS = {"run": run, "record": record, "audit": audit, "migrate": migrate, "verify": verify}
@@ -49,7 +49,10 @@ def _parse(words: list[str]) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one subcommand and return its exit status."""
     try:
-        args = _parse(list(sys.argv[1:] if argv is None else argv))
+        if sys.stdout is None:
+            raise ToolError("the output is closed; send it to a file or to /dev/null")
+        with writing_to(sys.stdout):  # for `--help`
+            args = _parse(list(sys.argv[1:] if argv is None else argv))
         status: int = COMMANDS[args.command].run(args)
     except ToolError as error:
         return fail(error)

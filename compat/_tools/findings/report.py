@@ -74,7 +74,7 @@ class Site(Location):
     """A transform in the user's code whose function ran."""
 
     transform: str
-    """One of `api_names.TRANSFORMS`, however the source spells it."""
+    """One of `api_names.ALL_TRANSFORMS`, however the source spells it."""
     needs: ModeName
     """The narrowest mode that keeps the results, once `wrt=` is added where `grad` says that it is
     equivalent and the `optimizers` no longer hold their models."""
@@ -162,7 +162,7 @@ class VariableUse(Location):
 
 @dataclass(frozen=True, kw_only=True)
 class Hazard(Finding, Location):
-    """A line that may not survive the upgrade, and that migrate only reports: NC209 to NC213. For
+    """A line that may not survive the upgrade, as the run shows: NC206, and NC209 to NC213. For
     NC212 it is the line of the class, and `paths` has the attributes that are in doubt."""
 
 

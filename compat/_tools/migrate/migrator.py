@@ -21,7 +21,7 @@ from compat._tools.migrate.rules.eager_sharding import reads_annotations
 from compat._tools.migrate.rules.pin_mode import open_sites
 from compat._tools.migrate.written_for import WrittenFor
 from compat._tools.syntax.source import Source
-from compat._tools.syntax.tree import SourceError, parse
+from compat._tools.syntax.tree import SourceError, parse, parse_quietly
 
 MAX_FILE_BYTES = 200_000_000
 """A notebook's outputs can be large."""
@@ -119,9 +119,10 @@ class Migrator:
         new = document.edited(edits) if edits else old
         if edits:
             try:
-                parse(_open(path, new).code)
-            except SourceError as error:
-                raise SourceError(f"was not rewritten, because the result {error}") from error
+                parse_quietly(_open(path, new).code)
+            except SyntaxError as error:
+                cause = f"line {error.lineno} of the result would not parse: {error.msg}"
+                raise SourceError(f"was not rewritten, because {cause}") from error
         return Migration(path, document, edits, sorted(rewrite.notes), old, new)
 
     def findings(self, path: Path) -> list[Note]:

@@ -11,6 +11,7 @@ from compat._tools.findings.codes import Code, Severity
 from compat._tools.findings.report import Location
 from compat._tools.migrate.editing.arguments import append_arguments
 from compat._tools.migrate.editing.edits import Edit, insertion
+from compat._tools.migrate.editing.fitting import fitted
 from compat._tools.migrate.editing.imports import Imports
 from compat._tools.migrate.editing.labels import keep_labels
 from compat._tools.migrate.evidence import Evidence
@@ -113,8 +114,11 @@ class Rewrite:
     def replace_suffix(self, whole: ast.expr, first: ast.expr, function: str) -> None:
         """`first.name` or `first.name()` becomes `function(first)`."""
         start, end = self.source.outer_span(first)
-        rest = Span(end, self.source.span(whole).end)
-        self.edits += [insertion(start, f"{function}("), Edit(rest, ")")]
+        outer = self.source.span(whole)
+        self.edits += [
+            Edit(Span(outer.start, start), f"{function}("),
+            Edit(Span(end, outer.end), ")"),
+        ]
 
     def compat_name(self, name: str, beside: Located) -> str:
         """`compat.NAME`, as it is spelled there. The import is added if it is missing."""
@@ -170,6 +174,7 @@ class Rewrite:
                 functools = self.imports.spell("functools", site.node)
                 edits.append(insertion(site.span.start, f"{functools}.partial("))
                 closings.append(insertion(site.span.end, f", {', '.join(arguments)})"))
+        edits = list(fitted(self.source, edits))
         edits += self.imports.edits(may_prune=may_prune, ignored_lines=self._ignored_lines)
         edits = [e for e in (*closings, *edits) if e.text or e.span.start != e.span.end]
         return [*edits, *keep_labels(self.source, edits)]

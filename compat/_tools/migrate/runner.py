@@ -57,7 +57,7 @@ class _Run:
     def __init__(self, options: Options) -> None:
         self.changed = 0
         self.failures: dict[Path, str] = {}
-        self._findings: list[summary.Finding] = []
+        self._findings: list[summary.PlacedNote] = []
         self._options = options
         self._report = report = read_report(options.audit) if options.audit else None
         self._codes = options.codes
@@ -129,7 +129,9 @@ class _Run:
         told = {}  # once for a line, in however many columns
         for note in migration.notes:
             line = place_of(note.position)
-            told[line, note.code, note.problem] = summary.Finding(f"{migration.path}:{line}", note)
+            told[line, note.code, note.problem] = summary.PlacedNote(
+                f"{migration.path}:{line}", note
+            )
         self._findings += told.values()
         if migration.document.unread:
             self.fail(migration.path, "; ".join(migration.document.unread))
@@ -159,9 +161,10 @@ class _Run:
         return migration.path not in self.failures
 
     def _survey(self, files: list[Path]) -> Callable[[], dict[Location, str]]:
+        """Gives the optimizers that must go on holding their models, as the failures now stand."""
         report = self._report
         if report is None or not report.optimizers:
-            return dict
+            return lambda: {}
         if Code.OLD_OPTIMIZER not in self._codes:
             return lambda: {place(record): "its rule is off" for record in report.optimizers}
         survey = OptimizerSurvey(report)

@@ -9,15 +9,15 @@ from compat._tools.migrate.rewrite import Note
 from compat._tools.output import count
 
 
-class Finding(NamedTuple):
+class PlacedNote(NamedTuple):
     place: str
     """`file:line`, in the file as the command leaves it."""
     note: Note
 
 
-def lines(findings: Sequence[Finding], *, fold: bool) -> Iterator[str]:
+def lines(findings: Sequence[PlacedNote], *, fold: bool) -> Iterator[str]:
     """Folded, advice with one code and one fix is given once, and then only its other places."""
-    groups: dict[object, list[Finding]] = {}
+    groups: dict[object, list[PlacedNote]] = {}
     for finding in sorted(findings, key=lambda finding: finding.note.severity):
         note = finding.note
         folds = fold and note.severity is Severity.ADVICE
@@ -28,7 +28,7 @@ def lines(findings: Sequence[Finding], *, fold: bool) -> Iterator[str]:
             yield f"  and {len(others)} more like it: {', '.join(other.place for other in others)}"
 
 
-def tally(findings: Sequence[Finding]) -> str:
+def tally(findings: Sequence[PlacedNote]) -> str:
     counts = Counter(finding.note.severity for finding in findings)
     classes = ", ".join(f"{severity.label}: {counts[severity]}" for severity in Severity)
     return f"{count(len(findings), 'finding')} left to you ({classes})"

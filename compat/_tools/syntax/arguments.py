@@ -44,7 +44,8 @@ class Arguments(NamedTuple):
 
     def get(self, position: int, *names: str) -> ast.expr | None:
         """What a parameter is given, by its position or by one of its names."""
-        given = [*self.positional[position : position + 1], *map(self.named.get, names)]
+        leading = Arguments(self.unnamed[: position + 1]).positional
+        given = [*leading[position:], *(self.named.get(name) for name in names)]
         return next(filter(None, given), None)
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 
 from compat._tools.syntax.arguments import Arguments
@@ -84,21 +85,37 @@ def is_in_loop(source: Source, node: ast.AST) -> bool:
 
 def is_subclass(source: Source, node: ast.AST | None, classes: frozenset[str]) -> bool:
     """Whether `node` is one of these NNX classes, or a class of this file that derives from one."""
-    pending, seen = [node], set()
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen:
-            continue
+    named = _class_named(source, node)
+    return named in classes if isinstance(named, str) else named in _derived(source, classes)
+
+
+def _class_named(source: Source, node: ast.AST | None) -> ast.ClassDef | str | None:
+    """A class of this file, or the name of one in NNX, through any aliases."""
+    seen = set()
+    while node is not None and node not in seen:
         seen.add(node)
         if isinstance(node, ast.ClassDef):
-            pending += node.bases
-        elif isinstance(node, ast.Subscript):
-            pending.append(node.value)
-        elif source.nnx_name(node) in classes:
-            return True
-        elif symbol := source.symbol(node):
-            pending.append(definition(source, node) or _redefined_class(source, symbol))
-    return False
+            return node
+        if isinstance(node, ast.Subscript):
+            node = node.value
+        elif name := source.nnx_name(node):
+            return name
+        else:
+            symbol = source.symbol(node)
+            node = definition(source, node) or _redefined_class(source, symbol) if symbol else None
+    return None
+
+
+@remembered
+def _derived(source: Source, classes: frozenset[str]) -> set[ast.ClassDef]:
+    children = defaultdict(list)
+    for cls in source.unordered(ast.ClassDef):
+        for base in cls.bases:
+            children[_class_named(source, base)].append(cls)
+    found = [cls for name in classes for cls in children.pop(name, ())]
+    for cls in found:
+        found += children.pop(cls, ())
+    return set(found)
 
 
 @remembered

@@ -7,7 +7,7 @@ import io
 import itertools
 import re
 import tokenize
-from collections.abc import Iterator
+import warnings
 from typing import NamedTuple
 
 from compat._tools.syntax.tree import NEWLINE, Located, SourceError, Tree
@@ -138,9 +138,11 @@ class PlacedTree(Tree):
     def _comments(self) -> dict[int, tokenize.TokenInfo]:
         return {token.start[0]: token for token in self.tokens() if token.type == tokenize.COMMENT}
 
-    def tokens(self) -> Iterator[tokenize.TokenInfo]:
+    def tokens(self) -> list[tokenize.TokenInfo]:
         """As slow as the parser, and needed for few files."""
         try:
-            yield from tokenize.generate_tokens(io.StringIO(self.code).readline)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return list(tokenize.generate_tokens(io.StringIO(self.code).readline))
         except (tokenize.TokenError, SyntaxError) as error:
             raise SourceError(f"cannot be split into tokens: {error}") from error

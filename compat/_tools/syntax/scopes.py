@@ -7,11 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import cast, get_args
 
-from compat._tools.syntax.tree import Tree
+from compat._tools.syntax.tree import Located, Tree
 
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 Scope = ast.Module | ast.ClassDef | ast.FunctionDef | ast.Lambda | Comprehension
 _SCOPES = frozenset(get_args(Scope))
+_TYPE_PARAMETERS = [
+    vars(ast)[n] for n in ("TypeVar", "TypeVarTuple", "ParamSpec") if n in vars(ast)
+]
 
 _Moment = tuple[int, int]
 """A line and an offset. Within one scope, code is taken to run in the order of its text."""
@@ -40,8 +43,8 @@ class Symbol:
     scope: Scope
     bindings: list[Binding] = field(default_factory=list)
     """The earliest first."""
-    imports: list[Binding] = field(default_factory=list)
-    """Without those that only repeat an earlier one of their block, as a notebook's cells do."""
+    imports: dict[int, list[Binding]] = field(default_factory=dict)
+    """By the `id` of their block, and without the repeats that a notebook's cells have."""
 
     @functools.cached_property
     def first_by_path(self) -> list[Binding]:
@@ -115,7 +118,7 @@ class Scopes:
         symbols = self.symbols(name)
         return next(filter(None, map(symbols.get, self._searched(name, scope))), None)
 
-    def reaching(self, node: ast.Name, symbol: Symbol, bindings: list[Binding]) -> list[Binding]:
+    def reaching(self, node: Located, symbol: Symbol, bindings: list[Binding]) -> list[Binding]:
         """Those of the symbol's `bindings` that may have run before `node` does."""
         if self.scope(node) is not symbol.scope:
             return bindings
@@ -146,18 +149,21 @@ class Scopes:
             symbols.setdefault(home, Symbol(name, home)).bindings.append(binding)
         for symbol in symbols.values():
             symbol.bindings.sort(key=lambda binding: binding.since)
-            symbol.imports = list(self._without_repeats(symbol.bindings))
+            for binding in symbol.bindings:
+                if isinstance(alias := binding.node, ast.alias):
+                    block = self._tree.block(self._tree.statement(alias))
+                    earlier = symbol.imports.setdefault(id(block), [])
+                    if (alias.name, binding.imported) not in map(_what_is_imported, earlier):
+                        earlier.append(binding)
         return symbols
 
-    def _without_repeats(self, bindings: list[Binding]) -> Iterator[Binding]:
-        seen = set()
-        for binding in bindings:
-            if isinstance(alias := binding.node, ast.alias):
-                block = self._tree.block(self._tree.statement(alias))
-                key = id(block), alias.name, binding.imported
-                if key not in seen:
-                    seen.add(key)
-                    yield binding
+    def imports(self, symbol: Symbol, node: Located) -> list[Binding]:
+        """Those that may have bound it before `node` runs. Only the nearest, if one surely has."""
+        start = node.lineno, node.col_offset
+        for block in self._tree.blocks_around(node):
+            if surely := [b for b in symbol.imports.get(id(block), ()) if _end(b.node) <= start]:
+                return surely
+        return self.reaching(node, symbol, [b for each in symbol.imports.values() for b in each])
 
     def _binding(self, node: ast.AST) -> tuple[Scope, Binding]:
         tree, scope = self._tree, self.scope(node)
@@ -166,6 +172,8 @@ class Scopes:
             function = tree.parent(parent)
             assert isinstance(function, ast.FunctionDef | ast.Lambda)
             return function, Binding(node, _AT_ONCE)
+        if type(node) in _TYPE_PARAMETERS and isinstance(parent, ast.FunctionDef | ast.ClassDef):
+            return parent, Binding(node, _AT_ONCE)
         if isinstance(node, ast.alias):
             return scope, Binding(node, _end(node), imported_path(parent, node))
         if isinstance(node, ast.ExceptHandler):
@@ -185,11 +193,16 @@ class Scopes:
         return scope, Binding(node, _end(node))
 
 
+def _what_is_imported(binding: Binding) -> tuple[str, str]:
+    return vars(binding.node)["name"], binding.imported
+
+
 def _binders(tree: Tree) -> Iterator[tuple[str | None, ast.AST]]:
     yield from ((node.arg, node) for node in tree.unordered(ast.arg))
     yield from ((bound_name(node), node) for node in tree.unordered(ast.alias))
     yield from ((node.rest, node) for node in tree.unordered(ast.MatchMapping))
-    for cls in (ast.FunctionDef, ast.ClassDef, ast.ExceptHandler, ast.MatchAs, ast.MatchStar):
+    named = ast.FunctionDef, ast.ClassDef, ast.ExceptHandler, ast.MatchAs, ast.MatchStar
+    for cls in (*named, *_TYPE_PARAMETERS):
         yield from ((vars(node)["name"], node) for node in tree.unordered(cls))
 
 

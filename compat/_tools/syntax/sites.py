@@ -4,7 +4,7 @@ import ast
 import enum
 from dataclasses import dataclass
 
-from compat._tools.api_names import FUNCTIONS, OPTIMIZER, Origin
+from compat._tools.api_names import FUNCTIONS, OPTIMIZER, OWN_TRANSFORMS, Origin
 from compat._tools.syntax import inference
 from compat._tools.syntax.arguments import Arguments
 from compat._tools.syntax.positions import Position, Span
@@ -20,7 +20,7 @@ class Form(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class SourceSite:
-    """One use of one of `api_names.FUNCTIONS`, or of `Optimizer`."""
+    """One use of one of `api_names.FUNCTIONS` or `OWN_TRANSFORMS`, or of `Optimizer`."""
 
     name: str
     origin: Origin
@@ -49,7 +49,8 @@ def find_sites(source: Source) -> list[SourceSite]:
     sites = []
     for node in source.api_references:
         origin, name = source.api_name(node) or (None, "")
-        if origin and (name in FUNCTIONS or name == OPTIMIZER):
+        is_own = origin is Origin.COMPAT and name in OWN_TRANSFORMS
+        if origin and (name in FUNCTIONS or name == OPTIMIZER or is_own):
             sites.append(_describe(source, node, origin, name))
     return sites
 

@@ -58,7 +58,7 @@ class Source(PlacedTree):
         root = root_name(node)
         if not isinstance(root, ast.Name) or not (symbol := self.symbol(root)):
             return []
-        return self.scopes.reaching(root, symbol, symbol.imports)
+        return self.scopes.imports(symbol, root)
 
     def paths(self, node: ast.AST) -> frozenset[str]:
         """The absolute dotted names that `node` may refer to. "" is any other binding."""

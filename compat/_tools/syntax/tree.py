@@ -93,7 +93,7 @@ def in_source_order(nodes: Iterable[LocatedT]) -> list[LocatedT]:
 
 
 class Tree:
-    """Its lists are in source order, and are not to be changed."""
+    """An `async def` is a `FunctionDef` here, and so on. The lists that it gives are its own."""
 
     def __init__(self, text: str) -> None:
         self.module = parse(text)
@@ -123,6 +123,7 @@ class Tree:
         return below
 
     def nodes(self, cls: type[LocatedT]) -> list[LocatedT]:
+        """In source order, as `names` and `attributes` are."""
         if cls not in self._sorted:
             self._sorted[cls] = in_source_order(cast(list[Located], self._by_class[cls]))
         return cast(list[LocatedT], self._sorted[cls])
@@ -163,6 +164,10 @@ class Tree:
 
     def is_within(self, node: ast.AST, whole: ast.AST) -> bool:
         return whole in (node, *self.ancestors(node))
+
+    def is_in_pattern(self, node: ast.AST) -> bool:
+        """Of a `case`, where a call would mean a class."""
+        return self.enclosing(node, ast.pattern) is not None
 
     def statement(self, node: ast.AST) -> ast.stmt:
         return next(n for n in (node, *self.ancestors(node)) if isinstance(n, ast.stmt))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from compat._core.function import Function
 from compat._tools.atomic import require_writable
 from compat._tools.errors import ToolError
-from compat._tools.output import say
+from compat._tools.output import say, writing_to
 from compat._tools.running import frames
 from compat._tools.running.ending import Ending
 from compat._tools.running.mode_flags import make_default
@@ -48,7 +48,8 @@ def record(run: Run, output: Path) -> int:
             say(f"compat record: {output.name} is still the earlier recording", sys.stderr)
         if failure or not summary:
             raise ToolError(failure or f"nothing was recorded: {_NOTHING}")
-        return 0
+        with writing_to(sys.stdout):  # The program's last lines may still wait there.
+            return 0
 
     return _watch(run, recorder, conclude, hide_output=False)
 

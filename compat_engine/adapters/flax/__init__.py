@@ -83,6 +83,7 @@ from compat_engine.adapters.flax.traces import (
     TraceState as TraceState,
     checks_trace_level as checks_trace_level,
     created_at as created_at,
+    is_copier as is_copier,
     is_from_this_trace as is_from_this_trace,
     is_writer as is_writer,
     reads_values_unseen as reads_values_unseen,
@@ -99,6 +100,7 @@ from compat_engine.adapters.flax.transforms import (
 )
 from compat_engine.adapters.flax.variables import (
     FLAG_METADATA as FLAG_METADATA,
+    HAS_EAGER_SHARDING as HAS_EAGER_SHARDING,
     HAS_REF_OPTION as HAS_REF_OPTION,
     METADATA_FIELD as METADATA_FIELD,
     SHARDING_KEYS as SHARDING_KEYS,

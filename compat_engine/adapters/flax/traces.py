@@ -58,6 +58,11 @@ def is_writer(code: CodeType) -> bool:
     return is_setter or code.co_name in _WRITERS
 
 
+def is_copier(code: CodeType) -> bool:
+    """Whether this method of a Variable makes another one from it."""
+    return code.co_name in ("copy", "replace")
+
+
 def reads_values_unseen(code: CodeType) -> bool:
     """Whether Flax goes on to read this module's Variables without calling their methods."""
     return not STATE_HOLDS_VARIABLES and code.co_name == "_graph_node_flatten"

@@ -212,6 +212,9 @@ def constructors_sharding_key() -> str:
     return next(key for key in SHARDING_KEYS if key in probe.get_metadata())
 
 
+HAS_EAGER_SHARDING = hasattr(flax.config, "flax_always_shard_variable")
+
+
 def shards_eagerly(items: Mapping[str, object]) -> bool:
     """Whether Flax would shard the value of a new Variable with this metadata."""
     default = getattr(flax.config, "flax_always_shard_variable", False)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from compat import __version__
-from compat._tools.api_names import MODELESS_FUNCTIONS, OPTIMIZER, TRANSFORMS
+from compat._tools.api_names import ALL_TRANSFORMS, MODELESS_FUNCTIONS, OPTIMIZER
 from compat._tools.audit.journal import Calls, Hazard, Journal, Observation
 from compat._tools.audit.static.locating import File, report_name
 from compat._tools.audit.static.unbuilt_classes import UnbuiltClasses
@@ -158,7 +158,7 @@ class Assembly:
             "calls": sum(calls.count for calls in runs),
             "optimizers": _in_order({self._constructor(s) for c in runs for s in c.optimizers}),
         }
-        if name not in TRANSFORMS:
+        if name not in ALL_TRANSFORMS:
             return report.GraphCall(**common, name=name, needs_graph=needs != "tree")
         grad = None
         if facts := [fact for calls in runs for fact in calls.gradients]:

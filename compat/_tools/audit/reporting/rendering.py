@@ -1,5 +1,6 @@
 """Print a report for a person, or as GitHub annotations."""
 
+import io
 import os
 import sys
 from collections import defaultdict
@@ -10,7 +11,7 @@ from typing import NamedTuple
 from rich.console import Console
 from rich.text import Text
 
-from compat._tools.api_names import TRANSFORMS
+from compat._tools.api_names import ALL_TRANSFORMS
 from compat._tools.audit.reporting.upgrade_items import upgrade_items
 from compat._tools.audit.static.locating import report_name
 from compat._tools.findings.codes import Code
@@ -42,11 +43,13 @@ def summary(report: Report) -> str:
 
 
 def print_text(report: Report) -> None:
-    console = Console(soft_wrap=True, highlight=False)
+    # Rich only styles the text. On a closed pipe it would exit by itself, with status 1.
+    is_terminal = Console().is_terminal
+    console = Console(file=io.StringIO(), force_terminal=is_terminal, soft_wrap=True)
 
     def show(text: str, style: str = "") -> None:
         printable = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-        with console.capture() as styled:  # Rich would exit by itself on a closed pipe.
+        with console.capture() as styled:
             console.print(Text(printable, style), end="")
         say(styled.get(), sys.stdout)
 
@@ -104,7 +107,7 @@ def _describe(finding: Finding) -> str:
 
 
 def _idle(report: Report) -> list[Location]:
-    return [site for site in report.not_exercised if site.name in TRANSFORMS]
+    return [site for site in report.not_exercised if site.name in ALL_TRANSFORMS]
 
 
 def _sections(report: Report) -> Iterator[tuple[str, str, list[_Item]]]:

@@ -19,7 +19,7 @@ class FileOutline:
             ClassOutline(path, self._qualified(c), c) for c in source.nodes(ast.ClassDef)
         ]
         stars = source.scopes.symbols("*").values()
-        self.star_imports = [b.imported.removesuffix("*") for star in stars for b in star.imports]
+        self.star_imports = [b.imported.removesuffix("*") for star in stars for b in star.bindings]
 
     def dotted(self, node: ast.expr | None) -> str:
         """The name as it was imported, with one leading dot if that was relative. "" if no name."""

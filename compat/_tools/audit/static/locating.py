@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from compat._tools.api_names import FUNCTIONS, OPTIMIZER
+from compat._tools.api_names import FUNCTIONS, OPTIMIZER, OWN_TRANSFORMS
 from compat._tools.findings.report import Location, content_hash
 from compat._tools.running.frames import Spot
 from compat._tools.syntax import inference
@@ -17,7 +17,7 @@ from compat._tools.syntax.tree import SourceError, decode
 
 _MENTIONS = [
     re.compile(rf"\b(?:{'|'.join(words)})\b".encode())
-    for words in (("flax", "compat"), (*FUNCTIONS, OPTIMIZER))
+    for words in (("flax", "compat"), (*FUNCTIONS, *OWN_TRANSFORMS, OPTIMIZER))
 ]
 """A file without both has no site, and is spared the parsing."""
 

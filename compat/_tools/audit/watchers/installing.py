@@ -7,9 +7,10 @@ from typing import Any
 
 from compat._core.call import observer
 from compat._core.function import Function
-from compat._tools.api_names import COPYING_FUNCTIONS, FUNCTIONS, GRAPH_FUNCTIONS, TRANSFORMS
+from compat._tools.api_names import ALL_TRANSFORMS, COPYING_FUNCTIONS, FUNCTIONS, GRAPH_FUNCTIONS
 from compat._tools.audit.journal import Journal, Observation
 from compat._tools.audit.watchers import (
+    annotations,
     captured_writes,
     checkpoints,
     construction,
@@ -42,7 +43,7 @@ class _Watcher(TransformWatcher):
         if is_internal(caller):
             return function
         spot = frames.spot_of(caller)
-        if name in TRANSFORMS:
+        if name in ALL_TRANSFORMS:
             return self.wrap(spot, name, function)
         if spot and name in GRAPH_FUNCTIONS:
             return functools.partial(self._graph_call, spot, name, function)
@@ -83,6 +84,7 @@ def install(journal: Journal, running: ExitStack) -> None:
     attributes.install(running, on_built)
     construction.install(on_built)
     variables.install(journal)
+    annotations.install(journal, running)
     tree_leaves.install(journal, running)
     captured_writes.install(journal, running)
     pickles.install(journal, running)

@@ -18,12 +18,12 @@ _PROTOCOL = ("__reduce__", "__reduce_ex__", "__setstate__")
 
 
 def install(journal: Journal, running: ExitStack) -> None:
-    recorder = _Recorder(journal)
+    lines = _Lines(journal)
     for cls in flax_adapter.classes_with_outdated_pickles():
-        _watch(recorder, running, cls)
+        _watch(lines, running, cls)
 
 
-class _Recorder:
+class _Lines:
     def __init__(self, journal: Journal) -> None:
         self._hazards = journal.hazards
         self._first: dict[tuple[str, int], str] = {}
@@ -42,15 +42,15 @@ class _Recorder:
             self._hazards.add(hazard)
 
 
-def _watch(recorder: _Recorder, running: ExitStack, cls: Any) -> None:
+def _watch(lines: _Lines, running: ExitStack, cls: Any) -> None:
     reduce, restore = cls.__reduce_ex__, getattr(cls, "__setstate__", _restore)
 
     def __reduce_ex__(obj: object, protocol: int) -> Any:
-        recorder.record(sys._getframe(), _DUMP)
+        lines.record(sys._getframe(), _DUMP)
         return reduce(obj, protocol)
 
     def __setstate__(obj: object, state: Any) -> None:
-        recorder.record(sys._getframe(), _LOAD)
+        lines.record(sys._getframe(), _LOAD)
         restore(obj, state)
 
     patch(running, cls, "__reduce_ex__", __reduce_ex__)

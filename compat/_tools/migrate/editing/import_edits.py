@@ -46,20 +46,30 @@ def _may_empty_block(source: Source, node: Import) -> bool:
 
 
 def remove_aliases(source: Source, node: Import, unused: list[ast.alias]) -> Iterator[Edit]:
-    aliases, span, lines = node.names, source.span, source.lines
-    last_kept = [alias for alias in aliases if alias not in unused][-1]
-    tail = aliases[aliases.index(last_kept) + 1 :]
-    # In parentheses, a comma may end the list. Without them it goes with the names after it.
-    if source.character(span(node).end.moved(-1)) == ")":
+    """Some of them. Each goes with the comma after it, but the last ones with that before them."""
+    last_kept = [alias for alias in node.names if alias not in unused][-1]
+    tail = node.names[node.names.index(last_kept) + 1 :]
+    if source.character(source.span(node).end.moved(-1)) == ")":  # Here a comma may end the list.
         tail = [alias for alias in tail if alias.end_lineno == last_kept.end_lineno]
     if tail:
-        yield Edit(Span(span(last_kept).end, span(tail[-1]).end), "")
-    others = (alias for alias in unused if alias not in tail)
-    for number, group in itertools.groupby(others, lambda alias: alias.lineno):
-        line, removed = lines[number - 1], []
-        for start, end in map(span, group):
-            rest = lines[end.line - 1][end.offset :].lstrip().removeprefix(",").lstrip()
-            removed.append(Span(start, Position(end.line, len(lines[end.line - 1]) - len(rest))))
-        if sum(end.offset - start.offset for start, end in removed) == len(line.lstrip()):
+        yield Edit(Span(source.span(last_kept).end, source.span(tail[-1]).end), "")
+    parts = (part for alias in unused if alias not in tail for part in _with_comma(source, alias))
+    for number, group in itertools.groupby(parts, lambda part: part.start.line):
+        removed = list(group)
+        size = sum(end.offset - start.offset for start, end in removed)
+        if size == len(source.lines[number - 1].lstrip()):  # all of the line
             removed = [Span(Position(number, 0), Position(number + 1, 0))]
         yield from (Edit(part, "") for part in removed)
+
+
+def _with_comma(source: Source, alias: ast.alias) -> list[Span]:
+    """And with the spaces after either. They may be on different lines."""
+
+    def with_spaces(start: Position, end: Position) -> Span:
+        line = source.lines[end.line - 1]
+        return Span(start, Position(end.line, len(line) - len(line[end.offset :].lstrip())))
+
+    start, end = source.span(alias)
+    after = source.next_token(end)
+    comma = [with_spaces(after, after.moved(1))] if source.character(after) == "," else []
+    return [with_spaces(start, end), *comma]

@@ -85,20 +85,19 @@ class Imports:
     def _anchors(self, reference: Located) -> list[ast.stmt]:
         """The statements before which an import reaches as far as the one behind `reference`."""
         source = self._source
-        symbol = source.symbol(root_name(reference))
-        # Under `global`, the import stands in a function.
-        anchors = [
-            s if symbol and source.scopes.scope(s) is symbol.scope else _top_statement(source, s)
-            for s in (source.statement(binding.node) for binding in source.imports(reference))
-        ]
-        top = (s for s in _top_imports(source) if source.surely_precedes(s, reference))
-        return anchors or [next(top, None) or _top_statement(source, reference)]
+        symbol, anchors = source.symbol(root_name(reference)), []
+        for binding in source.imports(reference):
+            statement = source.statement(binding.node)
+            is_under_global = symbol and source.scopes.scope(statement) is not symbol.scope
+            anchors.append(_top_statement(source, statement) if is_under_global else statement)
+        earlier = (s for s in _top_imports(source) if source.surely_precedes(s, reference))
+        return anchors or [next(earlier, None) or _top_statement(source, reference)]
 
     def _serves(self, symbol: Symbol, module: str, at: Located, anchors: list[ast.stmt]) -> bool:
         source = self._source
         if [binding.path for binding in symbol.first_by_path] != [module]:
             return False
-        for statement in (source.statement(b.node) for b in symbol.imports):
+        for statement in (source.statement(b.node) for b in source.scopes.imports(symbol, at)):
             if source.surely_precedes(statement, at) or anchors == [statement]:
                 return True
             # An import in the same block as the anchor, such as one `try`, runs whenever that does.
@@ -190,7 +189,7 @@ def _imported_as(alias: ast.alias) -> str:
 @remembered
 def _uses(source: Source, symbol: Symbol) -> dict[str, list[ast.Name]]:
     """By `_imported_as`. `flax.nnx.jit` is a use of `import flax.nnx`, not of `import flax.io`."""
-    names = {_imported_as(b.node) for b in symbol.imports if isinstance(b.node, ast.alias)}
+    names = {_imported_as(b.node) for b in symbol.bindings if isinstance(b.node, ast.alias)}
     found = defaultdict(list)
     for read in source.scopes.reads(symbol):
         matching, dotted = names, read.id

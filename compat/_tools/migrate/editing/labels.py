@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from compat._tools.migrate.editing.edits import Edit, insertion
 from compat._tools.syntax.positions import Position, Span
 from compat._tools.syntax.source import Source, remembered
+from compat._tools.syntax.tree import SourceError
 
 
 def keep_labels(source: Source, edits: Sequence[Edit]) -> Iterator[Edit]:
@@ -22,6 +23,8 @@ def keep_labels(source: Source, edits: Sequence[Edit]) -> Iterator[Edit]:
             continue
         brace, rest = source.previous_character(start), source.next_token(equals.moved(1))
         label = source.between(brace.moved(1), rest)
+        if source.character(brace.moved(-1)) == "\\":  # It would escape the label's first letter.
+            raise SourceError(f"has a backslash before a field with `=`, on line {brace.line}")
         yield insertion(brace, _as_literal(source, field, label))
         yield Edit(Span(end, rest), "!r" if source.character(rest) == "}" else "")
 
@@ -35,22 +38,24 @@ def _code_span(source: Source, value: ast.expr) -> Span:
 
 
 def _as_literal(source: Source, field: ast.FormattedValue, label: str) -> str:
-    is_in_format = isinstance(source.parent(source.parent(field)), ast.FormattedValue)
+    string = source.parent(field)
+    is_in_format = getattr(source.parent(string), "format_spec", None) is string
     # From Python 3.12, code may hold what would end the string or escape from it.
-    quote = _quotes(source).get(source.span(field).start) if sys.version_info >= (3, 12) else None
-    if quote and (is_in_format or quote in label or not set(label).isdisjoint("\\\n")):
-        return f"{{{label!r}}}"
+    if sys.version_info >= (3, 12) and (quote := _quotes(source).get(source.span(field).start)):
+        endings = [quote, "\\", "\n"] if len(quote) == 1 else [quote, "\\"]
+        if is_in_format or any(ending in label for ending in endings):
+            return f"{{{label!r}}}"
     return label.replace("{", "{{").replace("}", "}}")
 
 
 @remembered
 def _quotes(source: Source) -> dict[Position, str]:
-    """For each brace in an f-string, the character that the string is quoted with."""
+    """For each brace in an f-string, the quotes of that string."""
     found, open_strings = {}, []
     for token in source.tokens():
         kind = tokenize.tok_name[token.type]
         if kind.endswith("STRING_START"):
-            open_strings.append(token.string[-1])
+            open_strings.append(token.string.lstrip("fFrRtT"))
         elif kind.endswith("STRING_END"):
             open_strings.pop()
         elif open_strings and token.string == "{":

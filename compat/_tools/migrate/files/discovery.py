@@ -6,12 +6,16 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from compat._tools.output import say
+
 SUFFIXES = (".py", ".ipynb")
 _OTHER_SUFFIXES = (".pyi", ".pyt", ".pyw", ".gyp", ".gypi", ".tac", ".wsgi", "")
+"""Of a file that is named. A script may have none."""
 _SKIPPED_FOLDERS = frozenset(
     {".git", ".hg", ".ipynb_checkpoints", ".nox", ".tox", "node_modules", "site-packages"}
 )
@@ -83,21 +87,31 @@ def _is_foreign(folder: Path) -> bool:
 
 def _listed(folder: Path, on_error: OnError) -> set[Path]:
     """Relative to `folder`. Another repository is one entry, and a tracked file may be gone."""
-    if shutil.which("git") is None:  # Then nothing is ignored.
+    if not _has_git(os.environ.get("PATH")):
         return set(map(Path, os.listdir(folder)))
-    root = project_folders(folder)[-1]
     with contextlib.ExitStack() as stack:
         where: tuple[str, ...] = ()
-        if (answer := _git(folder, *_LIST)).returncode:  # no repository, as in an unpacked archive
-            where = _as_repository(root, stack)
+        answer = _git(folder, *_LIST)
+        if answer.returncode:  # There is no repository, as in an unpacked archive.
+            where = _as_repository(project_folders(folder)[-1], stack)
             answer = _git(folder, *where, *_LIST)
         if not answer.stdout and _git(folder, *where, "check-ignore", "-q", ".").returncode == 0:
-            answer = _git(folder, *_as_repository(folder.resolve(), stack), *_LIST)  # It was named.
+            # The folder itself is ignored, but the user has named it. Only its own rules count.
+            answer = _git(folder, *_as_repository(folder.resolve(), stack), *_LIST)
     if answer.returncode:
         on_error(folder, f"cannot be listed: {os.fsdecode(answer.stderr).strip()}")
     for name, cause in _UNREADABLE.findall(os.fsdecode(answer.stderr)):
         on_error(folder, f"holds {name}, which cannot be read: {cause}")
     return {Path(name) for name in os.fsdecode(answer.stdout).split("\0")} - {Path()}
+
+
+@functools.cache
+def _has_git(search_path: str | None) -> bool:
+    """macOS has a stand-in of that name, which fails."""
+    if shutil.which("git", path=search_path) and _git(Path(), "--version").returncode == 0:
+        return True
+    say("warning: git is missing, so the files that it would ignore are taken too", sys.stderr)
+    return False
 
 
 def _as_repository(root: Path, stack: contextlib.ExitStack) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from compat._tools.api_names import VALUE_NAMES
 from compat._tools.findings.codes import Code, Severity
 from compat._tools.migrate.editing.arguments import append_arguments
 from compat._tools.migrate.rewrite import Rewrite
+from compat._tools.migrate.rules._audited import hazards, note_hazard
 from compat._tools.migrate.written_for import WrittenFor
 from compat._tools.syntax import inference
 from compat._tools.syntax.arguments import Arguments
@@ -13,14 +14,20 @@ from compat._tools.syntax.inference import VARIABLE_CLASSES, is_target, last_nam
 from compat._tools.syntax.source import Source
 
 _NO_VARIABLES = ("args", "cfg", "config", *VALUE_NAMES)
-_READ = "from Flax 0.11.2 a Variable's .sharding is its array's, not its annotation"
-_READ_FIX = "if this is a Variable, use compat.old_sharding or nnx.get_partition_spec"
+_READ = "if this is a Variable, from Flax 0.11.2 .sharding is its array's, not its annotation"
+_READ_FIX = "use compat.old_sharding or nnx.get_partition_spec"
 
 
 def apply(rewrite: Rewrite) -> None:
     source = rewrite.source
     calls = source.nodes(ast.Call)
     annotated = [c for c in calls if _annotates(source, c) and not rewrite.is_ignored(c.func)]
+    found = hazards(rewrite, Code.EAGER_SHARDING)
+    spans = map(source.span, annotated if found else ())
+    plain = {line for start, end in spans for line in range(start.line, end.line + 1)}
+    for hazard in found:
+        if hazard.line not in plain:
+            note_hazard(rewrite, hazard, Code.EAGER_SHARDING)
     release = rewrite.written_for.release
     if release and release < (0, 12):
         for call in annotated:
@@ -45,7 +52,7 @@ def _keep_reads(rewrite: Rewrite) -> None:
     """The source does not tell a Variable from an array, so the shim takes either."""
     source, code, severity = rewrite.source, Code.EAGER_SHARDING, Severity.CHANGES_NUMBERS
     for node in source.attributes("sharding"):
-        if is_target(node) or rewrite.is_ignored(node):
+        if is_target(node) or rewrite.is_ignored(node) or source.is_in_pattern(node):
             continue
         if not _is_module(source, node) and _may_be_variable(source, node.value):
             rewrite.replace_suffix(node, node.value, rewrite.compat_name("old_sharding", node))

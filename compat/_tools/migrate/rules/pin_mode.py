@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from compat._tools.api_names import GRAD_TRANSFORMS, MODELESS_FUNCTIONS, OPTIMIZER, TRANSFORMS
+from compat._tools.api_names import ALL_TRANSFORMS, GRAD_TRANSFORMS, MODELESS_FUNCTIONS, OPTIMIZER
 from compat._tools.findings.codes import ADVISORY, Code, Severity
 from compat._tools.findings.report import GraphCall, ModeName, Site, widest
 from compat._tools.migrate.rewrite import Rewrite
@@ -29,7 +29,9 @@ def apply(rewrite: Rewrite) -> None:
         if not rewrite.is_compat(site) or not _is_open(rewrite, site):
             continue
         runs: Sequence[Site | GraphCall] = (
-            evidence.transform_runs(site) if site.name in TRANSFORMS else evidence.graph_calls(site)
+            evidence.transform_runs(site)
+            if site.name in ALL_TRANSFORMS
+            else evidence.graph_calls(site)
         )
         unfixed = [fix for run in runs for fix in _missing_fixes(rewrite, site, run)]
         mode = widest([*map(_needs, runs), *(fix.needs for fix in unfixed)]) if runs else "legacy"
@@ -55,7 +57,7 @@ def open_sites(rewrite: Rewrite) -> list[SourceSite]:
 
 def pin(rewrite: Rewrite, site: SourceSite, mode: ModeName) -> None:
     rewrite.add_keyword(site, "graph", "True")
-    if site.name in TRANSFORMS:
+    if site.name in ALL_TRANSFORMS:
         rewrite.add_keyword(site, "graph_updates", str(mode == "legacy"))
 
 
@@ -67,7 +69,7 @@ def _is_open(rewrite: Rewrite, site: SourceSite) -> bool:
         return True
     is_tree = is_constant(site.keyword("graph"), False)
     return not (
-        is_tree or site.name not in TRANSFORMS or rewrite.has_keyword(site, "graph_updates")
+        is_tree or site.name not in ALL_TRANSFORMS or rewrite.has_keyword(site, "graph_updates")
     )
 
 

@@ -13,7 +13,7 @@ from compat._core.call.observer import Observer, TraceObserver
 from compat._core.call.outcome import Outcome
 from compat._core.function import Function
 from compat._core.modes.choice import Flags, Mode
-from compat._tools.api_names import GRAD_TRANSFORMS
+from compat._tools.api_names import GRAD_TRANSFORMS, JACOBIANS
 from compat._tools.audit.journal import Calls, Journal, Observation
 from compat._tools.audit.watchers.calls import (
     diagnosis,
@@ -109,7 +109,9 @@ class TransformWatcher(Observer):
         token = None
         options = earlier | {key: kwargs[key] for key in ("argnums", "wrt") if key in kwargs}
         if spot:
-            is_derivative = name in (*GRAD_TRANSFORMS, "vjp") and args and callable(args[0])
+            is_derivative = (
+                name in (*GRAD_TRANSFORMS, *JACOBIANS, "vjp") and args and callable(args[0])
+            )
             hidden = len(lift(args[0]).args) if is_derivative else 0
             is_by_value = any(type(f) is ByValue for f in _spread(*args, *kwargs.values()))
             calls = self._journal.calls[spot, name]
@@ -146,7 +148,8 @@ class TransformWatcher(Observer):
             return
         calls = token.calls
         _count(calls, functions)
-        calls.has_returned = bool(calls.has_returned)
+        if token.name != "to_jax":  # Its function runs later, and may edit nothing in any mode.
+            calls.has_returned = bool(calls.has_returned)
         if token.bound:
             calls.observe(token.bound.see(flat))
         is_known = token.last == (flat.layout, mode)
@@ -166,6 +169,9 @@ class TransformWatcher(Observer):
                 facts, found = gradients.of_grad(flat, token.hidden, token.options)
             calls.gradients.add(facts)
             calls.observe(found)
+        elif token.name in JACOBIANS and is_legacy:  # Migrate adds no `wrt=` to these.
+            _, found = gradients.of_grad(flat, token.hidden, token.options)
+            calls.observe(seen._replace(needs="legacy") for seen in found)
         elif token.name == "vjp" and is_legacy:
             calls.observe(gradients.of_vjp(flat.layout, token.hidden))
         elif token.name == "custom_vjp" and mode.backend.backward_rule_takes_states():

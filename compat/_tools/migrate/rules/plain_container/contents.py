@@ -9,6 +9,7 @@ from compat._tools.migrate.rewrite import Rewrite
 from compat._tools.syntax import inference
 from compat._tools.syntax.arguments import Arguments
 from compat._tools.syntax.inference import STATEFUL_CLASSES, is_target, last_name
+from compat._tools.syntax.scopes import Symbol
 from compat._tools.syntax.source import Source, remembered
 
 _Lists = ast.List | ast.ListComp
@@ -75,14 +76,16 @@ def _contents(
         return display, _assigned(source, later).joined(_assigned_outside(source, target.attr))
     if not isinstance(display, _Container):
         return None, _Contents()
-    symbol = inference.bound_once(source, value)
-    entries = [
-        entry
-        for read in (source.scopes.reads(symbol) if symbol else ())
-        for entry in _added_entries(source, read)
-    ]
     added = (_added(source, cls, target.attr) for cls in (owner, None))
-    return display, _summed_up(source, [*_entries(display), *entries]).joined(*added)
+    return display, _filled(source, display, inference.bound_once(source, value)).joined(*added)
+
+
+@remembered
+def _filled(source: Source, display: _Container, name: Symbol | None) -> _Contents:
+    """As it is written, and with what is added to it under its own name."""
+    reads = source.scopes.reads(name) if name else []
+    added = (entry for read in reads for entry in _added_entries(source, read))
+    return _summed_up(source, [*_entries(display), *added])
 
 
 @remembered

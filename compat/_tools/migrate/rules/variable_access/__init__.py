@@ -92,7 +92,9 @@ def _operate_on_value(rewrite: Rewrite, statement: ast.AugAssign) -> None:
 @remembered
 def _is_always_variable(source: Source, name: str) -> bool:
     """As far as this file shows. An array has no `.value`."""
-    return all(_makes_variable(source, v) for v in inference.values_of_attribute(source, name))
+    values = inference.values_of_attribute(source, name)
+    of_modules = (v for v in values if not inference.is_in_class(source, v, VARIABLE_CLASSES))
+    return all(_makes_variable(source, value) for value in of_modules)
 
 
 def _own_metadata(source: Source) -> Iterator[ast.Attribute]:
