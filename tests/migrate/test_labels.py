@@ -38,3 +38,9 @@ def test_a_label_needs_no_newer_syntax_than_it_had(project, string):
 def test_a_plain_label_becomes_plain_text(project):
     text = project.rewrite('from flax import nnx\nf"{nnx.clone(m) = }"\n').text
     assert text == 'import compat\nf"nnx.clone(m) = {compat.clone(m)!r}"\n'
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="needs t-strings")
+def test_so_does_that_of_a_template(project):
+    text = project.rewrite('from flax import nnx\nt"{nnx.clone(m)=}"\n').text
+    assert text == 'import compat\nt"nnx.clone(m)={compat.clone(m)!r}"\n'

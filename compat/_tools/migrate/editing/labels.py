@@ -11,11 +11,16 @@ from compat._tools.syntax.positions import Position, Span
 from compat._tools.syntax.source import Source, remembered
 from compat._tools.syntax.tree import SourceError
 
+_FIELDS: set[type[ast.FormattedValue]] = {
+    ast.FormattedValue,
+    getattr(ast, "Interpolation", ast.FormattedValue),  # of a t-string, from Python 3.14
+}
+
 
 def keep_labels(source: Source, edits: Sequence[Edit]) -> Iterator[Edit]:
     """Such a field becomes `x = {x!r}`. These edits go after the others at the same position."""
     starts = sorted(edit.span.start for edit in edits)
-    for field in source.nodes(ast.FormattedValue) if edits else ():
+    for field in (node for cls in _FIELDS if edits for node in source.nodes(cls)):
         start, end = _code_span(source, field.value)
         equals = source.next_token(end)
         is_edited = bisect.bisect_left(starts, start) < bisect.bisect(starts, end)
