@@ -26,6 +26,8 @@ def apply(rewrite: Rewrite) -> None:
     note_hazards(rewrite, Code.SAVED_STATE)
     if rewrite.written_for.copies_state is False or not _may_change(rewrite):
         return
+    if not any(word in source.code for word in ("orbax", "serialization", "checkpoints")):
+        return  # This spares most files a look at each call.
     seen = {hazard.line for hazard in hazards(rewrite, Code.SAVED_STATE)}
     if evidence:
         seen |= {save.line for save in evidence.own(evidence.report.stable_saves)}
