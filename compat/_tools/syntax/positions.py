@@ -13,6 +13,7 @@ from typing import NamedTuple
 from compat._tools.syntax.tree import NEWLINE, Located, SourceError, Tree
 
 _BLANK = " \t\f\\"
+_INDENT = re.compile(r"[ \t\f]*")
 _GAP = re.compile(r"[ \t\f\\]*(?:#.*)?")
 
 
@@ -101,7 +102,7 @@ class PlacedTree(Tree):
     def indent_before(self, position: Position) -> str | None:
         """None unless the line has only whitespace up to there."""
         line = self.lines[position.line - 1]
-        indent = re.compile(r"[ \t\f]*").fullmatch(line, 0, position.offset)
+        indent = _INDENT.fullmatch(line, 0, position.offset)
         return indent[0] if indent else None
 
     def next_token(self, position: Position) -> Position:

@@ -28,7 +28,7 @@ class SourceSite:
     position: Position
     """Of the function's own name."""
     span: Span
-    """Of the whole call or decorator, for matching a running frame to its site."""
+    """Of the whole call or decorator."""
     node: Reference
     call: ast.Call | None
     """The call that takes the options: of the function itself, or of `partial`."""

@@ -107,7 +107,7 @@ class Tree:
             raise _too_deep()
 
     def _add(self, level: list[ast.AST]) -> list[ast.AST]:
-        """Returns the level below. This loop is most of the cost of a file."""
+        """Returns the level below. This loop runs for every node, hence the locals."""
         below, parents, by_class, is_node = [], self._parents, self._by_class, ast.AST
         for node in level:
             cls = type(node)
@@ -140,16 +140,16 @@ class Tree:
 
     @functools.cached_property
     def _names(self) -> dict[str, list[ast.Name]]:
-        found = defaultdict(list)
-        for node in self.nodes(ast.Name):
-            found[node.id].append(node)
-        return found
+        return self._grouped(ast.Name, "id")
 
     @functools.cached_property
     def _attributes(self) -> dict[str, list[ast.Attribute]]:
+        return self._grouped(ast.Attribute, "attr")
+
+    def _grouped(self, cls: type[LocatedT], field: str) -> dict[str, list[LocatedT]]:
         found = defaultdict(list)
-        for node in self.nodes(ast.Attribute):
-            found[node.attr].append(node)
+        for node in self.nodes(cls):
+            found[getattr(node, field)].append(node)
         return found
 
     def parent(self, node: ast.AST) -> ast.AST:

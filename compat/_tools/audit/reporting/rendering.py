@@ -16,6 +16,7 @@ from compat._tools.audit.reporting.upgrade_items import upgrade_items
 from compat._tools.audit.static.locating import report_name
 from compat._tools.findings.codes import Code
 from compat._tools.findings.report import MODES, Finding, Location, Report, Site
+from compat._tools.migrate.files.discovery import project_folders
 from compat._tools.output import count, say
 
 _SHOWN_PATHS = 4
@@ -77,7 +78,8 @@ def print_github(report: Report) -> None:
         return "".join(f"%{ord(c):02X}" if c in f"%\r\n{special}" else c for c in text)
 
     root = Path(report.root)
-    top = _repository_root(root)
+    # A checkout that was made without git has only the workspace.
+    top = project_folders(root, Path(os.environ.get("GITHUB_WORKSPACE", root)))[-1]
     say("", sys.stdout)  # An annotation starts a line, and the program may have left one open.
     for heading, colour, items in _sections(report):
         level = "notice" if colour in ("green", "") else "warning"
@@ -89,14 +91,6 @@ def print_github(report: Report) -> None:
                 message = escape("\n".join([title, *lines]))
                 say(f"::{level} {where},title={escape(heading, ':,')}::{message}", sys.stdout)
     say(summary(report), sys.stdout)
-
-
-def _repository_root(folder: Path) -> Path:
-    """A checkout that was made without git has only the workspace."""
-    folders = [folder, *folder.parents]
-    workspace = Path(os.environ.get("GITHUB_WORKSPACE", folder)).resolve()
-    roots = [*(f for f in folders if (f / ".git").exists()), *{workspace} & {*folders}, folder]
-    return roots[0]
 
 
 def _describe(finding: Finding) -> str:

@@ -98,9 +98,8 @@ class File:
         if self.source is None:
             return [self.line(spot)]
         source, found = self.source, []
-        nodes = [(node, node) for node in source.attributes(name)]
-        calls = [(call, call.func) for call in inference.calls_named(source, name)]
-        for whole, named in calls if called else nodes:
+        for whole in inference.calls_named(source, name) if called else source.attributes(name):
+            named = whole.func if isinstance(whole, ast.Call) else whole
             if self._is_at(spot, whole, (position := source.name_position(named)).line):
                 found.append(self._at(position))
         # Of several on a line, Python 3.10 does not say which one ran.

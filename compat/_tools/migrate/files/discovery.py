@@ -40,10 +40,10 @@ def find_files(paths: Iterable[Path], on_error: OnError) -> list[Path]:
     return list(files.values())
 
 
-def project_folders(folder: Path) -> list[Path]:
-    """`folder` and its parents, up to the repository's root, or else the working directory."""
+def project_folders(folder: Path, otherwise: Path = Path()) -> list[Path]:
+    """`folder` and its parents, up to the repository's root, or else up to `otherwise`."""
     folders = [folder.resolve(), *folder.resolve().parents]
-    tops = [f for f in folders if os.path.exists(f / ".git")] or [Path.cwd()]
+    tops = [f for f in folders if os.path.exists(f / ".git")] or [otherwise.resolve()]
     return folders[: folders.index(tops[0]) + 1] if tops[0] in folders else folders[:1]
 
 

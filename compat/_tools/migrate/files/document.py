@@ -27,7 +27,6 @@ class PythonFile:
     hidden_code = ""
 
     def __init__(self, content: bytes) -> None:
-        self._content = content
         self.unread: list[str] = []
         self.code, self._encoding = decode(content)
         if self.code.encode(self._encoding) != content:

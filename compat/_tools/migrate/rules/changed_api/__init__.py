@@ -75,8 +75,9 @@ def _check_import(rewrite: Rewrite, statement: ast.ImportFrom) -> None:
     is_mended = module == "flax.nnx.object" and is_public and not rewrite.is_ignored(statement)
     if is_mended:
         start = source.next_token(source.span(statement).start.moved(len("from")))
-        is_mended = source.between(start, start.moved(len(module))) == module
-        rewrite.edits += [Edit(Span(start, start.moved(len(module))), "flax.nnx")] * is_mended
+        end = start.moved(len(module))
+        if is_mended := source.between(start, end) == module:
+            rewrite.edits.append(Edit(Span(start, end), "flax.nnx"))
     _note_module(rewrite, statement, module, is_mended=is_mended)
     for alias in statement.names:
         match = _IN_NNX.fullmatch(f"{module}.{alias.name}")
