@@ -74,6 +74,13 @@ def test_an_old_flax_on_four_devices_is_resumed_by_two_processes(tmp_path):
         np.testing.assert_allclose(losses(output), losses(whole)[6:], rtol=1e-4)
 
 
+@pytest.mark.slow
+def test_an_exchange_between_processes_never_overtakes_the_one_before():
+    port, program = str(free_port()), Path(__file__).with_name("many_exchanges.py")
+    outputs = run_together([[port, n] for n in "01"], devices=2, program=program)
+    assert [output.splitlines()[-1] for output in outputs] == ["done", "done"]
+
+
 def test_a_sharding_that_does_not_divide_is_named(tmp_path):
     compat.save(tmp_path / "a", {"w": jnp.ones(3)})
     target = {"w": jax.ShapeDtypeStruct((3,), "f4", sharding=NamedSharding(line_mesh(), P("all")))}

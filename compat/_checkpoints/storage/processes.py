@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.typing import NDArray
 
 from compat_engine.adapters import jax_adapter
 from compat_engine.errors import CheckpointError
@@ -20,10 +21,30 @@ def gather(value: object) -> list[Any]:
         return [value]
     text = json.dumps(value).encode()
     with jax_adapter.plain_settings():
-        longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
+        longest = int(np.max(_rows(np.array([len(text)], np.int32))))
         padded = text.ljust(2 ** longest.bit_length())  # each length is compiled for
-        rows = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
+        rows = _rows(np.frombuffer(padded, np.uint8))
     return [json.loads(row.tobytes()) for row in rows]
+
+
+def _rows(own: NDArray[Any]) -> list[NDArray[Any]]:
+    """That of each process.
+
+    JAX's `process_allgather` returns when one local device has finished. On the CPUs of an old JAX,
+    the next exchange can then overtake this one on another device, which aborts the job.
+    """
+    devices = jax.devices()
+    mesh = Mesh(np.array(devices), ("all",))
+    apart, whole = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in (["all"], []))
+    table = jax.make_array_from_callback((len(devices), own.size), apart, lambda _: own[None])
+    table = jax.jit(_unchanged, out_shardings=whole)(table).block_until_ready()
+    owners = (device.process_index for device in devices)
+    rows = dict(zip(owners, np.asarray(table.addressable_data(0)), strict=True))
+    return [rows[process] for process in sorted(rows)]
+
+
+def _unchanged(table: jax.Array) -> jax.Array:
+    return table
 
 
 def together(action: Callable[[], T]) -> T:
