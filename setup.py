@@ -1,19 +1,24 @@
-"""Builds the C extension where it can. All else is in pyproject.toml."""
+"""Builds the C extensions where it can. All else is in pyproject.toml."""
 
 import sys
 import sysconfig
 
 from setuptools import Extension, setup
 
-NATIVE = Extension(
-    "compat_engine.plan._native",
-    ["compat_engine/plan/_native.c"],
-    extra_compile_args=["-fno-plt"] if sys.platform == "linux" else [],  # a tenth faster
-    optional=True,
-    py_limited_api=True,
-)
+# The first two vectorise loops, with no threads. The last makes a plan a tenth faster.
+FLAGS = ["-O3", "-fopenmp-simd", "-fno-plt"] if sys.platform == "linux" else []
+EXTENSIONS = [
+    Extension(
+        name,
+        [f"{name.replace('.', '/')}.c"],
+        extra_compile_args=FLAGS,
+        optional=True,
+        py_limited_api=True,
+    )
+    for name in ("compat_engine.plan._native", "compat._tools.verify.recording._sums")
+]
 
 if sysconfig.get_config_var("Py_GIL_DISABLED"):  # which has no stable ABI
     setup()
 else:
-    setup(ext_modules=[NATIVE], options={"bdist_wheel": {"py_limited_api": "cp310"}})
+    setup(ext_modules=EXTENSIONS, options={"bdist_wheel": {"py_limited_api": "cp310"}})

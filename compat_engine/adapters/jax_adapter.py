@@ -384,17 +384,24 @@ def show_type(aval: Any) -> str:
 
 
 @contextlib.contextmanager
+def lenient_settings() -> Iterator[None]:
+    """For a tool's own computations, whatever checks the program has switched on."""
+    with (
+        jax.transfer_guard("allow"),
+        jax.disable_jit(False),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def plain_settings() -> Iterator[None]:
-    """For a tool's own computations on one device, whatever the program has switched on."""
-    with contextlib.ExitStack() as stack:
-        if _get_abstract_mesh and getattr(_get_abstract_mesh(), "axis_names", None):
-            stack.enter_context(_without_mesh())
-        stack.enter_context(jax.transfer_guard("allow"))
-        stack.enter_context(jax.disable_jit(False))
-        stack.enter_context(jax.debug_nans(False))
-        stack.enter_context(jax.debug_infs(False))
-        stack.enter_context(jax.numpy_dtype_promotion("standard"))
-        stack.enter_context(jax.numpy_rank_promotion("allow"))
+    """The same on one device, whatever mesh is in force."""
+    has_mesh = _get_abstract_mesh and getattr(_get_abstract_mesh(), "axis_names", None)
+    with _without_mesh() if has_mesh else contextlib.nullcontext(), lenient_settings():
         yield
 
 

@@ -2,8 +2,8 @@
 
 The verdict follows the program's own output. With --format json that output goes to stderr.
 
-Exit status: 0 the same up to rounding, 1 different, 2 the tool or the program failed, or there was
-nothing to compare.
+Exit status: 0 the same up to rounding, 1 different, 2 it cannot tell, the tool or the program
+failed, or there was nothing to compare.
 """
 
 import argparse
@@ -30,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = f"%(prog)s --against FILE [OPTIONS] {program.USAGE}"
     add = parser.add_argument
     add("--against", metavar="FILE", type=Path, required=True, help="from `compat record`")
-    add("--rtol", type=_tolerance, default=RTOL, help=f"of an array's norm; default: {RTOL:g}")
-    add("--atol", type=_tolerance, help=f"of its typical element; default: {ATOL:g}")
+    add("--rtol", type=_tolerance, help="of an array's norm; default: the measured rounding")
+    add("--atol", type=_tolerance, help="of its typical element")
     add("--format", choices=("text", "json"), default="text", help="default: text")
     options.add_arguments(parser)
 
@@ -39,5 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from compat._tools.verify.runner import verify
 
-    tolerance = Tolerance(args.rtol, args.atol)
+    tolerance = None
+    if args.rtol is not None or args.atol is not None:
+        rtol, atol = (
+            RTOL if args.rtol is None else args.rtol,
+            ATOL if args.atol is None else args.atol,
+        )
+        tolerance = Tolerance(rtol, atol)
     return verify(options.Run.from_arguments(args), args.against, tolerance, args.format)

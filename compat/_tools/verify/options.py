@@ -12,8 +12,7 @@ RTOL, ATOL = 1e-4, 1e-6
 
 class Tolerance(NamedTuple):
     rtol: float
-    atol: float | None
-    """None is `ATOL` for a value, and 0 for a step, which a small learning rate makes tiny."""
+    atol: float
 
 
 class Run(NamedTuple):

@@ -1,6 +1,7 @@
 """Run the program under a witness, for `record` or for `verify`."""
 
 import contextlib
+import functools
 import importlib
 import sys
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from compat._core.function import Function
 from compat._tools.atomic import require_writable
-from compat._tools.errors import ToolError
+from compat._tools.errors import EXIT_ERROR, ToolError
 from compat._tools.output import say, writing_to
 from compat._tools.running import frames
 from compat._tools.running.ending import Ending
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 _OF_JAX = ("grad", "jit", "pmap", "value_and_grad", "vmap")
 """Programs call these on a `State`."""
+_STATUSES = {"different": 1, "unknown": EXIT_ERROR}
 _NOTHING = "the program gave no array to a transform or a module (child processes are not watched)"
 
 Conclude = Callable[[str | None, bool], int]
@@ -51,10 +53,10 @@ def record(run: Run, output: Path) -> int:
         with writing_to(sys.stdout):  # The program's last lines may still wait there.
             return 0
 
-    return _watch(run, recorder, conclude, hide_output=False)
+    return _watch(run, recorder, conclude)
 
 
-def verify(run: Run, against: Path, tolerance: Tolerance, style: str) -> int:
+def verify(run: Run, against: Path, tolerance: Tolerance | None, style: str) -> int:
     comparison = Comparison(against.absolute(), tolerance, run.calls)
 
     def conclude(failure: str | None, is_stopped: bool) -> int:
@@ -65,12 +67,28 @@ def verify(run: Run, against: Path, tolerance: Tolerance, style: str) -> int:
         )
         if verdict.outcome == "failed":
             raise ToolError(failure or f"nothing was compared: {_NOTHING}")
-        return int(verdict.outcome == "different")
+        return _STATUSES.get(verdict.outcome, 0)
 
-    return _watch(run, comparison, conclude, hide_output=style == "json")
+    def start_twins(running: contextlib.ExitStack) -> None:
+        from compat._tools.verify.twins import following
+
+        if tolerance is None or any(tolerance):  # No twin has a say in whether the bits are equal.
+            device = comparison.baseline.device_kind
+            following.install(functools.partial(patch, running), comparison.shadows, device)
+
+    watches_scan = comparison.baseline.version > 1
+    return _watch(run, comparison, conclude, start_twins, style == "json", watches_scan)
 
 
-def _watch(run: Run, listener: Listener, conclude: Conclude, *, hide_output: bool) -> int:
+def _watch(
+    run: Run,
+    listener: Listener,
+    conclude: Conclude,
+    prepare: Callable[[contextlib.ExitStack], None] = lambda running: None,
+    hide_output: bool = False,
+    watches_scan: bool = True,
+) -> int:
+    """`prepare` is called when the program has imported Flax."""
     root, running = Path.cwd().resolve(), contextlib.ExitStack()
     witnesses: list[Witness] = []
     run.program.prepare()
@@ -82,11 +100,14 @@ def _watch(run: Run, listener: Listener, conclude: Conclude, *, hide_output: boo
 
         witnesses.append(witness.Witness(listener, root))
         watching.install(witnesses[0], running)
+        prepare(running)
 
     def watch_jax() -> None:
         jax = sys.modules["jax"]
         for name in _OF_JAX:
             patch(running, jax, name, stand_in(name, getattr(jax, name), _if_the_users))
+        if watches_scan:
+            patch(running, jax.lax, "scan", stand_in("lax.scan", jax.lax.scan, _if_the_users))
 
     def end(failure: str | None) -> int:
         is_stopped = False

@@ -1,14 +1,15 @@
-"""The listener of `compat verify`: match each event with its recorded one, up to a difference."""
+"""The listener of `compat verify`: match each event with its recorded one, and keep what differs."""
 
-import functools
+import math
 import os
 import shlex
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from compat._tools.errors import ToolError
 from compat._tools.output import count
-from compat._tools.verify.comparing import matching
-from compat._tools.verify.comparing.drift import Drift
+from compat._tools.verify.comparing import wording
+from compat._tools.verify.comparing.matching import Paired, pair_up
 from compat._tools.verify.comparing.pairs import Pair
 from compat._tools.verify.comparing.verdict import (
     Compared,
@@ -27,10 +28,14 @@ from compat._tools.verify.recording.events import (
     Process,
     Reading,
     Role,
+    Subject,
 )
 from compat._tools.verify.recording.storage import Baseline, Stored, path_for, paths_of_processes
+from compat._tools.verify.twins.shadows import Shadows
 
-_match = functools.lru_cache(maxsize=256)(matching.match)
+if TYPE_CHECKING:
+    from compat._tools.verify.comparing.judge import Ruling
+
 _CAUSES = {
     Role.WEIGHT: "weights",
     Role.STATE: "state",
@@ -39,187 +44,294 @@ _CAUSES = {
 }
 
 
+class _Started(NamedTuple):
+    """A call whose inputs are judged."""
+
+    stored: Stored
+    recorded: Event
+    inputs: Paired
+    ruling: "Ruling"
+
+
+class _Found(NamedTuple):
+    position: int
+    """How many recorded calls precede it."""
+    difference: Difference
+
+
 class Comparison:
-    def __init__(self, path: Path, tolerance: Tolerance, limit: int | None) -> None:
-        self._path, self._limit = path, limit
+    def __init__(self, path: Path, tolerance: Tolerance | None, limit: int | None) -> None:
+        self._path, self._tolerance, self._limit = path, tolerance, limit
         # A bad file is refused before the program runs. Which process this is shows only later.
-        self._baseline = Baseline(path if path.exists() else [*paths_of_processes(path), path][0])
-        self._drift, self._compared = Drift(tolerance), Compared()
+        self.baseline = Baseline(path if path.exists() else [*paths_of_processes(path), path][0])
+        self.shadows, self._compared = Shadows(), Compared()
         self._calls = self._reached = 0
         """How many calls the program has made, and how far into the recording they have led."""
-        self._difference: Difference | None = None
-        self._position = 0
-        """How many recorded calls precede the difference."""
+        self._started: dict[Subject, _Started] = {}
+        self._found: dict[Subject, _Found] = {}
+        """The first difference of each function, and of each class."""
+        self._unknown: dict[str, None] = {}
         self._environment: dict[str, tuple[str, str]] = {}
         self._unmatched_streams: set[str] = set()
+        self._has_started = False
 
     def start(self, process: Process) -> None:
+        from compat._tools.verify.comparing.judge import Judge  # which imports JAX
+        from compat._tools.verify.comparing.sensitivity import Account
+
+        self._judge, self._account = Judge(self._tolerance, self.shadows), Account()
+        self._has_started = True
         own = path_for(self._path, process)
-        if own != self._baseline.path and own.exists():
-            self._baseline = Baseline(own)
-        if (recorded := self._baseline.header.processes) != process.total:
+        if own != self.baseline.path and own.exists():
+            self.baseline = Baseline(own)
+        if (recorded := self.baseline.header.processes) != process.total:
             raise ToolError(
-                f"{self._baseline.path}: the recording is of a run with {recorded} of JAX's "
+                f"{self.baseline.path}: the recording is of a run with {recorded} of JAX's "
                 f"processes, and this one has {process.total}"
             )
-        if own != self._baseline.path and process.total > 1:
+        if own != self.baseline.path and process.total > 1:
             raise ToolError(f"{own}: the recording of this process is missing")
 
     def wants_call(self) -> bool:
-        baseline = self._baseline
+        baseline = self.baseline
         is_cut_short = baseline.is_stopped or not baseline.is_whole
         return self._calls != self._limit and not (is_cut_short and self._calls >= baseline.calls)
 
+    def expect(self, subject: Subject, inputs: Reading) -> None:
+        self._started.pop(subject, None)
+        if stored := self.baseline.next_for(subject):
+            recorded = self.baseline.read(stored)
+            paired = pair_up(recorded.inputs, inputs)
+            ruling = self._judge.inputs(subject, paired.pairs)
+            self._started[subject] = _Started(stored, recorded, paired, ruling)
+
     def see(self, event: Event) -> None:
-        is_call = event.subject.kind is Kind.CALL
-        self._calls += is_call
-        stored = self._baseline.take(event.subject, event.number)
-        if stored and is_call:
-            self._reached = max(self._reached, stored.position + 1)
-        if self._difference:
+        if event.subject.kind is not Kind.CALL:
+            return self._see_module(event)
+        self._calls += 1
+        if not (started := self._started.pop(event.subject, None)):
+            return self._differ("missing call", event, self._reached, "it is not in the recording")
+        self.baseline.take(started.stored)
+        self._reached = max(self._reached, started.stored.position + 1)
+        self._note_environment(started.stored.environment, event.environment)
+        self._see_call(event, started)
+
+    def _see_call(self, event: Event, started: _Started) -> None:
+        outputs = pair_up(started.recorded.outputs, event.outputs)
+        ruling = self._judge.outputs(event.subject, outputs.pairs)
+        if event.subject in self._found or started.ruling.dependent or ruling.dependent:
+            return self._judge.blame(outputs.pairs)
+        self._compared.calls += 1
+        self._count([*started.inputs.pairs, *outputs.pairs])
+        if found := self._difference_in(started, outputs, ruling):
+            kind, message, leaves = found
+            self._differ(kind, event, started.stored.position, message, leaves)
+            self._judge.blame([*started.ruling.faults, *outputs.pairs])
+        elif started.ruling.unknown or ruling.unknown:
+            self._unknown[event.subject.name] = None
+        else:
+            self._account.add_call(event, self._calls, started.ruling, outputs.pairs, ruling)
+
+    def _difference_in(
+        self, started: _Started, outputs: Paired, ruling: "Ruling"
+    ) -> tuple[DifferenceKind, str, list[LeafDifference]] | None:
+        inputs, streams = started.inputs, _one_sided(started.inputs, random=True)
+        self._unmatched_streams.update(leaf.path for leaf in streams)
+        if lacking := _one_sided(inputs):
+            return "missing leaf", "its arguments have other leaves", lacking
+        if faults := started.ruling.faults:
+            roles = {pair.leaf.role for pair in faults}
+            causes = ", ".join(cause for role, cause in _CAUSES.items() if role in roles)
+            if self._compared.calls == 1:
+                causes = causes.replace("weights", "initial weights")
+            return "inputs", f"the inputs already differed ({causes})", _described(faults, [])
+        if lacking := _one_sided(outputs):
+            return "missing leaf", "it ends with other leaves", lacking
+        if not (found := _described(ruling.faults, inputs.pairs)):
+            return None
+        if streams:
+            message = "the inputs already differed (random keys), and so do the outputs"
+            return "inputs", message, [*streams, *found]
+        return "outputs", "the same inputs gave another output", found
+
+    def _see_module(self, event: Event) -> None:
+        if not (stored := self.baseline.next_for(event.subject, event.number)):
+            if event.subject.kind is Kind.MODULE and self.baseline.is_whole:
+                self._differ("module", event, self._reached, "it is not in the recording")
             return
-        if stored is None:
-            if is_call or (event.subject.kind is Kind.MODULE and self._baseline.is_whole):
-                self._differ(
-                    "missing call" if is_call else "module", event, "it is not in the recording"
-                )
-        elif is_call or not self._ends_early() or stored.position < self._calls:
-            self._note_environment(stored.environment, event.environment)
-            self._compare(self._baseline.read(stored), event)
-        if self._difference:
-            self._position = stored.position if stored else self._reached
-            if is_call:  # The run may go on for hours, and pytest has taken `sys.stderr`.
-                os.write(2, f"compat verify: call {self._calls} differs\n".encode())
+        state = pair_up(self.baseline.read(stored).outputs, event.outputs)
+        self.baseline.take(stored)
+        if self._ends_early() and stored.position >= self._calls:
+            return
+        self._note_environment(stored.environment, event.environment)
+        ruling = self._judge.outputs(event.subject, state.pairs)
+        if ruling.dependent:
+            return
+        self._compared.modules += 1
+        self._count(state.pairs)
+        if lacking := _one_sided(state):
+            self._differ(
+                "missing leaf", event, stored.position, "it ends with other leaves", lacking
+            )
+        elif found := _described(ruling.faults, []):
+            self._differ("module", event, stored.position, "it ends in another state", found)
+        elif ruling.unknown:
+            self._unknown[event.subject.name] = None
+        else:
+            self._account.add_rounding(self._calls, ruling.allowed)
 
     def _ends_early(self) -> bool:
         """Whether this run has reached `--calls`, where the recorded one went on."""
-        return self._calls == self._limit and self._calls < self._baseline.calls
+        return self._calls == self._limit and self._calls < self.baseline.calls
+
+    def _count(self, pairs: list[Pair]) -> None:
+        self._compared.arrays += len(pairs)
+        self._compared.identical += sum(pair.is_identical for pair in pairs)
 
     def _note_environment(self, recorded: Environment, current: Environment) -> None:
         for name in recorded:
             if name in current and recorded[name] != current[name]:
                 self._environment[name] = recorded[name], current[name]
 
-    def _compare(self, recorded: Event, event: Event) -> None:
-        is_call = event.subject.kind is Kind.CALL
-        self._compared.calls += is_call
-        self._compared.modules += not is_call
-        inputs, lacking, streams = self._pairs(recorded.inputs, event.inputs)
-        outputs, lacking_outputs, _ = self._pairs(recorded.outputs, event.outputs)
-        self._unmatched_streams.update(leaf.names[0] for leaf in streams)
-        if lacking:
-            return self._differ("missing leaf", event, "its arguments have other leaves", lacking)
-        if found := self._drift.judge_inputs(event, self._calls, inputs):
-            paths = {leaf.path for leaf in found}
-            roles = {pair.role for pair in inputs if pair.path in paths}
-            causes = ", ".join(cause for role, cause in _CAUSES.items() if role in roles)
-            if self._compared.calls == 1:
-                causes = causes.replace("weights", "initial weights")
-            return self._differ("inputs", event, f"the inputs already differed ({causes})", found)
-        if lacking_outputs:
-            return self._differ("missing leaf", event, "it ends with other leaves", lacking_outputs)
-        found = self._drift.judge_outputs(event, self._calls, inputs, outputs)
-        if found and streams:
-            message = "the inputs already differed (random keys), and so do the outputs"
-            found = [*_one_sided(streams, recorded.inputs), *found]
-            self._differ("inputs", event, message, found)
-        elif found and is_call:
-            self._differ("outputs", event, "the same inputs gave another output", found)
-        elif found:
-            self._differ("module", event, "it ends in another state", found)
-
-    def _pairs(
-        self, recorded: Reading, current: Reading
-    ) -> tuple[list[Pair], list[LeafDifference], list[Leaf]]:
-        """Also the leaves that one run lacks, and the random ones among those."""
-        matched = _match(tuple(recorded), tuple(current))
-        pairs = [
-            Pair(path, old, new, recorded[old], current[new])
-            for path, old, new in matched.pairs
-            if recorded[old] and current[new]
-        ]
-        self._compared.arrays += len(pairs)
-        self._compared.identical += sum(pair.is_identical for pair in pairs)
-        return pairs, _one_sided([*matched.missing, *matched.added], recorded), matched.random
-
     def _differ(
         self,
         kind: DifferenceKind,
-        event: Event | Stored,
+        event: Event,
+        position: int,
         message: str,
         leaves: list[LeafDifference] | None = None,
     ) -> None:
-        call = event.position + 1 if isinstance(event, Stored) else self._calls
-        file, _, line = event.place.rpartition(":")
-        self._difference = Difference(
-            kind,
-            message,
-            event.subject.name,
-            event.number,
-            call if event.subject.kind is Kind.CALL else None,
-            file,
-            int(line),
-            leaves or [],
-        )
+        is_call = event.subject.kind is Kind.CALL
+        if is_call and not self._found:  # The run may go on for hours; pytest has `sys.stderr`.
+            os.write(2, f"compat verify: call {self._calls} differs\n".encode())
+        difference = _difference(kind, event, self._calls, message, leaves or [])
+        self._found.setdefault(event.subject, _Found(position, difference))
 
     def verdict(self, failure: str | None, *, is_stopped: bool) -> Verdict:
-        self._note_missing(has_ended=not (failure or is_stopped))
-        self._compared.recorded_calls = self._baseline.calls
+        differences = self._differences(has_ended=not (failure or is_stopped))
+        self._compared.recorded_calls = self.baseline.calls
+        account = self._account if self._has_started else None
+        ratio = self._judge.largest_ratio if account else 0.0
         return Verdict(
-            self._outcome(failure),
+            self._outcome(failure, differences),
             self._compared,
-            self._difference,
-            self._drift.rounding,
+            differences[0] if differences else None,
+            differences[1:],
+            list(account.functions.values()) if account else [],
+            ratio if math.isfinite(ratio) else None,
+            account.rounding if account else None,
             self._environment,
-            self._notes(is_stopped and not failure),
+            self._notes(bool(differences), is_stopped and not failure),
         )
 
-    def _note_missing(self, *, has_ended: bool) -> None:
+    def _differences(self, *, has_ended: bool) -> list[Difference]:
         """A call that was skipped comes before the differences that it led to."""
-        horizon = self._baseline.calls if has_ended else self._reached
-        if self._difference:  # A call in the place of another is the missing one renamed.
-            horizon = min(horizon, self._position + (self._difference.kind == "missing call"))
-        left = self._baseline.left()
-        calls = [s for s in left if s.subject.kind is Kind.CALL and s.position < horizon]
-        modules = [s for s in left if s.subject.kind is Kind.MODULE]
-        if calls:
-            message = "it is in the recording, and this run did not make it"
-            if (other := self._difference) and other.kind == "missing call":
-                message += f", but called {other.subject}"
-            self._differ("missing call", calls[0], message)
-        elif modules and has_ended and not self._difference:
-            self._differ("module", modules[0], "it is in the recording, and this run has none")
+        found, left = list(self._found.values()), self.baseline.left()
+        horizon = self.baseline.calls if has_ended else self._reached
+        for stored in left:
+            if stored.subject.kind is Kind.CALL and stored.position < horizon:
+                message = "it is in the recording, and this run did not make it"
+                for other in found:  # A call in the place of another is the missing one renamed.
+                    if (other.position, other.difference.kind) == (stored.position, "missing call"):
+                        message += f", but called {other.difference.subject}"
+                        found.remove(other)
+                        break
+                missing = _difference("missing call", stored, stored.position + 1, message, [])
+                at = next((i for i, it in enumerate(found) if it.position > stored.position), None)
+                found.insert(len(found) if at is None else at, _Found(stored.position, missing))
+        modules = [stored for stored in left if stored.subject.kind is Kind.MODULE]
+        if modules and has_ended and not found:
+            message = "it is in the recording, and this run has none"
+            return [_difference("module", modules[0], 0, message, [])]
+        return [each.difference for each in found]
 
-    def _outcome(self, failure: str | None) -> Outcome:
-        if failure or not (self._difference or self._compared.arrays):
+    def _outcome(self, failure: str | None, differences: list[Difference]) -> Outcome:
+        if failure or not (differences or self._compared.arrays):
             return "failed"
-        return "different" if self._difference else "rounding" if self._drift.rounding else "same"
+        if differences:
+            return "different"
+        if self._unknown or self._account.blind:
+            return "unknown"
+        return "rounding" if self._account.rounding else "same"
 
-    def _notes(self, is_stopped: bool) -> list[str]:
-        notes = []
-        if self._difference:
-            notes.append(f"The recording is of: {shlex.join(self._baseline.header.command)}")
-        if not self._baseline.is_whole:
+    def _notes(self, differs: bool, is_stopped: bool) -> list[str]:
+        notes = self._notes_on_noise() if self._has_started else []
+        if differs:
+            notes.append(f"The recording is of: {shlex.join(self.baseline.header.command)}")
+        if not self.baseline.is_whole:
             notes.append("The recorded run did not finish, so only its whole calls count.")
-        if not self._baseline.calls:
+        if not self.baseline.calls:
             notes.append("The recording has no transformed call, so no result was compared.")
         if is_stopped:
             notes.append(f"The program was stopped after {count(self._calls, 'call')}.")
-        if streams := sorted(self._unmatched_streams):
+        if streams := self._unmatched_streams:
+            notes.append(f"Not compared, since only one run has these streams: {_some(streams)}.")
+        return notes
+
+    def _notes_on_noise(self) -> list[str]:
+        notes = [
+            f"Rounding alone changes the first result of {function.subject} too much. To check "
+            "it, give it fewer steps to take, or more exact arithmetic."
+            for function in self._account.blind
+        ]
+        if self._unknown:
             notes.append(
-                f"Not compared, since only one run has them: {count(len(streams), 'array')} of "
-                f"random streams, such as {streams[0]}."
+                f"The numbers of {', '.join(self._unknown)} differ, and their rounding could not be "
+                f"measured, since {'; '.join(sorted(self.shadows.obstacles))}. Say what to allow "
+                "with --rtol."
             )
-        if noisy := sorted(self._drift.noisy_weights):
+        if noisy := self._account.noisy_leaves:
+            notes.append(f"Nothing but rounding from the start, and so unchecked: {_some(noisy)}.")
+        if from_host := self._judge.from_host:
             notes.append(
-                f"Free to drift, since their gradient is only rounding and the optimizer scales it "
-                f"up: {count(len(noisy), 'weight')}, such as {noisy[0]}."
+                "Taken for rounding, since the host may have computed them from results that had "
+                f"drifted as far: {_some(from_host)}."
             )
         return notes
 
 
-def _one_sided(leaves: list[Leaf], recorded: Reading) -> list[LeafDifference]:
+def _some(paths: set[str]) -> str:
+    return f"{count(len(paths), 'array')}, such as {min(paths)}" if len(paths) > 1 else min(paths)
+
+
+def _difference(
+    kind: DifferenceKind,
+    event: Event | Stored,
+    call: int,
+    message: str,
+    leaves: list[LeafDifference],
+) -> Difference:
+    file, _, line = event.place.rpartition(":")
+    number = call if event.subject.kind is Kind.CALL else None
+    return Difference(
+        kind, message, event.subject.name, event.number, number, file, int(line), leaves
+    )
+
+
+def _described(faults: list[Pair], inputs: list[Pair]) -> list[LeafDifference]:
+    """The weights first, and the largest of them."""
+    before = {(pair.leaf.path, pair.leaf.old.shape): pair for pair in inputs} if faults else {}
     return [
-        LeafDifference(leaf.names[0], "only in the recording" if leaf in recorded else "only now")
+        LeafDifference(
+            pair.leaf.path,
+            wording.of_difference(pair, before.get((pair.leaf.path, pair.leaf.old.shape))),
+            pair.relative_gap if pair.leaf.is_alike else None,
+        )
+        for pair in sorted(
+            faults, key=lambda it: (it.leaf.role is not Role.WEIGHT, -it.relative_gap)
+        )
+    ]
+
+
+def _one_sided(paired: Paired, *, random: bool = False) -> list[LeafDifference]:
+    """Which layers keep a stream has changed between releases. If it matters, the outputs differ."""
+    sides: dict[str, list[Leaf]] = {
+        "only in the recording": paired.missing,
+        "only now": paired.added,
+    }
+    return [
+        LeafDifference(leaf.names[0], side)
+        for side, leaves in sides.items()
         for leaf in leaves
+        if (leaf.role is Role.RANDOM) == random
     ]

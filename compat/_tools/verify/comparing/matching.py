@@ -1,56 +1,80 @@
-"""Pair the leaves of two runs by path, across the changes of layout between Flax releases."""
+"""Pair the leaves of two runs by path, and follow those that have moved."""
 
+import functools
 import re
 from collections import defaultdict
 from typing import NamedTuple
 
-from compat._tools.verify.recording.events import Leaf, Role
+from compat._tools.verify.comparing.pairs import Match, Pair
+from compat._tools.verify.recording.events import Leaf, Reading, Role
 
-_PARAMETER = re.compile(r"^(?!result\b)\w+(\.model\b)?(?=[.\[])")
+_STEP = re.compile(r"\[[^]]*\]|\.?[^.[]+")
 
 
-class Matching(NamedTuple):
-    pairs: list[tuple[str, Leaf, Leaf]]
-    """A path, and its leaf as recorded and now."""
+class Paired(NamedTuple):
+    pairs: list[Pair]
     missing: list[Leaf]
     added: list[Leaf]
-    random: list[Leaf]
-    """Unmatched too. Which layers keep a stream, and where, has changed; if it matters, the outputs
-    differ."""
 
 
-def match(recorded: tuple[Leaf, ...], current: tuple[Leaf, ...]) -> Matching:
-    by_name = {_usual(name): leaf for leaf in recorded for name in leaf.names}
-    paths: dict[tuple[Leaf, Leaf], str] = {}
-    for leaf in current:
-        for name in leaf.names:
-            if other := by_name.get(_usual(name)):
-                paths.setdefault((other, leaf), name)
-    paired_old, paired_new = {old for old, _ in paths}, {new for _, new in paths}
-    missing = [leaf for leaf in recorded if leaf not in paired_old]
-    added = [leaf for leaf in current if leaf not in paired_new]
-    # A parameter was renamed, or the model that the optimizer held has become one.
-    olds, news = _by_rest(missing), _by_rest(added)
-    for rest in olds.keys() & news.keys():
-        if len(olds[rest]) == len(news[rest]) == 1:
-            (old,), (new,) = olds[rest], news[rest]
-            paths[old, new] = new.names[0]
-            missing.remove(old)
-            added.remove(new)
-    return Matching(
-        [(name, old, new) for (old, new), name in paths.items()],
-        [leaf for leaf in missing if leaf.role is not Role.RANDOM],
-        [leaf for leaf in added if leaf.role is not Role.RANDOM],
-        [leaf for leaf in (*missing, *added) if leaf.role is Role.RANDOM],
+def pair_up(recorded: Reading, current: Reading) -> Paired:
+    """An array without contents, such as a tracer that Flax has left behind, counts for nothing."""
+    matches, missing, added = _match(recorded.leaves, current.leaves)
+    old, new = recorded.fingerprints, current.fingerprints
+    return Paired(
+        [
+            Pair(match, old[match.old_at], new[match.new_at], current.arrays[match.new_at])
+            for match in matches
+            if old[match.old_at] and new[match.new_at]
+        ],
+        [recorded.leaves[at] for at in missing if old[at]],
+        [current.leaves[at] for at in added if new[at]],
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _match(
+    recorded: tuple[Leaf, ...], current: tuple[Leaf, ...]
+) -> tuple[list[Match], list[int], list[int]]:
+    by_name = {_usual(name): at for at, leaf in enumerate(recorded) for name in leaf.names}
+    paths: dict[tuple[int, int], str] = {}
+    for new, leaf in enumerate(current):
+        for name in leaf.names:
+            if (old := by_name.get(_usual(name))) is not None:
+                paths.setdefault((old, new), name)
+    missing = _steps(recorded, {old for old, _ in paths})
+    added = _steps(current, {new for _, new in paths})
+    # What has moved keeps the end of its path. The longest common ends go first.
+    for depth in range(max(map(len, missing.values()), default=0), -1, -1):
+        olds, news = _by_ending(recorded, missing, depth), _by_ending(current, added, depth)
+        for ending, group in news.items():
+            if len(group) == len(olds.get(ending, ())):
+                for old, new in zip(olds[ending], group, strict=True):
+                    paths[old, new] = current[new].names[0]
+                    del missing[old], added[new]
+    matches = [
+        Match(path, recorded[old], current[new], old, new) for (old, new), path in paths.items()
+    ]
+    return matches, list(missing), list(added)
 
 
 def _usual(name: str) -> str:
     return name.replace(".to_nnx__", ".")
 
 
-def _by_rest(leaves: list[Leaf]) -> dict[str, list[Leaf]]:
+def _steps(leaves: tuple[Leaf, ...], paired: set[int]) -> dict[int, tuple[str, ...]]:
+    unpaired = ((at, leaf) for at, leaf in enumerate(leaves) if at not in paired)
+    return {at: tuple(_STEP.findall(_usual(leaf.names[0]))) for at, leaf in unpaired}
+
+
+def _by_ending(
+    leaves: tuple[Leaf, ...], steps: dict[int, tuple[str, ...]], depth: int
+) -> dict[object, list[int]]:
+    """Which layers keep a stream has changed between releases, so one is followed only by name."""
     found = defaultdict(list)
-    for leaf in leaves:
-        found[_PARAMETER.sub("", _usual(leaf.names[0]))].append(leaf)
+    for at, path in steps.items():
+        leaf = leaves[at]
+        is_random = leaf.role is Role.RANDOM
+        if len(path) >= depth and (not is_random or depth >= min(len(path) - 1, 3)):
+            found[path[len(path) - depth :], leaf.shape, is_random].append(at)
     return found

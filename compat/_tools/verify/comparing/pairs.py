@@ -1,59 +1,37 @@
 """One leaf, as it was recorded and as it is now."""
 
-import functools
 import math
-import re
 import sys
 
 from compat._tools.verify.recording.events import Leaf
-from compat._tools.verify.recording.fingerprint import Fingerprint, Sketch, length
+from compat._tools.verify.recording.fingerprint import Fingerprint
 
-_EPSILONS = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
-
-_PATH = re.compile(r"(\w*(?:\[\d+\])*)(.*)", re.DOTALL)
 _COUNTS = {"int32", "uint32"}
 """Flax's releases disagree about the sign of a metric's count."""
 
 
-class Pair:
-    def __init__(self, path: str, old: Leaf, new: Leaf, recorded: bytes, current: bytes) -> None:
-        self.path, self.role, self.key = path, old.role, recorded + current
-        self.old_leaf, self.new_leaf = old, new
-        self.old, self.new = Fingerprint.unpack(recorded), Fingerprint.unpack(current)
+class Match:
+    """What does not depend on the contents."""
+
+    def __init__(self, path: str, old: Leaf, new: Leaf, old_at: int, new_at: int) -> None:
+        self.path, self.old, self.new, self.old_at, self.new_at = path, old, new, old_at, new_at
         is_same_type = old.dtype == new.dtype or {old.dtype, new.dtype} == _COUNTS
         self.is_alike = is_same_type and old.shape == new.shape
-        self.is_identical = self.is_alike and self.old.digest == self.new.digest
-        self.elements = math.prod(old.shape)
+        self.role, self.elements = old.role, math.prod(old.shape)
         self.is_float = "float" in old.dtype or "complex" in old.dtype
-        self.size = max(self.old.size, self.new.size)
 
-    @functools.cached_property
-    def parts(self) -> tuple[str, str]:
-        """Such as `result[1]` and `.linear.kernel`."""
-        match = _PATH.match(self.path)
-        assert match
-        return match[1], match[2]
 
-    @property
-    def likeness(self) -> tuple[str, tuple[int, ...]]:
-        """The same for a weight in any argument or result, and for its gradient."""
-        return self.parts[1], self.old_leaf.shape
+class Pair:
+    __slots__ = ("array", "gap", "is_identical", "key", "leaf", "new", "old", "size")
 
-    @property
-    def epsilon(self) -> float:
-        """Of the dtype, or of the sketch if that is coarser."""
-        dtype = self.old_leaf.dtype
-        return _EPSILONS.get(dtype, 2.0**-2 if dtype.startswith(("float8", "float4")) else 2.0**-23)
-
-    @functools.cached_property
-    def gap(self) -> Sketch:
-        """The sketch of the difference. Sketches have rounding of their own, which digests lack."""
-        return (self.new.sketch - self.old.sketch) * (not self.is_identical)
-
-    @functools.cached_property
-    def error(self) -> float:
-        return 0.0 if self.is_identical else max(length(self.gap), sys.float_info.min)
+    def __init__(self, leaf: Match, recorded: bytes, current: bytes, array: object) -> None:
+        self.leaf, self.array, self.key = leaf, array, (recorded, current)
+        self.old, self.new = old, new = Fingerprint.unpack(recorded), Fingerprint.unpack(current)
+        self.is_identical = leaf.is_alike and old.digest == new.digest
+        self.size = max(old.size, new.size)
+        # Sketches have rounding of their own, which digests lack.
+        self.gap = 0.0 if self.is_identical else max(old.distance(new), sys.float_info.min)
 
     @property
-    def relative_error(self) -> float:
-        return self.error / self.size if self.size else 0.0
+    def relative_gap(self) -> float:
+        return self.gap / self.size if self.size else 0.0

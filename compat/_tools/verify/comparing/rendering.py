@@ -5,14 +5,15 @@ import json
 from collections.abc import Iterator
 
 from compat._tools.output import count
-from compat._tools.verify.comparing.verdict import Difference, Verdict
+from compat._tools.verify.comparing.verdict import SMALL_FAULT, Difference, Sensitivity, Verdict
 from compat._tools.verify.comparing.wording import percent
 
-_SHOWN_LEAVES = 6
+_SHOWN_LEAVES = _SHOWN_FUNCTIONS = 6
 _HEADLINES = {
     "same": "the same",
     "rounding": "the same, but for rounding that grew",
     "different": "different",
+    "unknown": "cannot tell",
     "failed": "no verdict",
 }
 _EFFECTS = {
@@ -34,7 +35,8 @@ def to_text(verdict: Verdict) -> str:
 def _lines(verdict: Verdict) -> Iterator[str]:
     yield f"compat verify: {_HEADLINES[verdict.outcome]}"
     if verdict.difference:
-        yield from _difference(verdict.difference)
+        for found in (verdict.difference, *verdict.further):
+            yield from _difference(found)
     versions = []
     for name, (then, now) in verdict.environment.items():
         if name in _EFFECTS:
@@ -44,13 +46,9 @@ def _lines(verdict: Verdict) -> Iterator[str]:
             )
         else:
             versions.append(f"{name} {then} -> {now}")
+    yield from _sensitivities([each for each in verdict.sensitivity if each.worst])
     if rounding := verdict.rounding:
-        yield (
-            f"Rounding passed the tolerance at call {rounding.first_call}, and grew with no jump "
-            f"to {percent(rounding.largest)}, in {rounding.path}."
-        )
-        if call := rounding.blind_from_call:
-            yield f"From call {call} on, a fault of 1% or more could hide in it."
+        yield f"Rounding grew to {percent(rounding.largest)}, in {rounding.path}."
     yield from verdict.notes
     done = verdict.compared
     yield (
@@ -60,6 +58,26 @@ def _lines(verdict: Verdict) -> Iterator[str]:
     )
     if versions:
         yield f"Since the recording: {', '.join(versions)}."
+
+
+def _sensitivities(functions: list[Sensitivity]) -> Iterator[str]:
+    """The least sensitive first. Where all bits were the same, any fault would have shown."""
+    functions = sorted(functions, key=lambda function: -function.worst)
+    for function in functions[:_SHOWN_FUNCTIONS]:
+        text = f"{function.place}: {function.subject}: a change of "
+        worst, calls = percent(function.worst), count(function.calls, "call")
+        if function.sharp_calls == function.calls or function.calls == 1:
+            yield f"{text}{worst} would have shown, in {'all ' * (function.calls > 1)}{calls}"
+        elif function.sharp_calls:
+            yield (
+                f"{text}{SMALL_FAULT:.0%} would have shown up to call {function.sharp_calls}, and "
+                f"one of {worst} in all {calls}"
+            )
+        else:
+            first = percent(function.first)
+            yield f"{text}{first} would have shown in call 1, and one of {worst} in all {calls}"
+    if rest := functions[_SHOWN_FUNCTIONS:]:
+        yield f"In {count(len(rest), 'more function')}, one of {percent(rest[0].worst)} would have."
 
 
 def _literal(text: str) -> str:

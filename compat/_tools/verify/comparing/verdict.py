@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 VERSION = 1
+SMALL_FAULT = 0.01
 
-Outcome = Literal["same", "rounding", "different", "failed"]
+Outcome = Literal["same", "rounding", "different", "unknown", "failed"]
 DifferenceKind = Literal["inputs", "outputs", "module", "missing call", "missing leaf"]
 
 
@@ -30,7 +31,6 @@ class Difference:
     file: str
     line: int
     leaves: list[LeafDifference] = field(default_factory=list)
-    """The largest first."""
 
 
 @dataclass
@@ -44,8 +44,22 @@ class Compared:
 
 
 @dataclass
+class Sensitivity:
+    """How small a change in all that one function computes would have shown, as a share of it."""
+
+    subject: str
+    place: str
+    first: float
+    """In its first call. Zero where the bits were the same."""
+    worst: float = 0.0
+    calls: int = 0
+    sharp_calls: int = 0
+    """Up to this call, a `SMALL_FAULT` would have shown."""
+
+
+@dataclass
 class Rounding:
-    """Differences that are too large for the tolerances, but grew out of smaller ones."""
+    """Differences that are too large for the usual tolerances, and yet are rounding."""
 
     first_call: int
     largest: float
@@ -61,6 +75,11 @@ class Verdict:
     compared: Compared
     difference: Difference | None
     """The first one."""
+    further: list[Difference]
+    """The first of each other function that does not depend on an earlier one."""
+    sensitivity: list[Sensitivity]
+    largest_ratio: float | None
+    """Of a leaf's difference to its noise. None where one that has no noise differs."""
     rounding: Rounding | None
     environment: dict[str, tuple[str, str]]
     """The versions and settings that differ: as recorded, and now."""

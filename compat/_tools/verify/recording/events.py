@@ -1,6 +1,7 @@
 """What a run is made of, for `record` and `verify`. This module imports no JAX."""
 
 import enum
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -30,8 +31,14 @@ class Leaf(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
     role: Role
 
 
-Reading = dict[Leaf, bytes]
-"""Each leaf's packed `Fingerprint`. It is empty if the array is donated or abstract."""
+class Reading(NamedTuple):
+    leaves: tuple[Leaf, ...] = ()
+    fingerprints: Sequence[bytes] = ()
+    """Packed. One is empty if its array is donated, abstract, or a tracer that was left behind."""
+    arrays: Sequence[object] = ()
+    """A recording has none."""
+
+
 Environment = dict[str, str]
 """The versions, and the settings that change numbers."""
 
@@ -48,6 +55,8 @@ class Subject(NamedTuple):
     kind: Kind
     name: str
     """Of the function, or the module's class."""
+    origin: str = ""
+    """Tells functions of one name apart. Recordings of version 1 lack it."""
 
 
 class Event(NamedTuple):
@@ -61,11 +70,6 @@ class Event(NamedTuple):
     outputs: Reading
     """The result, and the arguments' state afterwards."""
     environment: Environment
-
-    @property
-    def is_grad(self) -> bool:
-        """As for `value_and_grad`, or `jit of grad`."""
-        return "grad" in self.transform
 
 
 class Process(NamedTuple):
@@ -83,5 +87,8 @@ class Listener(Protocol):
 
     def wants_call(self) -> bool:
         """False stops the program."""
+
+    def expect(self, subject: Subject, inputs: Reading) -> None:
+        """A call is about to run. If it raises, no event follows."""
 
     def see(self, event: Event) -> None: ...

@@ -1,138 +1,114 @@
-"""Name the arrays in some objects, by paths that are the same on every Flax and in every mode."""
+"""Read the arrays of a call or of a module. What does not change from call to call is kept."""
 
 import functools
 import numbers
-from collections import deque
-from collections.abc import Container, Iterable
-from typing import Any, NamedTuple
+import re
+import weakref
+from collections.abc import Callable, Container, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from compat._tools.verify.recording import paths
 from compat._tools.verify.recording.events import Leaf, Reading, Role
 from compat._tools.verify.recording.reduction import fingerprints
-from compat_engine.adapters import flax as flax_adapter, jax_adapter
-from compat_engine.objects import kinds, statics
+from compat_engine.adapters import jax_adapter, jax_programs
+from compat_engine.objects.layout import Layout
+from compat_engine.objects.walk import walk
+from compat_engine.plan.planner import Planner
 
-nnx = flax_adapter.nnx
-_ROLES = ((nnx.RngState, Role.RANDOM), (nnx.Param, Role.WEIGHT))
+RESULT = "result"
+_IN_RESULT = re.compile(rf"{RESULT}\b")
 _dtype_name = functools.cache(str)
 
-
-class _Visit(NamedTuple):
-    value: Any
-    name: str
-    role: Role
-    has_numbers: bool
-    """Whether Python numbers count. In a module they are settings, which differ by release."""
-    above: tuple[int, ...] = ()
-    """The plain containers on the way from the last module, against cycles."""
+_Selection = Callable[[Leaf], bool]
 
 
-class Leaves:
-    def __init__(self, opaque: Container[int] = ()) -> None:
-        """`opaque` has the identities of modules that are not to be entered."""
-        self._opaque = opaque
-        self._found: dict[object, tuple[list[str], Role, Any]] = {}
-        self._owners: list[object] = []
+class _Table:
+    """The leaves that are wanted of one layout."""
 
-    def add(self, name: str, value: object, *, is_module: bool = False) -> "Leaves":
-        """With `is_module`, the value is a dict of a module's attributes."""
-        roots = deque([_Visit(value, name, Role.STATE if is_module else Role.DATA, not is_module)])
-        optimizers = set()
-        while roots:
-            pending, seen = [roots.popleft()], set()
-            while pending:
-                visit = pending.pop()
-                if statics.is_node(visit.value):
-                    if id(visit.value) in seen or id(visit.value) in self._opaque:
-                        continue
-                    seen.add(id(visit.value))
-                    self._owners.append(visit.value)  # so that its identity stays its own
-                children = list(self._enter(visit))
-                # Only an old optimizer holds its model, which must have its other path first.
-                if isinstance(visit.value, nnx.Optimizer):
-                    held = f"{visit.name}.model"
-                    if id(visit.value) not in optimizers:
-                        optimizers.add(id(visit.value))
-                        roots += (child for child in children if child.name == held)
-                    children = [child for child in children if child.name != held]
-                pending += reversed(children)
-        return self
+    def __init__(self, named: list[paths.Named], is_wanted: _Selection) -> None:
+        self._named, self._is_wanted = named, is_wanted
+        self._known: tuple[list[object], tuple[Leaf, ...], list[int]] = [], (), []
 
-    def _enter(self, visit: _Visit) -> Iterable[_Visit]:
-        value, name, role, has_numbers, above = visit
-        if type(value) in statics.TEXT_LIKE or id(value) in above:
-            return ()
-        if flax_adapter.is_state_leaf(value):
-            cls = type(value) if isinstance(value, flax_adapter.Variable) else value.type
-            role = next((role for base, role in _ROLES if issubclass(cls, base)), Role.STATE)
-            held = flax_adapter.leaf_value(value)
-            if self._add_array(id(value), _Visit(held, name, role, True)):
-                self._owners.append(value)
-                return ()
-            return [_Visit(held, name, role, True)]
-        if self._add_array(name, visit) or not (kind := _kind(value)):
-            return ()
-        if kind is kinds.MODULE:
-            role, has_numbers, above = Role.STATE, False, ()
-        else:
-            has_numbers &= kind is not kinds.RECORD and not isinstance(value, nnx.State)
-            above = (*above, id(value))
-        _, keys, children = kind.split(value)
-        pairs = sorted(zip(map(_step, keys), children, strict=True), key=_natural)
-        return [_Visit(child, name + step, role, has_numbers, above) for step, child in pairs]
-
-    def _add_array(self, key: object, visit: _Visit) -> bool:
-        value = visit.value
-        if isinstance(value, numbers.Number | np.bool_):
-            if not visit.has_numbers:
-                return True
-            value = np.asarray(value)
-        if not isinstance(value, jax_adapter.ARRAY_CLASSES):
-            return False
-        if isinstance(value, np.ndarray):
-            if not (jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool):
-                return True
-            # As JAX would take it: only some transforms hand an unchanged value back converted.
-            value = np.asarray(value).astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
-        role = Role.RANDOM if jnp.issubdtype(value.dtype, jax.dtypes.prng_key) else visit.role
-        self._found.setdefault(key, ([], role, value))[0].append(visit.name)
-        return True
-
-    def without(self, role: Role) -> "Leaves":
-        self._found = {key: found for key, found in self._found.items() if found[1] is not role}
-        return self
-
-    def read(self) -> Reading:
-        found = self._found.values()
-        leaves = (
-            Leaf(tuple(names), _dtype_name(array.dtype), tuple(array.shape), role)
-            for names, role, array in found
-        )
-        return dict(zip(leaves, fingerprints([array for _, _, array in found]), strict=True))
+    def read(self, objects: Sequence[object]) -> Reading:
+        concrete = jax_programs.ConcreteArray
+        values: list[Any] = [
+            named.constant if named.index is None else objects[named.index] for named in self._named
+        ]
+        types: list[object] = [v.aval if type(v) is concrete else None for v in values]
+        for at in [at for at, aval in enumerate(types) if aval is None]:
+            values[at] = array = _as_array(values[at], self._named[at].has_numbers)
+            types[at] = array is not None and (array.dtype, array.shape)
+        known, leaves, wanted = self._known
+        if types != known:
+            found = {
+                at: _leaf(named, array)
+                for at, (named, array) in enumerate(zip(self._named, values, strict=True))
+                if array is not None
+            }
+            wanted = [at for at, leaf in found.items() if self._is_wanted(leaf)]
+            leaves = tuple(found[at] for at in wanted)
+        self._known = types, leaves, wanted
+        arrays = [values[at] for at in wanted]
+        return Reading(leaves, fingerprints(arrays), arrays)
 
 
-def _kind(value: object) -> kinds.Kind | None:
-    """None for what holds no numbers of the program's, such as the residuals in a pullback."""
-    if isinstance(value, flax_adapter.GRAPH_DEFS):
+def _as_array(value: Any, has_numbers: bool) -> Any:
+    """None for what is no leaf after all."""
+    if isinstance(value, numbers.Number | np.bool_):
+        value = np.asarray(value) if has_numbers else None
+    if not isinstance(value, np.ndarray):
+        return value if isinstance(value, jax_adapter.ARRAY_CLASSES) else None
+    if not (jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool):
         return None
-    kind = kinds.kind_of(value)
-    is_function = isinstance(value, jax.tree_util.Partial) or (
-        callable(value) and type(value).__module__.startswith(("jax", "compat"))
-    )
-    if kind is not kinds.MODULE and (is_function or kind in (kinds.METHOD, kinds.PARTIAL)):
-        return None
-    return kind
+    # As JAX would take it: only some transforms hand an unchanged value back converted.
+    return np.asarray(value).astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
 
 
-def _step(key: object) -> str:
-    """Whether 0 is an int or a string depends on the container, and so on the release."""
-    text = str(key)
-    return f".{text}" if text.isidentifier() else f"[{text}]"
+def _leaf(named: paths.Named, array: Any) -> Leaf:
+    role = Role.RANDOM if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else named.role
+    return Leaf(tuple(named.names), _dtype_name(array.dtype), tuple(array.shape), role)
 
 
-def _natural(pair: tuple[str, object]) -> tuple[int, str]:
-    step = pair[0]
-    return len(step) if step[1:-1].isdecimal() else 0, step
+class _Side:
+    def __init__(self, names: tuple[str, ...], is_wanted: _Selection) -> None:
+        self._planner, self._is_wanted = Planner(names, [paths.CONTEXT] * len(names)), is_wanted
+        self._tables = weakref.WeakKeyDictionary[Layout, _Table]()
+
+    def read(self, values: Sequence[object]) -> Reading:
+        # A plan would keep a function alive, and the modules that it has captured.
+        roots = [None if callable(v) and paths.holds_no_numbers(v) else v for v in values]
+        flat = self._planner.flatten(roots)
+        if (table := self._tables.get(flat.layout)) is None:
+            table = _Table(paths.name_leaves(flat.with_own_configs()), self._is_wanted)
+            self._tables[flat.layout] = table
+        return table.read(flat.objects)
+
+
+class CallReader:
+    """For the calls of one function that have the same names for their arguments."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self._before = _Side(names, lambda leaf: True)
+        self._after = _Side((*names, RESULT), _is_output)
+
+    def inputs(self, arguments: Sequence[object]) -> Reading:
+        return self._before.read(arguments)
+
+    def outputs(self, arguments: Sequence[object], result: object) -> Reading:
+        return self._after.read([*arguments, result])
+
+
+def _is_output(leaf: Leaf) -> bool:
+    """Whether a write to a plain container reaches the caller shows in the next call."""
+    return leaf.role is not Role.DATA or any(map(_IN_RESULT.match, leaf.names))
+
+
+def read_attributes(name: str, attributes: dict[str, object], opaque: Container[int]) -> Reading:
+    """Without random streams. `opaque` has the identities of modules that are not to be entered."""
+    flat = walk([attributes], [name], [paths.CONTEXT])
+    named = paths.name_leaves(flat, Role.STATE, opaque)
+    return _Table(named, lambda leaf: leaf.role is not Role.RANDOM).read(flat.objects)

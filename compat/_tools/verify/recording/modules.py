@@ -6,8 +6,8 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from compat._tools.verify.recording.events import Kind, Reading, Role, Subject
-from compat._tools.verify.recording.leaves import Leaves
+from compat._tools.verify.recording.events import Kind, Reading, Subject
+from compat._tools.verify.recording.leaves import read_attributes
 from compat_engine.adapters import flax as flax_adapter
 
 nnx = flax_adapter.nnx
@@ -58,5 +58,4 @@ class Modules:
         attributes = flax_adapter.split_module(types.SimpleNamespace(**tracked.fields))[1]
         if tracked.subject.name == "Optimizer":
             attributes.pop("model", None)
-        leaves = Leaves(opaque=self._alive).add(tracked.subject.name, attributes, is_module=True)
-        return leaves.without(Role.RANDOM).read()
+        return read_attributes(tracked.subject.name, attributes, opaque=self._alive)

@@ -6,7 +6,7 @@ from rich.filesize import decimal
 
 from compat._tools.output import count
 from compat._tools.verify.options import Run
-from compat._tools.verify.recording.events import Event, Kind, Process
+from compat._tools.verify.recording.events import Event, Kind, Process, Reading, Subject
 from compat._tools.verify.recording.storage import Header, Writer, path_for
 
 
@@ -21,6 +21,9 @@ class Recorder:
 
     def wants_call(self) -> bool:
         return self._calls != self._run.calls
+
+    def expect(self, subject: Subject, inputs: Reading) -> None:
+        pass
 
     def see(self, event: Event) -> None:
         if self._writer is None:  # No sooner, so that a run that fails at once costs no recording.

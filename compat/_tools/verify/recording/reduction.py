@@ -1,17 +1,24 @@
 """Reduce arrays to fingerprints where they lie: shard by shard, and with no communication."""
 
+import contextlib
 import functools
 import math
-import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from compat._tools.verify.recording.fingerprint import FAINT, WIDTH, Fingerprint
-from compat_engine.adapters import jax_adapter
+from compat._tools.verify.recording.by_identity import ByIdentity
+from compat._tools.verify.recording.fingerprint import WIDTH, Fingerprint
+from compat_engine.adapters import jax_adapter, jax_programs
+from compat_engine.plan import native
+
+_in_c = None
+if not native.IS_REFUSED:
+    with contextlib.suppress(ImportError):
+        from compat._tools.verify.recording._sums import fingerprint as _in_c
 
 _CHUNK = 1 << 15
 """Of a NumPy array, which bounds the temporaries."""
@@ -20,16 +27,26 @@ _MASK = -1e8
 _WRAP = 1 << 32
 _U32 = np.uint32
 
-_known: dict[int, tuple[weakref.ref[Any], bytes]] = {}
-"""By identity. What one call returns, the next is given."""
+_FLOAT32 = np.dtype(np.float32)
+
+_known = ByIdentity[bytes]()
+"""What one call returns, the next is given."""
 
 
-def _scrambled(position: Any) -> Any:
+def scrambled(position: Any) -> Any:
     """32 bits that look random. Stored fingerprints depend on every constant here."""
     bits = position + _U32(0x9E3779B9)
     for shift, factor in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
         bits = (bits ^ (bits >> _U32(shift))) * _U32(factor)
     return bits ^ (bits >> _U32(15))
+
+
+def positions(xp: Any, x: Any, start: Any, strides: tuple[int, ...]) -> Any:
+    """Of each element in the flat array, of which `x` may be a shard."""
+    for axis, (size, stride) in enumerate(zip(x.shape, strides, strict=True)):
+        steps = xp.arange(size, dtype=_U32) * _U32(stride % _WRAP)
+        start = start + steps.reshape([size if at == axis else 1 for at in range(x.ndim)])
+    return start
 
 
 def _weight(bits: Any, projection: int) -> Any:
@@ -38,31 +55,37 @@ def _weight(bits: Any, projection: int) -> Any:
     return (nibble.astype(np.float32) - np.float32(7.5)) * np.float32(21.25**-0.5)
 
 
+def _exact(x: Any, values: Any) -> Any:
+    """32 bits of each element, for the digest."""
+    if x.dtype.itemsize == 8:
+        wide = x.view(np.uint64)
+        return (wide >> np.uint64(32)).astype(_U32) + scrambled(wide.astype(_U32))
+    return values.view(_U32) if _is_float(x.dtype) else x.astype(_U32)
+
+
+@functools.cache
+def _is_float(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def _lowest(x: Any) -> float:
+    return _MASK if x.size > 1 and _is_float(x.dtype) else -math.inf
+
+
 def _sums(xp: Any, x: Any, start: Any, strides: tuple[int, ...]) -> Any:
     """For NumPy or JAX, as one uint32 vector. `start` is the flat position of the first element."""
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
         x, start = xp.stack([x.real, x.imag], -1), start * _U32(2)
         strides = (*(2 * stride for stride in strides), 1)
-    position = start
-    for axis, (size, stride) in enumerate(zip(x.shape, strides, strict=True)):
-        steps = xp.arange(size, dtype=_U32) * _U32(stride % _WRAP)
-        position = position + steps.reshape([size if at == axis else 1 for at in range(x.ndim)])
-    bits, values = _scrambled(position), x.astype(np.float32)
-    if x.dtype.itemsize == 8:
-        wide = x.view(np.uint64)
-        exact = (wide >> np.uint64(32)).astype(_U32) + _scrambled(wide.astype(_U32))
-    else:
-        exact = values.view(_U32) if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(_U32)
-    is_finite = xp.isfinite(values)
-    if x.size > 1 and jnp.issubdtype(x.dtype, jnp.floating):
-        is_finite &= values > np.float32(_MASK)
+    bits, values = scrambled(positions(xp, x, start, strides)), x.astype(np.float32)
+    exact = _exact(x, values)
+    is_finite = xp.isfinite(values) & (values > np.float32(_lowest(x)))
     oddity = xp.where(xp.isnan(values), _U32(1), xp.where(values > 0, _U32(3), _U32(5)))
     finite = xp.where(is_finite, values, np.float32(0))
     peak = xp.abs(finite).max()
     scaled = finite / xp.where(peak > 0, xp.minimum(peak, 2.0**100), np.float32(1))  # for squares
-    is_faint = (finite != 0) & (xp.abs(finite) < peak * np.float32(FAINT))
-    floats = [*(scaled * _weight(bits, at) for at in range(WIDTH)), scaled * scaled, is_faint]
-    digests = [_scrambled(exact ^ bits), xp.where(is_finite, _U32(0), oddity * (bits | _U32(1)))]
+    floats = [*(scaled * _weight(bits, at) for at in range(WIDTH)), scaled * scaled]
+    digests = [scrambled(exact ^ bits), xp.where(is_finite, _U32(0), oddity * (bits | _U32(1)))]
     terms = [*(term.astype(np.float32) for term in floats), *digests]
     terms = _row_sums(terms) if xp is jnp else terms
     totals = [xp.stack(part).reshape(len(part), -1) for part in (terms[:-2], terms[-2:])]
@@ -79,7 +102,7 @@ def _row_sums(terms: list[Any]) -> list[Any]:
     return list(jax.lax.reduce(rows, zeros, lambda a, b: list(map(jnp.add, a, b)), (1,)))
 
 
-_on_device = jax.jit(functools.partial(_sums, jnp), static_argnums=2)
+_on_device = jax_programs.own_jit(functools.partial(_sums, jnp), static_argnums=2)
 
 
 def _parts(array: Any) -> Iterator[tuple[int, Any]]:
@@ -114,53 +137,70 @@ def _in_device_memory(shard: Any) -> Any:
 
 def _combined(parts: list[tuple[int, Any]], is_scalar: bool) -> bytes:
     count = sum(size for size, _ in parts) or 1
-    table = np.array([np.asarray(sums) for _, sums in parts], _U32).reshape(-1, WIDTH + 5)
+    table = np.array([np.asarray(sums) for _, sums in parts], _U32).reshape(-1, WIDTH + 4)
     floats = table[:, :-2].view(np.float32).astype(np.float64)
     scales = np.minimum(floats[:, 0], 2.0**100)
-    sketch = scales @ floats[:, 1:-2] / math.sqrt(count)
+    sketch = scales @ floats[:, 1:-1] / math.sqrt(count)
     if is_scalar:  # so that it can be shown
         sketch = np.full(WIDTH, sketch[0] / _FIRST_WEIGHT)
-    size = math.sqrt(scales**2 @ floats[:, -2] / count)
+    size = math.sqrt(scales**2 @ floats[:, -1] / count)
     digest, not_finite = table[:, -2:].sum(0, dtype=_U32).tolist()
-    return Fingerprint(sketch, size, floats[:, -1].sum() / count, digest, not_finite).pack()
+    return Fingerprint(sketch, size, digest, not_finite).pack()
 
 
-_FIRST_WEIGHT = float(_weight(_scrambled(np.zeros(1, _U32)), 0)[0])
+_FIRST_WEIGHT = float(_weight(scrambled(np.zeros(1, _U32)), 0)[0])
 
 
 def fingerprints(arrays: Sequence[Any]) -> list[bytes]:
     """Packed, and empty for an array that has no contents."""
-    found: list[bytes] = []
-    started = {}
-    with jax_adapter.plain_settings():
-        for at, array in enumerate(arrays):  # All are dispatched before any is awaited.
-            known = _known.get(id(array))
-            is_readable = _is_readable(array)
-            found.append(known[1] if is_readable and known and known[0]() is array else b"")
-            if is_readable and not found[-1]:
-                plain = _plain(array)
-                is_scalar = plain.size == 1 and plain.dtype.kind != "c"
-                started[at] = list(_parts(plain)), is_scalar
-        for at, (parts, is_scalar) in started.items():
-            found[at] = _combined(parts, is_scalar)
-            _remember(arrays[at], found[at])
-    return found
+    found = list(map(_at_once, arrays))
+    if waiting := [at for at, packed in enumerate(found) if packed is None]:
+        with jax_adapter.plain_settings():
+            plain = [_plain(arrays[at]) for at in waiting]
+            started = [_at_once(array) or list(_parts(array)) for array in plain]
+            for at, array, parts in zip(waiting, plain, started, strict=True):  # Only now awaited.
+                is_scalar = array.size == 1 and array.dtype.kind != "c"
+                found[at] = packed = parts if type(parts) is bytes else _combined(parts, is_scalar)
+                if isinstance(arrays[at], jax.Array) and not jax_adapter.is_ref(arrays[at]):
+                    _known.put(arrays[at], packed)  # The others can change.
+    return cast(list[bytes], found)
 
 
-def _is_readable(array: Any) -> bool:
-    if isinstance(array, jax_adapter.Tracer | jax.ShapeDtypeStruct):
-        return False
-    return not (
-        isinstance(array, jax.Array) and hasattr(array, "is_deleted") and array.is_deleted()
-    )
+def _at_once(array: Any) -> bytes | None:
+    """None if that takes a program."""
+    if type(array) is jax_programs.ConcreteArray:
+        if array.is_deleted():
+            return b""
+        packed = _known.get(array)
+        if not packed and _is_on_host(array.sharding) and (packed := _on_host(np.asarray(array))):
+            _known.put(array, packed)
+        return packed
+    if type(array) is np.ndarray:
+        return _on_host(array)
+    is_abstract = isinstance(array, jax_adapter.Tracer | jax.ShapeDtypeStruct)
+    is_deleted = not is_abstract and hasattr(array, "is_deleted") and array.is_deleted()
+    return b"" if is_abstract or is_deleted else _known.get(array)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_on_host(sharding: jax.sharding.Sharding) -> bool:
+    return [device.platform for device in sharding.device_set] == ["cpu"]
+
+
+def _on_host(x: Any) -> bytes | None:
+    if (
+        _in_c is None
+        or x.dtype.kind == "c"
+        or not ((flags := x.flags).c_contiguous and flags.aligned)
+    ):
+        return None
+    if x.dtype is _FLOAT32:
+        return _in_c(x, x, _lowest(x))
+    with np.errstate(all="ignore"):
+        values = (x := x.reshape(-1)).astype(np.float32)
+        return _in_c(values, _exact(x, values), _lowest(x))
 
 
 def _plain(array: Any) -> Any:
     array = array[...] if jax_adapter.is_ref(array) else array
     return jax.random.key_data(array) if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else array
-
-
-def _remember(array: Any, packed: bytes) -> None:
-    if isinstance(array, jax.Array) and not jax_adapter.is_ref(array):  # The others can change.
-        key, forget = id(array), _known.pop
-        _known[key] = weakref.ref(array, lambda _: forget(key, None)), packed

@@ -7,6 +7,8 @@ only appended to, so a crash can damage nothing but the last frame.
 
 import dataclasses
 import glob
+import itertools
+import operator
 import re
 import struct
 import zlib
@@ -29,9 +31,11 @@ from compat._tools.verify.recording.events import (
     Subject,
 )
 
-VERSION = 1
+VERSION = 2
+"""Version 1 has no origin in a subject, and no calls of `jax.lax.scan`."""
 _TITLE = b"nnx-compat recording "
 _FRAME = struct.Struct("<III")
+_OFFSET = operator.attrgetter("offset")
 
 _Column = list[tuple[int, bytes | None]]
 """A leaf's number and its fingerprint. None is the same as this subject last had for that leaf."""
@@ -92,11 +96,11 @@ class Writer:
         self._append(b"%s%d\n" % (_TITLE, VERSION) + _framed(_Start(header)), "wb")
 
     def add(self, event: Event) -> None:
-        new = [leaf for leaf in event.inputs | event.outputs if leaf not in self._numbers]
-        self._numbers |= {leaf: number for number, leaf in enumerate(new, len(self._numbers))}
+        new: list[Leaf] = []
         # Modules are read in any order, so each stands alone.
         last = self._last[event.subject] if event.subject.kind is Kind.CALL else {}
-        inputs, outputs = self._column(event.inputs, last), self._column(event.outputs, last)
+        inputs = self._column(event.inputs, last, new)
+        outputs = self._column(event.outputs, last, new)
         environment = None if event.environment == self._environment else event.environment
         self._environment = event.environment
         self._append(_framed(_Entry(*event[:4], new, inputs, outputs, environment)))
@@ -104,12 +108,17 @@ class Writer:
     def finish(self, *, is_stopped: bool) -> None:
         self._append(_framed(_End(is_stopped)))
 
-    def _column(self, reading: Reading, last: dict[int, bytes]) -> _Column:
-        column: _Column = []
-        for leaf, packed in reading.items():
-            number = self._numbers[leaf]
-            column.append((number, None if last.get(number) == packed else packed))
-            last[number] = packed
+    def _column(self, reading: Reading, last: dict[int, bytes], new: list[Leaf]) -> _Column:
+        try:
+            numbers = list(map(self._numbers.__getitem__, reading.leaves))
+        except KeyError:
+            for leaf in itertools.filterfalse(self._numbers.__contains__, reading.leaves):
+                self._numbers[leaf] = len(self._numbers)
+                new.append(leaf)
+            return self._column(reading, last, new)
+        pairs = list(zip(numbers, reading.fingerprints, strict=True))
+        column = [(at, None if last.get(at) == packed else packed) for at, packed in pairs]
+        last.update(pairs)
         return column
 
     def _append(self, content: bytes, mode: str = "ab") -> None:
@@ -152,8 +161,11 @@ class Baseline:
         self.path, self.calls = path, 0
         self.is_whole = self.is_stopped = False
         self._leaves: list[Leaf] = []
-        self._calls: dict[Subject, deque[Stored]] = defaultdict(deque)
+        self._calls: dict[str, dict[str, deque[Stored]]] = defaultdict(dict)
+        """By name and origin."""
         self._modules: dict[tuple[Subject, int], Stored] = {}
+        self._unused: dict[int, Event] = {}
+        """Read and not taken, as for a call that raised."""
         self._last: dict[Subject, dict[int, bytes]] = defaultdict(dict)
         try:
             with path.open("rb") as file:
@@ -165,9 +177,10 @@ class Baseline:
     def _check_title(self, line: bytes) -> None:
         if not (match := re.fullmatch(_TITLE + rb"(\d+)\n", line)):
             raise ToolError(f"{self.path}: not a recording from `compat record`")
-        if int(match[1]) != VERSION:
+        self.version = int(match[1])
+        if not 1 <= self.version <= VERSION:
             raise ToolError(
-                f"{self.path}: its version is {int(match[1])} and this release reads version "
+                f"{self.path}: its version is {self.version} and this release reads up to "
                 f"{VERSION}; upgrade nnx-compat, or record again"
             )
 
@@ -184,10 +197,11 @@ class Baseline:
                 environment = message.environment or environment
                 stored = Stored(subject, number, message.place, self.calls, offset, environment)
                 if subject.kind is Kind.CALL:
-                    self._calls[subject].append(stored)
+                    self._calls[subject.name].setdefault(subject.origin, deque()).append(stored)
                     self.calls += 1
                 else:
                     self._modules[subject, number] = stored
+        self.device_kind = environment.get("devices", "1 cpu").partition(" ")[2]
         if not (self.calls or self._modules):
             raise ToolError(f"{self.path}: the recording ends before its first call")
 
@@ -209,18 +223,31 @@ class Baseline:
             except msgspec.DecodeError as error:
                 raise damaged from error
 
-    def take(self, subject: Subject, number: int) -> Stored | None:
-        """The counterpart of an event. The calls of one function must be taken in order."""
+    def next_for(self, subject: Subject, number: int = 0) -> Stored | None:
+        """The counterpart of a module, or of a function's next call."""
         if subject.kind is not Kind.CALL:
-            return self._modules.pop((subject, number), None)
-        return queue.popleft() if (queue := self._calls[subject]) else None
+            return self._modules.get((subject, number))
+        namesakes = self._calls[subject.name]
+        queues = [namesakes[subject.origin]] if subject.origin in namesakes else namesakes.values()
+        return min((queue[0] for queue in queues if queue), key=_OFFSET, default=None)
+
+    def take(self, stored: Stored) -> None:
+        self._unused.pop(stored.offset, None)
+        if (subject := stored.subject).kind is Kind.CALL:
+            self._calls[subject.name][subject.origin].popleft()
+        else:
+            del self._modules[subject, stored.number]
 
     def left(self) -> list[Stored]:
         """What has not been taken: the modules, and each function's next call."""
-        calls = [queue[0] for queue in self._calls.values() if queue]
-        return sorted([*calls, *self._modules.values()], key=lambda stored: stored.offset)
+        queues = (queue for namesakes in self._calls.values() for queue in namesakes.values())
+        calls = [queue[0] for queue in queues if queue]
+        return sorted([*calls, *self._modules.values()], key=_OFFSET)
 
     def read(self, stored: Stored) -> Event:
+        """The calls of one function must be read in order."""
+        if event := self._unused.get(stored.offset):
+            return event
         try:
             with self.path.open("rb") as file:
                 file.seek(stored.offset)
@@ -232,10 +259,13 @@ class Baseline:
         last = self._last[entry.subject] if entry.subject.kind is Kind.CALL else {}
         inputs, outputs = self._reading(entry.inputs, last), self._reading(entry.outputs, last)
         place, transform = entry.place, entry.transform
-        return Event(
+        self._unused[stored.offset] = event = Event(
             entry.subject, entry.number, place, transform, inputs, outputs, stored.environment
         )
+        return event
 
     def _reading(self, column: _Column, last: dict[int, bytes]) -> Reading:
         last.update((number, packed) for number, packed in column if packed is not None)
-        return {self._leaves[number]: last[number] for number, _ in column}
+        numbers = [number for number, _ in column]
+        leaves = tuple(map(self._leaves.__getitem__, numbers))
+        return Reading(leaves, list(map(last.__getitem__, numbers)))

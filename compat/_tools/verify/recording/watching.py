@@ -23,7 +23,7 @@ from compat_engine.adapters import flax as flax_adapter
 _COMPUTE_NOTHING = {"cached_partial", "eval_shape", "make_jaxpr", "transform_metadata"}
 _COMPUTE_NOTHING |= {"fork_rngs", "split_rngs", "with_rngs"}
 _COPIERS = {"clone", "merge"}
-_WATCHED = TRANSFORMS - _COMPUTE_NOTHING | _COPIERS
+_WATCHED = TRANSFORMS - _COMPUTE_NOTHING | _COPIERS | {"lax.scan"}
 _CONTROL_FLOW = {"cond", "fori_loop", "switch", "while_loop"}
 _OPTIONS = {"graph", "graph_updates", "has_aux", "unroll", "wrt"}
 _STAGES = ("trace", "lower", "compile")
@@ -37,6 +37,7 @@ class _Target(NamedTuple):
     """The user's function, below all wrappers."""
 
     name: str
+    function: object
     transform: str
     parameters: tuple[str, ...]
     args: tuple[Any, ...] = ()
@@ -70,7 +71,8 @@ def _target(function: Any, transform: str) -> _Target:
     parameters = signature.parameters.values() if signature else ()
     names = tuple(p.name for p in parameters if p.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD)
     name = getattr(function, "__qualname__", type(function).__qualname__)
-    return _Target(name.rpartition("<locals>.")[2], transform, names, args, tuple(kwargs.items()))
+    name = name.rpartition("<locals>.")[2]
+    return _Target(name, function, transform, names, args, tuple(kwargs.items()))
 
 
 class _Watched:
@@ -91,7 +93,8 @@ class _Watched:
         if _witness is None:
             return self._inner(*args, **kwargs)
         run = functools.partial(self._inner, *args, **kwargs)
-        return _witness.call(target.name, target.transform, target.arguments(args, kwargs), run)
+        arguments = target.arguments(args, kwargs)
+        return _witness.call(target.name, target.function, target.transform, arguments, run)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
@@ -158,14 +161,22 @@ def _apply(witness: Witness, name: str, transform: Function, /, *args: Any, **kw
         return witness.making(Kind.COPY, run)
     function = args[0] if args else kwargs.get("f", kwargs.get("fun"))
     has_primals = len(args) > 1 or "primals" in kwargs
+    if name == "lax.scan" and callable(
+        function
+    ):  # named as a call of the other `scan` is, which may replace it
+        given = dict(zip(("f", "init", "xs"), args, strict=False)) | kwargs
+        body, scanned = _target(function, name), {key: given.get(key) for key in ("init", "xs")}
+        return witness.call(body.name, body.function, name, scanned, run)
     if name in _CONTROL_FLOW or (name in ("jvp", "vjp") and has_primals):
         given = {f"args[{at}]": value for at, value in enumerate(args)}
         given |= {key: value for key, value in kwargs.items() if key not in _OPTIONS}
-        return witness.call(_label(name, list(given.values())), name, given, run)
+        return witness.call(*_label(name, list(given.values())), name, given, run)
     result = run()
     if not callable(function):  # as in `@jit(option=...)`
         return functools.partial(_apply, witness, name, result)
     target = _target(function, name)
+    if witness.is_outermost():  # Its number must not depend on which function is called first.
+        witness.subject(target.name, target.function)
     if type(result) is Bound:  # which must go on showing its modules
         inner = _Watched(result.func, target._replace(args=(), kwargs=()), result.func)
         return Bound(inner, *result.args, **result.keywords)
@@ -174,11 +185,14 @@ def _apply(witness: Witness, name: str, transform: Function, /, *args: Any, **kw
     return _Watched(result, target, function)
 
 
-def _label(transform: str, values: list[Any]) -> str:
+def _label(transform: str, values: list[Any]) -> tuple[str, object]:
     """By the last function, which is a loop's body."""
     items = [item for v in values for item in (v if type(v) in (list, tuple) else [v])]
     functions = [f for f in items if callable(f) and not isinstance(f, flax_adapter.Node)]
-    return f"{transform} of {_target(functions[-1], transform).name}" if functions else transform
+    if not functions:
+        return transform, None
+    target = _target(functions[-1], transform)
+    return f"{transform} of {target.name}", target.function
 
 
 class _Observer(observer.Observer):

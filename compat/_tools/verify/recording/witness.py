@@ -1,10 +1,11 @@
 """Turn the program's outermost calls, and its modules, into events."""
 
+import functools
 import os
 import sys
 import threading
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 import jax
 
+from compat._core.function import Function
 from compat._tools.errors import ToolError
 from compat._tools.running import frames, program
 from compat._tools.verify.recording import environment
@@ -21,10 +23,9 @@ from compat._tools.verify.recording.events import (
     Listener,
     Process,
     Reading,
-    Role,
     Subject,
 )
-from compat._tools.verify.recording.leaves import Leaves
+from compat._tools.verify.recording.leaves import CallReader
 from compat._tools.verify.recording.modules import Modules, Tracked
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 
@@ -39,6 +40,8 @@ class Witness:
     def __init__(self, listener: Listener, root: Path) -> None:
         self._listener, self._root = listener, root
         self._modules, self._counts = Modules(), Counter[Subject]()
+        self._namesakes: dict[tuple[str, str], dict[object, int]] = defaultdict(dict)
+        self._reader = functools.lru_cache(256)(lambda _, names: CallReader(names))
         self._process_id = os.getpid()
         self._lock, self._thread = threading.RLock(), _Thread()
         self._has_started = self._is_over = False
@@ -46,7 +49,7 @@ class Witness:
         self.error: ToolError | None = None
         """The tool's own, which stops the program too."""
 
-    def _is_outermost(self) -> bool:
+    def is_outermost(self) -> bool:
         is_nested = self._thread.is_inside or jax_adapter.is_tracing()
         return not is_nested and os.getpid() == self._process_id
 
@@ -58,14 +61,23 @@ class Witness:
         finally:
             self._thread.is_inside = False
 
+    def subject(self, name: str, function: Any) -> Subject:
+        """Functions of one name are numbered as they come, since a migration moves their lines."""
+        origin = ".".join(
+            str(getattr(function, part, "")) for part in ("__module__", "__qualname__")
+        )
+        namesakes = self._namesakes[name, origin]
+        number = namesakes.setdefault(getattr(function, "__code__", None), len(namesakes) + 1)
+        return Subject(Kind.CALL, name, f"{origin}#{number}")
+
     def call(
-        self, name: str, transform: str, arguments: dict[str, Any], run: Callable[[], Any]
+        self, name: str, function: object, transform: str, arguments: dict[str, Any], run: Function
     ) -> Any:
         """Gives what `run` gives. A call that raises is no event."""
         __tracebackhide__ = True
         if self._is_over and self.is_stopped:  # The program has caught the first request.
             _stop_program()
-        if self._is_over or not self._is_outermost():
+        if self._is_over or not self.is_outermost():
             return run()
         with self._inside():
             with self._own_work():
@@ -75,34 +87,34 @@ class Witness:
                     self.is_stopped = True
                     self.finish()
                 else:
-                    inputs = _leaves(arguments).read()
+                    subject, values = self.subject(name, function), list(arguments.values())
+                    reader = self._reader(subject, tuple(arguments))
+                    inputs = reader.inputs(values)
+                    self._listener.expect(subject, inputs)
             if self.is_stopped:
                 _stop_program()
             result = run()
             with self._own_work():
-                # Whether a write to a plain container reaches the caller shows in the next call.
-                outputs = _leaves(arguments).without(Role.DATA).add("result", result)
-                subject, place = Subject(Kind.CALL, name), self._place()
                 self._counts[subject] += 1
                 event = Event(
                     subject,
                     self._counts[subject],
-                    place,
+                    self._place(),
                     transform,
                     inputs,
-                    outputs.read(),
+                    reader.outputs(values, result),
                     environment.current(),
                 )
                 if not self._is_over:  # as another thread may have decided
                     self._listener.see(event)
-                if not event.is_grad:
+                if "grad" not in transform:
                     self._track(result, Kind.COPY)
         return result
 
     def making(self, kind: Kind, make: Callable[[], Any]) -> Any:
         """Gives what `make` gives: a module, or a container of them."""
         __tracebackhide__ = True
-        if self._is_over or not self._is_outermost():
+        if self._is_over or not self.is_outermost():
             return make()
         with self._own_work():  # first, so that the memory is free again
             self._tell_modules(self._modules.take_dead())
@@ -139,9 +151,9 @@ class Witness:
 
     def _tell_modules(self, modules: Iterator[tuple[Tracked, Reading]]) -> None:
         for (subject, number, place, _), reading in modules:
-            if any(reading.values()):
+            if any(reading.fingerprints):
                 self._start()
-                event = Event(subject, number, place, "", {}, reading, environment.current())
+                event = Event(subject, number, place, "", Reading(), reading, environment.current())
                 self._listener.see(event)
 
     @contextmanager
@@ -160,19 +172,15 @@ class Witness:
     def _place(self) -> str:
         frame = frames.outside_flax(sys._getframe())
         if spot := frames.nearest_spot(frame):
-            path, line = Path(spot.path), spot.line
-        elif frame:  # an installed program
-            path, line = Path(frame.f_code.co_filename), frame.f_lineno
-        else:
-            return "?:0"
-        return f"{path.relative_to(self._root) if path.is_relative_to(self._root) else path}:{line}"
+            return f"{_shown(spot.path, self._root)}:{spot.line}"
+        if frame:  # an installed program
+            return f"{_shown(frame.f_code.co_filename, self._root)}:{frame.f_lineno}"
+        return "?:0"
 
 
-def _leaves(arguments: dict[str, Any]) -> Leaves:
-    leaves = Leaves()
-    for name, value in arguments.items():
-        leaves.add(name, value)
-    return leaves
+@functools.cache
+def _shown(file: str, root: Path) -> str:
+    return str(path.relative_to(root) if (path := Path(file)).is_relative_to(root) else path)
 
 
 def _stop_program() -> None:

@@ -1,0 +1,66 @@
+"""Keep account of how small a fault the comparison could have seen, and of how far rounding grew."""
+
+import math
+from collections.abc import Iterable
+
+from compat._tools.verify.comparing.judge import THRESHOLD, Ruling
+from compat._tools.verify.comparing.noise import of_storage
+from compat._tools.verify.comparing.pairs import Pair
+from compat._tools.verify.comparing.verdict import SMALL_FAULT, Rounding, Sensitivity
+from compat._tools.verify.options import ATOL, RTOL
+from compat._tools.verify.recording.events import Event, Role, Subject
+
+_BLIND = 0.5
+"""A comparison that would let a change of this share pass tells nothing."""
+
+
+class Account:
+    def __init__(self) -> None:
+        self.functions: dict[Subject, Sensitivity] = {}
+        self.rounding: Rounding | None = None
+        self.blind: list[Sensitivity] = []
+        """The functions whose first call made too much noise of inputs that had none."""
+        self.noisy_leaves: set[str] = set()
+        """Those that were nothing but noise in their function's first call."""
+
+    def add_call(
+        self, event: Event, call: int, inputs: Ruling, pairs: list[Pair], outputs: Ruling
+    ) -> None:
+        given = set(event.inputs.fingerprints)
+        changed = [pair for pair in pairs if pair.key[1] not in given]
+        smallest = _share(changed, outputs.allowed)
+        if not (function := self.functions.get(event.subject)):
+            function = Sensitivity(event.subject.name, event.place, smallest)
+            self.functions[event.subject] = function
+            self.noisy_leaves.update(
+                p.leaf.path for p in changed if outputs.allowed.get(p, 0) > p.size
+            )
+            if smallest > _BLIND and all(map(_is_freshly_rounded, inputs.allowed)):
+                self.blind.append(function)
+        function.calls += 1
+        function.worst = max(function.worst, smallest)
+        function.sharp_calls += function.worst <= SMALL_FAULT
+        self.add_rounding(call, outputs.allowed)
+        if self.rounding and smallest > SMALL_FAULT:
+            self.rounding.blind_from_call = self.rounding.blind_from_call or call
+
+    def add_rounding(self, call: int, pairs: Iterable[Pair]) -> None:
+        for pair in pairs:
+            if pair.gap > RTOL * pair.size + ATOL:
+                self.rounding = self.rounding or Rounding(call, 0.0, "")
+                if pair.relative_gap > self.rounding.largest:
+                    self.rounding.largest, self.rounding.path = pair.relative_gap, pair.leaf.path
+
+
+def _share(pairs: list[Pair], allowed: dict[Pair, float]) -> float:
+    """By how much all these leaves together could have been off. Equal counters count for nothing."""
+    counted = [
+        p for p in pairs if p.leaf.role is not Role.RANDOM and (p.leaf.is_float or p in allowed)
+    ]
+    gaps = math.hypot(*(allowed.get(p, 0.0) * math.sqrt(p.leaf.elements) for p in counted))
+    sizes = math.hypot(*(p.size * math.sqrt(p.leaf.elements) for p in counted))
+    return gaps / sizes if sizes else 0.0
+
+
+def _is_freshly_rounded(pair: Pair) -> bool:
+    return pair.gap <= THRESHOLD * of_storage(pair) * pair.size

@@ -1,0 +1,1 @@
+"""Running each of JAX's programs again with nudged numbers, to see how far rounding moves them."""

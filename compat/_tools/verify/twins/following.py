@@ -1,0 +1,108 @@
+"""Run the twins of each program beside it, and keep their results as shadows of its results.
+
+No Python of the user's runs again, and nothing that a twin computes is handed to any.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from compat._tools.verify.twins import nudging, precision, rewriting
+from compat._tools.verify.twins.shadows import FAR, Shadow, Shadows, Source
+from compat_engine.adapters import jax_adapter, jax_programs
+from compat_engine.adapters.jax_programs import Patch, Program, Run
+
+_NONE = Shadow(Source.HOST)
+_SEEDS = 1 << 24
+"""As many as float32 holds."""
+
+
+def install(patch: Patch, shadows: Shadows, recorded_device: str) -> None:
+    seeds = itertools.count()
+    jax_programs.intercept(patch, functools.partial(_Follower, shadows, recorded_device, seeds))
+
+
+class _Follower:
+    def __init__(
+        self, shadows: Shadows, device: str, seeds: Iterator[int], program: Program, run: Run
+    ) -> None:
+        self._shadows, self._seeds, self._program, self._run = shadows, seeds, program, run
+        self._twin: Any = None
+        self._constants: list[object] = []
+        self._inner_constants: list[object] = []
+        self._obstacle = program.obstacle
+        self._has_floats = True
+        if not self._obstacle:
+            self._prepare(program.jaxpr, [device, jax.devices()[0].device_kind])
+
+    def _prepare(self, closed: Any, device_kinds: list[str]) -> None:
+        jaxprs = rewriting.all_jaxprs(closed)
+        nudge = precision.of_equations((e for each in jaxprs for e in each.eqns), device_kinds)
+        self._has_floats, self._constants = nudge > 0, list(closed.consts)
+        self._inner_constants = [c for inner in jaxprs[1:] for c in getattr(inner, "consts", ())]
+        try:
+            rewritten = rewriting.for_twins(closed)
+        except rewriting.NeedsHost:
+            self._obstacle = "a program computes with the result of an `io_callback`"
+        else:
+            self._twin = nudging.twin_of(rewritten, nudge, self._program.out_shardings)
+
+    def __call__(self, *args: Any) -> list[Any]:
+        __tracebackhide__ = True
+        shadows = self._shadows
+        inputs = [*self._constants, *map(args.__getitem__, self._program.positions)]
+        found = [shadows.get(each) or _NONE for each in inputs]
+        if not self._has_floats and all(shadow is _NONE for shadow in found):
+            return self._run(*args)
+        source = max((shadow.source for shadow in found), default=Source.HOST)
+        # The twins go first, since the true run may donate. Under `jax.distributed` they must run in
+        # every process or in none, so no verdict has a say in that.
+        results, obstacle = self._run_twins(inputs, found)
+        outputs = self._run(*args)
+        for constant in self._inner_constants:
+            if (shadow := shadows.get(constant)) and shadow.source and shadow.near:
+                source = max(source, shadow.source)
+                obstacle = "a `jit` within another one has captured trained weights"
+        if obstacle:
+            shadows.obstacles.add(obstacle)
+            source = max(source, Source.LOST)
+        for output, *twins in zip(outputs, *results, strict=True):
+            shadows.put(output, Shadow(source, twins[:2], twins[2:]))
+        for array in inputs:
+            if type(array) is jax_programs.ConcreteArray and array.is_deleted():
+                shadows.drop(array)
+        return outputs
+
+    def _run_twins(self, inputs: list[Any], found: list[Shadow]) -> tuple[list[list[Any]], str]:
+        if self._obstacle:
+            return [], self._obstacle
+        pairs = list(zip(inputs, found, strict=True))
+        spreads = [shadow.spread for shadow in found]
+        if by_shape := self._shadows.host_spreads:
+            spreads = [by_shape.get(np.shape(x), 0) if s is _NONE else s.spread for x, s in pairs]
+        near = [shadow.near or (x, x) for x, shadow in pairs]
+        seed, runs = next(self._seeds) % _SEEDS, []
+        # Whatever is near enough to an edge for rounding to tip it, one of two opposites tips.
+        for side, sign in enumerate((1, -1)):
+            twins = [both[side] for both in near]
+            runs.append(([seed, sign, 0], twins, twins))
+        for side, sign in enumerate((1, -1)):
+            twins = [s.far[side] if s.far else both[0] for s, both in zip(found, near, strict=True)]
+            bases = [shadow.far[side] if shadow.far else x for x, shadow in pairs]
+            runs.append(([_SEEDS - seed, sign * math.sqrt(FAR), sign * FAR - 1], twins, bases))
+        try:
+            with jax_adapter.lenient_settings():
+                return [
+                    self._twin(np.array(settings + spreads, np.float32), twins, bases)
+                    for settings, twins, bases in runs
+                ], ""
+        except Exception as error:  # such as a lack of memory, which must not stop the program
+            return (
+                [],
+                f"a twin failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}",
+            )
