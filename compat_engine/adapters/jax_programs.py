@@ -29,9 +29,14 @@ class Program(NamedTuple):
     """Why the jaxpr cannot be run again, if it cannot."""
 
 
-class _Lowered(NamedTuple):
+class _Noted(list[object]):
+    """In place of the objects to keep alive, which JAX hands from lowering to the runner."""
+
     is_own: bool
     jaxpr: Any
+
+    def __reduce__(self) -> Any:
+        return list, (list(self),)
 
 
 def own_jit(function: Callable[..., Any], **options: Any) -> Any:
@@ -50,10 +55,10 @@ def intercept(patch: Patch, wrap: Callable[[Program, Run], Run]) -> None:
 
     def noting_lower(name: str, jaxpr: Any, *args: Any, **options: Any) -> object:
         lowered = lower(name, jaxpr, *args, **options)
+        noted = _Noted(lowered.keepalive or ())
         is_jit = type(options["axis_context"]).__name__ == _CONTEXT_OF_JIT
-        # JAX hands this list on to the runner.
-        lowered.keepalive.append(_Lowered(_OWN in name, jaxpr if is_jit else None))
-        return lowered
+        noted.is_own, noted.jaxpr = _OWN in name, jaxpr if is_jit else None
+        return lowered._replace(keepalive=noted)
 
     class Maker(type):
         """JAX bypasses Python for what is an instance of its runner, and so for nothing wrapped."""
@@ -63,9 +68,11 @@ def intercept(patch: Patch, wrap: Callable[[Program, Run], Run]) -> None:
 
         def __call__(cls, *args: Any, **options: Any) -> object:
             made = runner(*args, **options)
-            notes = (note for note in made.keepalive or () if type(note) is _Lowered)
-            is_own, jaxpr = next(notes, (False, None))
-            return made if is_own else _Wrapped(made, wrap(_program(made, jaxpr), made))
+            if getattr(made.keepalive, "is_own", False):
+                return made
+            return _Wrapped(
+                made, wrap(_program(made, getattr(made.keepalive, "jaxpr", None)), made)
+            )
 
     patch(_mlir, "lower_jaxpr_to_module", noting_lower)
     patch(_pxla, "ExecuteReplicated", Maker("ExecuteReplicated", (), {}))

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 
-from compat._tools.verify.recording.fingerprint import Fingerprint, length
+from compat._tools.verify.recording import reduction
+from compat._tools.verify.recording.fingerprint import Fingerprint
 from compat._tools.verify.recording.reduction import fingerprints
 from compat_engine.adapters import jax_adapter
 
@@ -21,10 +22,26 @@ def assert_alike(got, want):
     np.testing.assert_allclose(got.size, want.size, rtol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "bool", "complex64"])
-def test_jax_and_numpy_agree(dtype):
-    array = jnp.asarray(VALUES * 9).astype(dtype)
-    assert_alike(of(array), of(np.array(array)))
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "uint32", "bool", "complex64"])
+@pytest.mark.parametrize("size", [0, 1, 7, 2500])
+def test_c_jax_and_numpy_agree(dtype, size, monkeypatch):
+    values = np.random.default_rng(size).normal(size=size) * 9
+    if "float" in dtype and size > 1:
+        values[-4:] = np.nan, np.inf, -np.inf, -1e9
+    array = jnp.asarray(values).astype(dtype)
+    in_c = of(np.array(array))
+    assert_alike(of(np.repeat(np.array(array), 2)[::2]), in_c)
+    monkeypatch.setattr(reduction, "_in_c", None)
+    assert_alike(of(array), in_c)
+    assert_alike(of(np.array(array)), in_c)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_array_that_was_read_can_still_be_donated(dtype):
+    array = jnp.asarray(VALUES, dtype) + 1
+    of(array)
+    jax.jit(lambda x: x + 1, donate_argnums=0)(array)
+    assert array.is_deleted()
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e37])
@@ -35,15 +52,14 @@ def test_the_size_is_the_root_mean_square(scale):
 
 def test_sketches_tell_the_distance_of_large_arrays():
     first, noise = np.random.default_rng(0).normal(size=(2, 600, 500)).astype(np.float32)
-    gap = of(jnp.asarray(first + 1e-4 * noise)).sketch - of(first).sketch
-    assert 0.5e-4 < length(gap) < 1.5e-4
+    assert 0.5e-4 < of(jnp.asarray(first + 1e-4 * noise)).distance(of(first)) < 1.5e-4
 
 
 @pytest.mark.parametrize("reorder", [np.flipud, np.fliplr, lambda x: x[[1, 0, *range(2, 12)]]])
 def test_a_permutation_shows(reorder):
     moved = reorder(VALUES)
     distance = np.sqrt(np.mean((moved - VALUES) ** 2))
-    assert 0.3 < length(of(moved).sketch - of(VALUES).sketch) / distance < 2
+    assert 0.3 < of(moved).distance(of(VALUES)) / distance < 2
     assert of(moved).digest != of(VALUES).digest
 
 

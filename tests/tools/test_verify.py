@@ -203,7 +203,7 @@ def test_a_file_is_usable_up_to_any_cut_and_any_damage_is_refused(shell):
         except ToolError:
             counts.append(0)
         path.write_bytes(whole[:size] + bytes([whole[size] ^ 1]) + whole[size + 1 :])
-        with pytest.raises(ToolError, match=r"damaged|not a recording|its version is 0"):
+        with pytest.raises(ToolError, match=r"damaged|not a recording|its version is 3"):
             Baseline(path)
     assert counts == sorted(counts) and set(counts) == {0, 1, 2, 3, 4}
     path.write_bytes(whole[: counts.index(3) + 5])
@@ -216,7 +216,7 @@ def test_a_file_is_usable_up_to_any_cut_and_any_damage_is_refused(shell):
     [
         (None, "No such file"),
         (b"", "not a recording"),
-        (b"nnx-compat recording 2\n", "its version is 2"),
+        (b"nnx-compat recording 3\n", "its version is 3"),
         (b"nnx-compat recording 1\n", "ends before its first call"),
     ],
 )
@@ -272,16 +272,92 @@ def test_integer_results_are_exact_amid_rounding(shell, result):
     assert first(shell.verify(program.replace("K = 0", "K = 1")))[:2] == (1, "outputs")
 
 
-@pytest.mark.slow
-def test_a_gradient_from_jit_shows_which_weight_only_rounding_moves(shell):
+NAMESAKES = """
+    def training():
+        return jax.jit(lambda x: x * 2)
+    def testing():
+        return jax.jit(lambda x: x * 3)
+    first, second = jax.jit(lambda x: x + 1), jax.jit(lambda x: x + 2)
+    steps = [training(), testing(), first, second]
+    for step in steps:
+        step(X)
+"""
+
+
+def test_functions_of_one_name_are_told_apart(shell):
+    shell.record(NAMESAKES)
+    assert shell.verify("\n" + NAMESAKES.replace("in steps", "in steps[::-1]"))["status"] == 0
+    verdict = shell.verify(NAMESAKES.replace("in steps", "in steps[1:]"))
+    assert first(verdict)[:2] == (1, "missing call") and not verdict["further"]
+
+
+def test_an_outermost_scan_of_jax_is_watched(shell):
     program = """
-        params, sign = {"w": jnp.linspace(1, 2, 9), "b": jnp.zeros(9)}, 1
-        gradients = jax.jit(lambda p: {"w": jnp.cos(9 * p["w"]), "b": jnp.full(9, sign * 1e-9)})
-        for _ in range(3):
-            params = jax.tree.map(lambda p, g: p - 0.01 * jnp.sign(g), params, gradients(params))
+        def advance(total, x): return total + x, total * 2
+        jax.lax.scan(advance, 0.0, X)
+        jax.jit(lambda: jax.lax.scan(advance, 1.0, xs=X))()
+    """
+    assert "wrote 2 calls" in shell.record(program).err
+    assert first(shell.verify(program.replace("* 2", "* 3"))) == (1, "outputs", "advance", 1, 3)
+
+
+def test_a_tracer_that_was_left_behind_is_no_leaf(shell):
+    program = """
+        left = []
+        jax.jit(left.append)(X)
+        gain = Gain()
+        gain.last = nnx.Intermediate(X)
+        flax_adapter.set_raw_value(gain.last, left[0])
+        compat.jit(lambda x: x)(X)
+    """
+    shell.record(f"\n        from compat_engine.adapters import flax as flax_adapter{program}")
+    verdict = shell.verify(program.replace("gain.last = ", "# ").replace("flax_adapter", "# "))
+    assert (verdict["status"], verdict["compared"]["modules"]) == (0, 1)
+
+
+MOVED = """
+    model = nnx.Sequential(*(nnx.Linear(3, 3, rngs=nnx.Rngs(n)) for n in (0, 1)))
+    optimizer = compat.Optimizer(model, optax.adam(0.1), wrt=nnx.Param) if NEW else None
+    root = (model, optimizer) if NEW else compat.OldOptimizer(model, optax.adam(0.1))
+    graphdef, state = compat.split(root)
+    @jax.jit
+    def step(state, x):
+        root = compat.merge(graphdef, state)
+        model, optimizer = root if NEW else (root.model, root)
+        loss, grads = compat.value_and_grad(lambda m: (m(x) ** 2).mean(), wrt=nnx.Param)(model)
+        optimizer.update(model, grads) if NEW else optimizer.update(grads)
+        return (loss, compat.state(root)) if NEW else (compat.state(root), loss)
+    for _ in range(2):
+        state = step(state, X)[NEW]
+"""
+
+
+@pytest.mark.slow
+def test_state_that_only_moved_is_followed(shell):
+    shell.record(MOVED.replace("NEW", "0"))
+    assert shell.verify(MOVED.replace("NEW", "1"))["status"] == 0
+    found = shell.verify(MOVED.replace("NEW", "1").replace("0.1", "0.101"))["difference"]
+    assert (found["kind"], found["number"]) == ("outputs", 1)
+    assert {leaf["path"][:12] for leaf in found["leaves"]} == {"result[1][0]"}
+
+
+def test_a_difference_stops_only_what_depends_on_it(shell):
+    program = """
+        def make(x): return x * 2
+        def use(x): return x.sum()
+        def other(x): return x - 1
+        def sound(x): return x
+        for _ in range(2):
+            jax.jit(use)(jax.jit(make)(X) + 1)
+            jax.jit(other)(X), jax.jit(sound)(X)
     """
     shell.record(program)
-    assert shell.verify(program.replace("}, 1", "}, -1"))["status"] == 0
+    verdict = shell.verify(program.replace("* 2", "* 3").replace("- 1", "- 2"))
+    assert [found["subject"] for found in (verdict["difference"], *verdict["further"])] == [
+        "make",
+        "other",
+    ]
+    assert verdict["compared"]["calls"] == 4
 
 
 @pytest.mark.slow

@@ -1,119 +1,283 @@
-"""Rounding against faults, on an iteration in NumPy with rounding that the test controls."""
+"""Rounding against faults. `LAST_BITS` stands for another release of JAX."""
 
+import textwrap
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from compat._tools.verify.comparing.comparison import Comparison
-from compat._tools.verify.options import RTOL, Tolerance
-from compat._tools.verify.recording.events import Event, Kind, Leaf, Role, Subject
-from compat._tools.verify.recording.reduction import fingerprints
-from compat._tools.verify.recording.storage import Header, Writer
+from compat._tools.verify.twins import precision
 
-pytestmark = pytest.mark.slow  # No Flax takes part.
-ROLES = {"m.w": Role.WEIGHT, "m.bias": Role.WEIGHT}
+pytestmark = pytest.mark.slow  # Each compiles its program twice.
 
-
-def reading(arrays):
-    leaves = [
-        Leaf((name,), "float32", array.shape, ROLES.get(name, Role.STATE))
-        for name, array in arrays.items()
-    ]
-    return dict(zip(leaves, fingerprints([a.astype("f") for a in arrays.values()]), strict=True))
-
-
-def events(start, advance, calls):
-    for number in range(1, calls + 1):
-        end = advance(start, number)
-        subject = Subject(Kind.CALL, "step")
-        yield Event(subject, number, "a.py:1", "jit", reading(start), reading(end), {})
-        start = end
+PRELUDE = """
+    import numpy as np
+    LAST_BITS, FAULT = 0, 0
+    def normal(*shape):
+        values = np.random.default_rng(shape).normal(size=shape).astype("f4")
+        return np.nextafter(values, values + LAST_BITS)
+"""
 
 
 @pytest.fixture
-def compare(tmp_path):
-    def compare(start, recorded, current, calls, rtol=RTOL):
-        writer = Writer(tmp_path / "a.rec", Header([], 1))
-        for event in events(start, recorded, calls):
-            writer.add(event)
-        writer.finish(is_stopped=False)
-        comparison = Comparison(writer.path, Tolerance(rtol, None if rtol else 0), None)
-        for event in events(start, current, calls):
-            comparison.see(event)
-        return comparison.verdict(None, is_stopped=False)
+def recorded(shell):
+    """Records a program, and gives what verifies it with other last bits, and perhaps a fault."""
 
-    return compare
+    def record(program):
+        text = textwrap.dedent(PRELUDE) + textwrap.dedent(program)
+        shell.record(text)
 
+        def verify(*options, fault=0, last_bits=1):
+            return shell.verify(text.replace("= 0, 0", f"= {last_bits}, {fault}"), *options)
 
-def chaos(seed, jump_at=None):
-    """The logistic map, which magnifies differences by about 1.4 at each step."""
-    noise = np.random.default_rng(seed)
+        return verify
 
-    def advance(state, number):
-        x = 3.7 * state["m.x"] * (1 - state["m.x"]) * (1 + 1e-7 * noise.normal(size=64))
-        return {"m.x": x * (0.99 if number == jump_at else 1)}
-
-    return advance
+    return record
 
 
-START = {"m.x": np.linspace(0.1, 0.9, 64)}
+def where(verdict):
+    return verdict["status"], verdict["difference"]["kind"], verdict["difference"]["number"]
 
 
-def test_rounding_that_grows_is_no_fault_and_is_reported(compare):
-    assert compare(START, chaos(0), chaos(1), 5).outcome == "same"
-    verdict = compare(START, chaos(0), chaos(1), 60)
-    assert verdict.outcome == "rounding" and verdict.rounding.largest > 0.1
-    assert 5 < verdict.rounding.first_call < verdict.rounding.blind_from_call < 60
+CHAOS = """
+    @functools.partial(jax.jit, static_argnums=1)
+    def advance(x, factor):
+        return 3.7 * x * (1 - x) * float(factor)
+    x = jax.nn.sigmoid(normal(64))
+    for call in range(1, 71):
+        x = advance(x, "0.99" if call == FAULT else "1")
+"""
 
 
-def test_a_jump_amid_rounding_is_one(compare):
-    assert compare(START, chaos(0), chaos(1, jump_at=8), 60).difference.number == 8
+def test_rounding_that_grows_is_no_fault_and_the_verdict_says_how_far_it_could_see(recorded):
+    verify = recorded(CHAOS)
+    verdict = verify()
+    assert (verdict["status"], verdict["outcome"]) == (0, "rounding")
+    (function,) = verdict["sensitivity"]
+    assert function["first"] < 1e-4 and function["worst"] > 0.5
+    assert 5 < function["sharp_calls"] == verdict["rounding"]["blind_from_call"] - 1 < 60
+    last = function["sharp_calls"] - 2
+    assert where(verify(fault=last)) == (1, "outputs", last)
+    assert where(verify(fault=65, last_bits=0)) == (1, "outputs", 65)
 
 
-def test_no_tolerance_means_the_same_bits(compare):
-    assert compare(START, chaos(0), chaos(0), 5, rtol=0).outcome == "same"
-    assert compare(START, chaos(0), chaos(1), 5, rtol=0).difference.number == 1
+def test_noise_from_the_start_is_never_the_same(recorded, shell):
+    verify = recorded("""
+        def rollout(x):
+            return jax.lax.fori_loop(0, 200, lambda _, x: (3.9 + FAULT / 100) * x * (1 - x), x)
+        jax.jit(rollout)(jax.nn.sigmoid(normal(64)))
+    """)
+    assert verify(last_bits=0)["outcome"] == "same"
+    for fault in (0, 1):
+        verdict = verify(fault=fault)
+        assert (verdict["status"], verdict["outcome"]) == (2, "unknown")
+    result = shell.compat("verify", "--against=before.rec", "main.py")
+    assert result.out.startswith("compat verify: cannot tell\n") and "of rollout" in result.out
 
 
-def adam(seed, rate=1e-3, kink_at=None, bias_gradient=0.0):
-    """`m.bias` has only rounding for a gradient, unless it is given one."""
-    noise, data = np.random.default_rng(seed), np.random.default_rng(9)
-
-    def advance(state, number):
-        gradients = {".w": data.normal(size=64), ".bias": bias_gradient * data.normal(size=64)}
-        gradients[".w"] += 0.01 * noise.normal(size=64) * (number == kink_at)
-        end = {}
-        for name, gradient in gradients.items():
-            mu = 0.9 * state[f"o.opt_state.mu{name}"] + 0.1 * (
-                gradient + 1e-7 * noise.normal(size=64)
-            )
-            end[f"o.opt_state.mu{name}"] = mu
-            end[f"m{name}"] = state[f"m{name}"] - rate * mu / np.sqrt(np.mean(mu**2))
-        return end
-
-    return advance
+def test_an_explicit_tolerance_takes_the_place_of_the_rounding_in_one_call(recorded):
+    verify = recorded(CHAOS)
+    assert verify("--rtol=0", "--atol=0", last_bits=0)["outcome"] == "same"
+    assert where(verify("--rtol=0", "--atol=0")) == (1, "inputs", 1)
+    assert where(verify("--rtol=1e-10", "--atol=0")) == (1, "inputs", 1)
+    assert verify("--rtol=1e-4")["outcome"] == "rounding"
+    assert verify("--rtol=0.05", "--calls=2", fault=2)["status"] == 0
 
 
-WEIGHTS = {"m.w": START["m.x"], "m.bias": np.zeros(64)}
-WEIGHTS |= {f"o.opt_state.mu.{name}": np.zeros(64) for name in ("w", "bias")}
+TRAINING = """
+    params = {"w": normal(8, 32) / 3, "b": jnp.zeros(32), "v": normal(32, 4) / 6}
+    tx = optax.adam(1e-3 * (1 + FAULT / 100))
+    state, x, y = tx.init(params), normal(64, 8), np.arange(64) % 4
+    def loss_of(params, x):
+        hidden = (x.astype(DTYPE) @ params["w"].astype(DTYPE)).astype("f4") + params["b"]
+        hidden = nnx.relu((hidden - hidden.mean(0)) / hidden.std(0))
+        logits = hidden @ params["v"]
+        loss = optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
+        return loss, (logits.argmax(1) == y).mean()
+    def update(params, state, grads):
+        updates, state = tx.update(grads, state)
+        return optax.apply_updates(params, updates), state
+    gradients, DTYPE = jax.grad(loss_of, has_aux=True), "float32"
+    def step(params, state, x):
+        return update(params, state, gradients(params, x)[0])
+    HOW
+    for call in range(8):
+        params, state = step(params, state, x)
+        BETWEEN
+    jax.jit(lambda x: loss_of(params, x))(x)
+"""
+SHARDED = """
+    from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+    mesh = Mesh(np.array(jax.devices()), ("a",))
+    x = jax.device_put(x, NamedSharding(mesh, P("a")))
+    params["w"] = jax.device_put(params["w"], NamedSharding(mesh, P(None, "a")))
+    step = jax.jit(step, donate_argnums=(0, 1))
+"""
+WAYS = {
+    "donated": ("step = jax.jit(step, donate_argnums=(0, 1))", ""),
+    "sharded": (SHARDED, ""),
+    "compiled ahead": ("step = jax.jit(step).lower(params, state, x).compile()", ""),
+    "eager update": ("gradients = jax.jit(gradients)", ""),
+    "through the host": ("step = jax.jit(step)", "params = jax.tree.map(np.array, params)"),
+    "restored": (
+        "step = jax.jit(step)",
+        "params = jax.tree.map(jnp.array, jax.device_get(params))",
+    ),
+    "bfloat16": ("step, DTYPE = jax.jit(step), 'bfloat16'", ""),
+}
 
 
-def test_a_weight_that_only_rounding_moves_may_drift_and_hides_no_fault(compare):
-    verdict = compare(WEIGHTS, adam(0), adam(1), 20)
-    assert verdict.difference is None and "such as bias" in verdict.notes[0]
-    found = compare(WEIGHTS, adam(0), adam(1, rate=1.01e-3), 20).difference
-    assert (found.number, [leaf.path for leaf in found.leaves]) == (1, ["m.w"])
+@pytest.mark.parametrize("way", WAYS)
+def test_a_bias_that_only_rounding_moves_hides_no_fault(recorded, way):
+    """The last call has captured the trained weights."""
+    how, between = WAYS[way]
+    verify = recorded(TRAINING.replace("HOW", how).replace("BETWEEN", between))
+    verdict = verify()
+    assert (verdict["status"], verdict["compared"]["calls"]) == (0, 9), verdict
+    assert verdict["rounding"]["largest"] > 0.1
+    verdict = verify(fault=100 if way == "bfloat16" else 1)
+    assert verdict["status"] == 1 and verdict["difference"]["number"] <= 2
+    assert not verdict["further"]
 
 
-@pytest.mark.parametrize(("call", "outcome"), [(1, "different"), (7, "rounding")])
-def test_a_tipped_gradient_is_rounding_once_the_function_has_agreed(compare, call, outcome):
-    recorded, current = adam(0, bias_gradient=1), adam(1, kink_at=call, bias_gradient=1)
-    assert compare(WEIGHTS, recorded, current, 20).outcome == outcome
+def test_steps_too_small_to_judge_add_up(recorded):
+    verify = recorded("""
+        step = jax.jit(lambda w, g: w - 1e-4 * (1 + FAULT / 100) * g)
+        w = normal(64)
+        for _ in range(40):
+            w = step(w, normal(64, 1)[:, 0])
+    """)
+    assert verify()["status"] == 0
+    status, _, number = where(verify(fault=1))
+    assert status == 1 and number > 1
 
 
-@pytest.mark.parametrize(("rate", "decay"), [(1.01e-5, 0), (1e-5, 5e-7)])
-def test_steps_too_small_to_judge_add_up(compare, rate, decay):
-    def descent(rate, decay):
-        gradient = np.random.default_rng(0).normal(size=64)
-        return lambda state, _: {"m.w": state["m.w"] * (1 - decay) - rate * gradient}
+def test_an_input_that_the_host_computes_from_results_may_drift_but_not_jump(recorded):
+    verify = recorded("""
+        act, seen = jax.jit(lambda x: 3.7 * x * (1 - x)), np.float32(1 / (1 + np.exp(normal(64))))
+        for call in range(1, 31):
+            seen = np.asarray(act(seen))[::-1] * np.float32(0.99 if call == FAULT else 1)
+    """)
+    verdict = verify()
+    assert verdict["status"] == 0 and "From the host" in verdict["notes"][0]
+    assert where(verify(fault=5)) == (1, "inputs", 6)
 
-    assert compare({"m.w": START["m.x"]}, descent(1e-5, 0), descent(rate, decay), 60).difference
+
+EFFECTS = """
+    from jax.experimental import io_callback
+    log, seen, traces = open("log.txt", "w"), [], []
+    meter = Meter()
+    def write(x):
+        print(np.asarray(x).tobytes().hex(), file=log)
+    def inner(total, row):
+        io_callback(write, None, row, ordered=True)
+        return total + row, None
+    @compat.jit
+    def step(meter, x):
+        traces.append(1)
+        jax.debug.print("{}", x.sum(), ordered=True)
+        return meter(jax.lax.scan(inner, x[0], x)[0])
+    def eager(x):
+        seen.append(np.random.random())
+        write(X * 2)
+        return (x**2).sum()
+    np.random.seed(0)
+    for _ in range(3):
+        jax.grad(eager)(X), write(step(meter, normal(2, 3))), jax.effects_barrier()
+    print(seen, traces, jax.tree.leaves(compat.state(meter)), file=log)
+    log.close()
+"""
+
+
+def test_no_nudged_number_outlives_the_run_and_no_python_runs_again(recorded, shell):
+    verdict = recorded(EFFECTS)()
+    written = Path("log.txt").read_text()
+    plain = shell.compat("run", "main.py")
+    assert (verdict["status"], verdict["out"]) == (0, plain.out)
+    assert written == Path("log.txt").read_text() and written.count("\n") == 13
+    assert verdict["sensitivity"][1]["worst"] > 0
+
+
+OBSTACLES = {
+    "io_callback": "jax.experimental.io_callback(lambda: np.float32(2), X[0]) * x",
+    "refs": "REF[...] * x",
+}
+
+
+@pytest.mark.parametrize("obstacle", OBSTACLES)
+def test_what_the_twins_cannot_run_is_never_the_same(recorded, obstacle):
+    if obstacle == "refs" and not hasattr(jax, "new_ref"):
+        pytest.skip("this JAX has no refs")
+    verify = recorded(f"""
+        import jax.experimental
+        REF = {"jax.new_ref(2.0)" if obstacle == "refs" else None}
+        jax.jit(lambda x: {OBSTACLES[obstacle]} * (1 + FAULT / 100))(normal(9))
+    """)
+    assert verify()["status"] == 0
+    verdict = verify(fault=1)
+    assert (verdict["status"], verdict["outcome"]) == (2, "unknown")
+    assert obstacle in verdict["notes"][0]
+    assert verify("--rtol=1e-3", fault=1)["status"] == 1
+
+
+def test_labels_and_masks_in_floats_are_not_nudged(recorded):
+    verify = recorded("""
+        def pick(table, labels, mask):
+            return table[labels.astype(int)] * (mask == 1) * (1 + FAULT / 1000)
+        jax.jit(pick)(normal(20), np.arange(20.0), np.ones(20))
+    """)
+    assert (verify()["status"], verify(fault=1)["status"]) == (0, 1)
+
+
+@pytest.mark.parametrize("axes", ["Auto", "Explicit"])
+def test_the_twins_run_on_a_mesh(recorded, axes):
+    if axes == "Explicit" and not hasattr(jax, "set_mesh"):
+        pytest.skip("this JAX has no explicit axes")
+    types = f"axis_types=(jax.sharding.AxisType.{axes},)" if hasattr(jax, "set_mesh") else ""
+    verify = recorded(f"""
+        from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+        from compat_engine.adapters import jax_adapter
+        mesh = Mesh(np.array(jax.devices()), ("a",), {types})
+        def part(x):
+            x = jnp.sin(300 * x) * (1 + FAULT / 10)
+            return x - jax.lax.pmean(x.sum(), "a") / 16
+        with jax_adapter.use_mesh(mesh):
+            x = jax.device_put(normal(8, 8), NamedSharding(mesh, P("a")))
+            mapped = compat.shard_map(part, mesh=mesh, in_specs=P("a"), out_specs=P("a"))
+            jax.jit(lambda x: mapped(x).sum(0))(x), mapped(x) * 2
+    """)
+    verdict = verify()
+    assert verdict["status"] == 0 and verdict["sensitivity"][0]["first"] > 1e-4, verdict["err"]
+    assert verify(fault=1)["status"] == 1
+
+
+def product(precision=None, dtype="float32"):
+    return lambda x: jnp.matmul(x.astype(dtype), x.astype(dtype), precision=precision)
+
+
+@pytest.mark.parametrize(
+    ("function", "device", "mantissa"),
+    [
+        (product(), "NVIDIA H100", 10),
+        (product("tensorfloat32"), "NVIDIA H100", 10),
+        (product(), "TPU v4", 7),
+        (product(dtype="bfloat16"), "cpu", 7),
+        (product(dtype="float16"), "cpu", 10),
+        (lambda x: jax.lax.reduce_precision(x, 8, 10), "cpu", 10),
+    ],
+)
+def test_the_nudge_is_the_rounding_of_the_arithmetic(function, device, mantissa):
+    equations = jax.make_jaxpr(function)(np.ones((2, 2), "f4")).eqns
+    assert precision.of_equations(equations, [device]) == 2.0 ** -(mantissa + 1)
+
+
+@pytest.mark.parametrize(("setting", "device"), [(None, "cpu"), ("highest", "NVIDIA H100")])
+def test_a_product_in_full_precision_is_as_fine_as_a_sum(setting, device):
+    x = np.ones((2, 2), "f4")
+    nudges = [
+        precision.of_equations(jax.make_jaxpr(function)(x).eqns, [device])
+        for function in (product(setting), jnp.sum)
+    ]
+    assert nudges[0] == nudges[1] < 1e-5

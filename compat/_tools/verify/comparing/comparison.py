@@ -1,4 +1,4 @@
-"""The listener of `compat verify`: match each event with its recorded one, and keep what differs."""
+"""The listener of `compat verify`: match each event with its recorded one."""
 
 import math
 import os
@@ -102,7 +102,7 @@ class Comparison:
         if stored := self.baseline.next_for(subject):
             recorded = self.baseline.read(stored)
             paired = pair_up(recorded.inputs, inputs)
-            ruling = self._judge.inputs(subject, paired.pairs)
+            ruling = self._judge.rule(subject, paired.pairs, is_input=True)
             self._started[subject] = _Started(stored, recorded, paired, ruling)
 
     def see(self, event: Event) -> None:
@@ -118,7 +118,7 @@ class Comparison:
 
     def _see_call(self, event: Event, started: _Started) -> None:
         outputs = pair_up(started.recorded.outputs, event.outputs)
-        ruling = self._judge.outputs(event.subject, outputs.pairs)
+        ruling = self._judge.rule(event.subject, outputs.pairs, is_input=False)
         if event.subject in self._found or started.ruling.dependent or ruling.dependent:
             return self._judge.blame(outputs.pairs)
         self._compared.calls += 1
@@ -130,7 +130,7 @@ class Comparison:
         elif started.ruling.unknown or ruling.unknown:
             self._unknown[event.subject.name] = None
         else:
-            self._account.add_call(event, self._calls, started.ruling, outputs.pairs, ruling)
+            self._account.add_call(event, self._calls, started.ruling, ruling)
 
     def _difference_in(
         self, started: _Started, outputs: Paired, ruling: "Ruling"
@@ -164,7 +164,7 @@ class Comparison:
         if self._ends_early() and stored.position >= self._calls:
             return
         self._note_environment(stored.environment, event.environment)
-        ruling = self._judge.outputs(event.subject, state.pairs)
+        ruling = self._judge.rule(event.subject, state.pairs, is_input=False)
         if ruling.dependent:
             return
         self._compared.modules += 1
@@ -276,17 +276,14 @@ class Comparison:
         ]
         if self._unknown:
             notes.append(
-                f"The numbers of {', '.join(self._unknown)} differ, and their rounding could not be "
+                f"The numbers of {', '.join(self._unknown)} differ. Their rounding could not be "
                 f"measured, since {'; '.join(sorted(self.shadows.obstacles))}. Say what to allow "
                 "with --rtol."
             )
         if noisy := self._account.noisy_leaves:
             notes.append(f"Nothing but rounding from the start, and so unchecked: {_some(noisy)}.")
         if from_host := self._judge.from_host:
-            notes.append(
-                "Taken for rounding, since the host may have computed them from results that had "
-                f"drifted as far: {_some(from_host)}."
-            )
+            notes.append(f"From the host, and drifting with no jump: {_some(from_host)}.")
         return notes
 
 
@@ -324,7 +321,7 @@ def _described(faults: list[Pair], inputs: list[Pair]) -> list[LeafDifference]:
 
 
 def _one_sided(paired: Paired, *, random: bool = False) -> list[LeafDifference]:
-    """Which layers keep a stream has changed between releases. If it matters, the outputs differ."""
+    """Which layers keep a stream differs by release. If that matters, so do the outputs."""
     sides: dict[str, list[Leaf]] = {
         "only in the recording": paired.missing,
         "only now": paired.added,

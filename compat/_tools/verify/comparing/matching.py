@@ -71,7 +71,7 @@ def _by_ending(
     leaves: tuple[Leaf, ...], steps: dict[int, tuple[str, ...]], depth: int
 ) -> dict[object, list[int]]:
     """Which layers keep a stream has changed between releases, so one is followed only by name."""
-    found = defaultdict(list)
+    found: dict[object, list[int]] = defaultdict(list)
     for at, path in steps.items():
         leaf = leaves[at]
         is_random = leaf.role is Role.RANDOM

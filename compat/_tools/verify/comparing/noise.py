@@ -21,7 +21,8 @@ class Noise(NamedTuple):
     moves_not_finite: bool = False
 
     def at_least(self, other: "Noise") -> "Noise":
-        return Noise(*map(max, self, other))
+        distance, size = max(self.distance, other.distance), max(self.size, other.size)
+        return Noise(distance, size, self.moves_not_finite or other.moves_not_finite)
 
 
 def of_storage(pair: Pair) -> float:

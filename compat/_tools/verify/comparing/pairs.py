@@ -25,12 +25,18 @@ class Pair:
     __slots__ = ("array", "gap", "is_identical", "key", "leaf", "new", "old", "size")
 
     def __init__(self, leaf: Match, recorded: bytes, current: bytes, array: object) -> None:
-        self.leaf, self.array, self.key = leaf, array, (recorded, current)
+        self.leaf, self.array = leaf, array
         self.old, self.new = old, new = Fingerprint.unpack(recorded), Fingerprint.unpack(current)
+        self.key = old.digest, new.digest, leaf.elements
         self.is_identical = leaf.is_alike and old.digest == new.digest
         self.size = max(old.size, new.size)
         # Sketches have rounding of their own, which digests lack.
         self.gap = 0.0 if self.is_identical else max(old.distance(new), sys.float_info.min)
+
+    @property
+    def contents(self) -> tuple[int, int]:
+        """Of the current array, wherever it lies."""
+        return self.new.digest, self.leaf.elements
 
     @property
     def relative_gap(self) -> float:

@@ -1,4 +1,4 @@
-"""Keep account of how small a fault the comparison could have seen, and of how far rounding grew."""
+"""Keep account of how small a fault could have been seen, and of how far rounding grew."""
 
 import math
 from collections.abc import Iterable
@@ -18,16 +18,15 @@ class Account:
     def __init__(self) -> None:
         self.functions: dict[Subject, Sensitivity] = {}
         self.rounding: Rounding | None = None
+        self._blind_from: int | None = None
         self.blind: list[Sensitivity] = []
         """The functions whose first call made too much noise of inputs that had none."""
         self.noisy_leaves: set[str] = set()
         """Those that were nothing but noise in their function's first call."""
 
-    def add_call(
-        self, event: Event, call: int, inputs: Ruling, pairs: list[Pair], outputs: Ruling
-    ) -> None:
-        given = set(event.inputs.fingerprints)
-        changed = [pair for pair in pairs if pair.key[1] not in given]
+    def add_call(self, event: Event, call: int, inputs: Ruling, outputs: Ruling) -> None:
+        known = {pair.key for pair in inputs.pairs}
+        changed = [pair for pair in outputs.pairs if pair.key not in known]
         smallest = _share(changed, outputs.allowed)
         if not (function := self.functions.get(event.subject)):
             function = Sensitivity(event.subject.name, event.place, smallest)
@@ -40,9 +39,11 @@ class Account:
         function.calls += 1
         function.worst = max(function.worst, smallest)
         function.sharp_calls += function.worst <= SMALL_FAULT
-        self.add_rounding(call, outputs.allowed)
-        if self.rounding and smallest > SMALL_FAULT:
-            self.rounding.blind_from_call = self.rounding.blind_from_call or call
+        self.add_rounding(call, [*inputs.allowed, *outputs.allowed])
+        if smallest > SMALL_FAULT:
+            self._blind_from = self._blind_from or call
+        if self.rounding:
+            self.rounding.blind_from_call = self._blind_from
 
     def add_rounding(self, call: int, pairs: Iterable[Pair]) -> None:
         for pair in pairs:
@@ -53,7 +54,7 @@ class Account:
 
 
 def _share(pairs: list[Pair], allowed: dict[Pair, float]) -> float:
-    """By how much all these leaves together could have been off. Equal counters count for nothing."""
+    """By how much these leaves together could have been off. Equal counters do not count."""
     counted = [
         p for p in pairs if p.leaf.role is not Role.RANDOM and (p.leaf.is_float or p in allowed)
     ]

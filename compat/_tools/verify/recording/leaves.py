@@ -40,7 +40,7 @@ class _Table:
         ]
         types: list[object] = [v.aval if type(v) is concrete else None for v in values]
         for at in [at for at, aval in enumerate(types) if aval is None]:
-            values[at] = array = _as_array(values[at], self._named[at].has_numbers)
+            values[at] = array = as_array(values[at], self._named[at].has_numbers)
             types[at] = array is not None and (array.dtype, array.shape)
         known, leaves, wanted = self._known
         if types != known:
@@ -56,7 +56,7 @@ class _Table:
         return Reading(leaves, fingerprints(arrays), arrays)
 
 
-def _as_array(value: Any, has_numbers: bool) -> Any:
+def as_array(value: Any, has_numbers: bool) -> Any:
     """None for what is no leaf after all."""
     if isinstance(value, numbers.Number | np.bool_):
         value = np.asarray(value) if has_numbers else None

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import jax
@@ -15,7 +15,7 @@ from compat._tools.verify.recording.fingerprint import WIDTH, Fingerprint
 from compat_engine.adapters import jax_adapter, jax_programs
 from compat_engine.plan import native
 
-_in_c = None
+_in_c: Callable[[Any, Any, float], bytes] | None = None
 if not native.IS_REFUSED:
     with contextlib.suppress(ImportError):
         from compat._tools.verify.recording._sums import fingerprint as _in_c
@@ -145,7 +145,7 @@ def _combined(parts: list[tuple[int, Any]], is_scalar: bool) -> bytes:
         sketch = np.full(WIDTH, sketch[0] / _FIRST_WEIGHT)
     size = math.sqrt(scales**2 @ floats[:, -1] / count)
     digest, not_finite = table[:, -2:].sum(0, dtype=_U32).tolist()
-    return Fingerprint(sketch, size, digest, not_finite).pack()
+    return Fingerprint(sketch.tolist(), size, digest, not_finite).pack()
 
 
 _FIRST_WEIGHT = float(_weight(scrambled(np.zeros(1, _U32)), 0)[0])
@@ -160,7 +160,9 @@ def fingerprints(arrays: Sequence[Any]) -> list[bytes]:
             started = [_at_once(array) or list(_parts(array)) for array in plain]
             for at, array, parts in zip(waiting, plain, started, strict=True):  # Only now awaited.
                 is_scalar = array.size == 1 and array.dtype.kind != "c"
-                found[at] = packed = parts if type(parts) is bytes else _combined(parts, is_scalar)
+                found[at] = packed = (
+                    parts if isinstance(parts, bytes) else _combined(parts, is_scalar)
+                )
                 if isinstance(arrays[at], jax.Array) and not jax_adapter.is_ref(arrays[at]):
                     _known.put(arrays[at], packed)  # The others can change.
     return cast(list[bytes], found)
@@ -183,7 +185,7 @@ def _at_once(array: Any) -> bytes | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _is_on_host(sharding: jax.sharding.Sharding) -> bool:
+def _is_on_host(sharding: Any) -> bool:
     return [device.platform for device in sharding.device_set] == ["cpu"]
 
 

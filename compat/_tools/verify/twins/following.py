@@ -3,6 +3,7 @@
 No Python of the user's runs again, and nothing that a twin computes is handed to any.
 """
 
+import contextlib
 import functools
 import itertools
 import math
@@ -12,6 +13,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from compat._tools.verify.recording.fingerprint import Fingerprint
+from compat._tools.verify.recording.leaves import as_array
+from compat._tools.verify.recording.reduction import fingerprints
 from compat._tools.verify.twins import nudging, precision, rewriting
 from compat._tools.verify.twins.shadows import FAR, Shadow, Shadows, Source
 from compat_engine.adapters import jax_adapter, jax_programs
@@ -55,17 +59,17 @@ class _Follower:
     def __call__(self, *args: Any) -> list[Any]:
         __tracebackhide__ = True
         shadows = self._shadows
-        inputs = [*self._constants, *map(args.__getitem__, self._program.positions)]
-        found = [shadows.get(each) or _NONE for each in inputs]
-        if not self._has_floats and all(shadow is _NONE for shadow in found):
+        inputs: list[Any] = [*self._constants, *map(args.__getitem__, self._program.positions)]
+        if not (self._has_floats or any(map(shadows.get, inputs))):
             return self._run(*args)
+        found = list(map(self._shadow_of, inputs))
         source = max((shadow.source for shadow in found), default=Source.HOST)
-        # The twins go first, since the true run may donate. Under `jax.distributed` they must run in
-        # every process or in none, so no verdict has a say in that.
+        # The twins go first, since the true run may donate. Under `jax.distributed` they must run
+        # in every process or in none, so no verdict has a say in that.
         results, obstacle = self._run_twins(inputs, found)
         outputs = self._run(*args)
         for constant in self._inner_constants:
-            if (shadow := shadows.get(constant)) and shadow.source and shadow.near:
+            if (shadow := self._shadow_of(constant)).source and (shadow.near or shadow.spread):
                 source = max(source, shadow.source)
                 obstacle = "a `jit` within another one has captured trained weights"
         if obstacle:
@@ -78,15 +82,25 @@ class _Follower:
                 shadows.drop(array)
         return outputs
 
+    def _shadow_of(self, value: object) -> Shadow:
+        if shadow := self._shadows.get(value):
+            return shadow
+        if not self._shadows.by_contents or (array := as_array(value, has_numbers=True)) is None:
+            return _NONE
+        packed = b""
+        with contextlib.suppress(ValueError):  # An eager `shard_map` lets no one leave its mesh.
+            packed = b"" if jax_adapter.is_ref(array) else fingerprints([array])[0]
+        key = (Fingerprint.unpack(packed).digest, array.size) if packed else None
+        return self._shadows.by_contents.get(key, _NONE) if key else _NONE
+
     def _run_twins(self, inputs: list[Any], found: list[Shadow]) -> tuple[list[list[Any]], str]:
         if self._obstacle:
             return [], self._obstacle
         pairs = list(zip(inputs, found, strict=True))
         spreads = [shadow.spread for shadow in found]
-        if by_shape := self._shadows.host_spreads:
-            spreads = [by_shape.get(np.shape(x), 0) if s is _NONE else s.spread for x, s in pairs]
         near = [shadow.near or (x, x) for x, shadow in pairs]
-        seed, runs = next(self._seeds) % _SEEDS, []
+        seed = next(self._seeds) % _SEEDS
+        runs: list[tuple[list[float], list[Any], list[Any]]] = []
         # Whatever is near enough to an edge for rounding to tip it, one of two opposites tips.
         for side, sign in enumerate((1, -1)):
             twins = [both[side] for both in near]

@@ -2,7 +2,7 @@
 
 It multiplies each element of its inputs by 1 plus or minus the nudge, and divides each element of
 its outputs by the same. The signs depend on the position alone. So all arithmetic sees nudged
-numbers, and yet a weight that is only passed on, or updated a little, comes back as exact as it was.
+numbers, and yet a weight that is passed on, or updated a little, comes back as exact as it was.
 """
 
 import math

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 _PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot", "ragged_dot_general")
 _BFLOAT16, _TF32, _THREE_PASSES = 2.0**-8, 2.0**-11, 2.0**-16
 LEAD = 4
-"""Where rounding seldom tips a ReLU or a sign, that is far larger than all else. Twins must tip first."""
+"""A ReLU or a sign that rounding seldom tips outweighs all else, so twins must tip it first."""
 _BY_PRECISION = {
     "tpu": {"DEFAULT": _BFLOAT16, "HIGH": _THREE_PASSES},
     "gpu": {"DEFAULT": _TF32, "HIGH": _TF32},

@@ -1,4 +1,4 @@
-"""Make a jaxpr fit for a twin: no print or callback hears of its numbers, and its sums are nudged."""
+"""Make a jaxpr fit for a twin: no print or callback hears of it, and its sums are nudged."""
 
 from collections.abc import Iterator
 from typing import Any

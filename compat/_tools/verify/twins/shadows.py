@@ -2,13 +2,18 @@
 
 import dataclasses
 import enum
+from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from compat._tools.verify.recording.by_identity import ByIdentity
 
 FAR = 16
 """The far twins start each call this many times as far from the true run as a near one is."""
+_REMEMBERED = 100_000
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 
 
 class Source(enum.IntEnum):
@@ -33,10 +38,18 @@ class Shadow:
     """How much further to nudge an array that has come back from the host, without its twins."""
 
 
+class Recent(OrderedDict[Key, Value]):
+    def put(self, key: Key, value: Value) -> None:
+        self[key] = value
+        self.move_to_end(key)
+        if len(self) > _REMEMBERED:
+            self.popitem(last=False)
+
+
 class Shadows(ByIdentity[Shadow]):
     def __init__(self) -> None:
         super().__init__()
-        self.host_spreads: dict[tuple[int, ...], float] = {}
-        """By shape, for the NumPy arguments of the current call. JAX copies those."""
+        self.by_contents = Recent[tuple[int, int], Shadow]()
+        """By digest and number of elements, for what comes back from the host or from a file."""
         self.obstacles: set[str] = set()
         """Why the twins lost track."""
