@@ -4,7 +4,7 @@ on:
   push:
     tags: ["v*"]
   pull_request:
-    paths: [setup.py, pyproject.toml, compat_engine/plan/_native.c, .github/workflows/wheels.yml]
+    paths: [setup.py, pyproject.toml, '**.c', .github/workflows/wheels.yml]
   workflow_dispatch:
 
 permissions:

@@ -3,16 +3,18 @@
 Every operation on a JAX array is such a run, an eager one too. All names here are private.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax._src import array as _array, core as _core, state as _state
 from jax._src.interpreters import mlir as _mlir, pxla as _pxla
+from jax._src.sharding_impls import SingleDeviceSharding as _OneDevice
 
 ConcreteArray: Any = _array.ArrayImpl
 _OWN = "nnx_compat_own"
-_CONTEXT_OF_JIT = "ShardingContext"
 
 Run = Callable[..., list[Any]]
 Patch = Callable[[object, str, object], None]
@@ -23,8 +25,10 @@ class Program(NamedTuple):
     """With its constants."""
     positions: list[int]
     """Of the arguments that it uses."""
-    out_shardings: Sequence[object] | None
-    """None on one device, where the results follow the arguments."""
+    compile: Callable[[Callable[..., Any]], Any] = jax.jit
+    """Lays a function out as this program is. It takes an array, and twice the jaxpr's inputs."""
+    is_spread: bool = False
+    """Over several devices."""
     obstacle: str = ""
     """Why the jaxpr cannot be run again, if it cannot."""
 
@@ -34,19 +38,33 @@ class _Noted(list[object]):
 
     is_own: bool
     jaxpr: Any
+    pmap_axis: Any
 
     def __reduce__(self) -> Any:
         return list, (list(self),)
 
 
+def host_view(array: Any) -> Any:
+    """The array's own memory as a NumPy array, or None if that would take a copy."""
+    if type(array) is not ConcreteArray:
+        return array if type(array) is np.ndarray else None
+    if type(array._sharding) is not _OneDevice or array.is_deleted() or array.platform() != "cpu":
+        return None
+    # JAX keeps its view of a type that NumPy lacks, and then cannot donate the array.
+    return None if array.aval.dtype.kind == "V" else np.asarray(array)
+
+
 def own_jit(function: Callable[..., Any], **options: Any) -> Any:
     """A `jax.jit` that `intercept` leaves alone."""
+    return jax.jit(_as_own(function), **options)
 
+
+def _as_own(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: object) -> object:
         return function(*args)
 
     call.__name__ = call.__qualname__ = _OWN
-    return jax.jit(call, **options)
+    return call
 
 
 def intercept(patch: Patch, wrap: Callable[[Program, Run], Run]) -> None:
@@ -56,8 +74,9 @@ def intercept(patch: Patch, wrap: Callable[[Program, Run], Run]) -> None:
     def noting_lower(name: str, jaxpr: Any, *args: Any, **options: Any) -> object:
         lowered = lower(name, jaxpr, *args, **options)
         noted = _Noted(lowered.keepalive or ())
-        is_jit = type(options["axis_context"]).__name__ == _CONTEXT_OF_JIT
-        noted.is_own, noted.jaxpr = _OWN in name, jaxpr if is_jit else None
+        noted.is_own, noted.jaxpr = _OWN in name, jaxpr
+        axes = getattr(options["axis_context"], "axis_env", None)
+        noted.pmap_axis = axes.names[0] if axes and axes.names else None
         return lowered._replace(keepalive=noted)
 
     class Maker(type):
@@ -70,25 +89,41 @@ def intercept(patch: Patch, wrap: Callable[[Program, Run], Run]) -> None:
             made = runner(*args, **options)
             if getattr(made.keepalive, "is_own", False):
                 return made
-            return _Wrapped(
-                made, wrap(_program(made, getattr(made.keepalive, "jaxpr", None)), made)
-            )
+            return _Wrapped(made, wrap(_program(made), made))
 
     patch(_mlir, "lower_jaxpr_to_module", noting_lower)
     patch(_pxla, "ExecuteReplicated", Maker("ExecuteReplicated", (), {}))
     jax.clear_caches()
 
 
-def _program(runner: Any, jaxpr: Any) -> Program:
-    positions = sorted(runner.kept_var_idx)
+def _program(runner: Any) -> Program:
+    positions, noted = sorted(runner.kept_var_idx), runner.keepalive
+    if type(noted) is not _Noted:
+        return Program(None, positions, obstacle="a program was loaded without its jaxpr")
     if runner.mut:
-        return Program(None, positions, None, "a program uses refs")
-    if jaxpr is None:
-        return Program(None, positions, None, "a program is of an older `pmap`, or was loaded")
-    shardings = runner.out_handler.out_shardings
-    is_spread = any(len(sharding.device_set) > 1 for sharding in shardings)
+        return Program(None, positions, obstacle="a program uses refs")
+    jaxpr, shardings = noted.jaxpr, list(runner.out_handler.out_shardings)
+    if noted.pmap_axis is not None:
+        return Program(jaxpr, positions, functools.partial(_as_old_pmap, runner), is_spread=True)
     constants = len(positions) - len(jaxpr.in_avals)  # which newer releases pass first
-    return Program(jaxpr, positions[constants:], shardings if is_spread else None)
+    is_spread = any(len(sharding.device_set) > 1 for sharding in shardings)
+    options = {"out_shardings": shardings} if is_spread else {}  # One device must stay uncommitted.
+    return Program(jaxpr, positions[constants:], functools.partial(own_jit, **options), is_spread)
+
+
+def _as_old_pmap(runner: Any, function: Callable[..., Any]) -> Any:
+    """Newer releases build `pmap` on `jit`."""
+
+    def axes(shardings: Sequence[Any]) -> list[int | None]:
+        kinds = (
+            [type(axis).__name__ for axis in each.sharding_spec.sharding] for each in shardings
+        )
+        return [names.index("Unstacked") if "Unstacked" in names else None for names in kinds]
+
+    noted, outputs = runner.keepalive, axes(runner.out_handler.out_shardings)
+    inputs = [None] * len(noted.jaxpr.consts) + axes(runner.in_handler.in_shardings)
+    in_axes = None, inputs, inputs
+    return jax.pmap(_as_own(function), noted.pmap_axis, in_axes=in_axes, out_axes=outputs)
 
 
 class _Wrapped:

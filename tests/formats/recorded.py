@@ -1,4 +1,4 @@
-"""The program of recording-1.rec."""
+"""The program of the recordings here."""
 
 import jax
 import jax.numpy as jnp

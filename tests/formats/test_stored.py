@@ -97,8 +97,10 @@ def test_an_audit_of_version_1_is_read_whole():
 
 
 @pytest.mark.slow
-def test_a_recording_of_version_1_still_verifies_bit_for_bit():
-    command = [sys.executable, "-m", "compat", "verify", "--against=recording-1.rec", "recorded.py"]
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_recording_still_verifies_bit_for_bit(version):
+    against = f"--against=recording-{version}.rec"
+    command = [sys.executable, "-m", "compat", "verify", against, "recorded.py"]
     done = subprocess.run(command, cwd=HERE, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
     assert "2 of 2 recorded calls and 1 module: 13 arrays, 13 of them bit for bit" in done.stdout

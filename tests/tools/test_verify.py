@@ -1,5 +1,6 @@
 """`compat record` and `compat verify` on one Flax: what is watched, the endings, and the file."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -299,6 +300,14 @@ def test_an_outermost_scan_of_jax_is_watched(shell):
     """
     assert "wrote 2 calls" in shell.record(program).err
     assert first(shell.verify(program.replace("* 2", "* 3"))) == (1, "outputs", "advance", 1, 3)
+
+
+def test_a_recording_of_version_1_knows_no_scan_of_jax(shell):
+    formats = Path(__file__).parents[1] / "formats"
+    shutil.copy(formats / "recording-1.rec", "before.rec")
+    program = (formats / "recorded.py").read_text() + "jax.lax.scan(divmod, 7, jnp.arange(2))"
+    shell.write(program, prelude=False)
+    assert shell.verify()["status"] == 0
 
 
 def test_a_tracer_that_was_left_behind_is_no_leaf(shell):

@@ -253,6 +253,18 @@ def test_the_twins_run_on_a_mesh(recorded, axes):
     assert verify(fault=1)["status"] == 1
 
 
+def test_the_twins_run_under_pmap(recorded):
+    verify = recorded("""
+        def part(x, y):
+            return jnp.sin(300 * x) * (1 + FAULT / 10) - jax.lax.pmean(x, "a") * y + TABLE
+        TABLE = normal(9)
+        jax.pmap(part, "a", in_axes=(1, None))(normal(9, 4), normal(9))
+    """)
+    verdict = verify()
+    assert verdict["status"] == 0 and verdict["sensitivity"][0]["first"] > 1e-4
+    assert verify(fault=1)["status"] == 1
+
+
 def product(precision=None, dtype="float32"):
     return lambda x: jnp.matmul(x.astype(dtype), x.astype(dtype), precision=precision)
 

@@ -81,6 +81,9 @@ class Judge:
         return ruling
 
     def _judge(self, ruling: Ruling, pair: Pair, shadow: Shadow | None, source: Source) -> None:
+        is_new = ruling.is_input and source is Source.HOST
+        if is_new and shadow and pair.gap <= noises.of_storage(pair) * pair.size:
+            shadow.near = ()  # As for equal bits: these are first weights, as good as exact.
         noise = self._noise(ruling.subject, pair, shadow)
         ratio = noises.ratio(pair, noise)
         allowed = THRESHOLD * noise.distance if ratio <= THRESHOLD else 0.0
@@ -89,7 +92,7 @@ class Judge:
         if pair.gap <= allowed:
             ruling.allowed[pair] = allowed
             self._accepted.put(pair.key, allowed)
-            if ruling.is_input and source is Source.HOST:
+            if is_new:
                 self._follow_host(ruling.subject, pair, shadow)
             elif pair.leaf.elements > 1:  # Any 0.5 would pass for an accuracy of 0.5.
                 spread = _spread(pair, max(noise.distance, pair.gap))

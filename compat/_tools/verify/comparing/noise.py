@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from compat._tools.verify.comparing.pairs import Pair
 from compat._tools.verify.recording.fingerprint import WIDTH, Fingerprint
-from compat._tools.verify.recording.reduction import fingerprints
+from compat._tools.verify.recording.reduction import fresh_fingerprints
 from compat._tools.verify.twins import precision
 from compat._tools.verify.twins.shadows import FAR, Shadow
 
@@ -36,7 +36,7 @@ def measure(pair: Pair, shadow: Shadow | None) -> Noise:
     floor = of_storage(pair) * pair.size
     if shadow is None or not shadow.near:
         return Noise(floor, floor)
-    twins = list(map(Fingerprint.unpack, fingerprints([*shadow.near, *shadow.far])))
+    twins = list(map(Fingerprint.unpack, fresh_fingerprints([*shadow.near, *shadow.far])))
     distances = list(map(true.distance, twins))
     distance, far_distance = max(floor, *distances[:2]), max(distances)
     # Two twins are a poor sample of a few numbers, and may both miss a jump, as of an accuracy.

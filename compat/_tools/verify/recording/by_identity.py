@@ -1,6 +1,7 @@
 """Notes on arrays, which cannot be hashed, that last as long as the array."""
 
 import weakref
+from collections.abc import Iterable
 from typing import Generic, TypeVar
 
 Note = TypeVar("Note")
@@ -20,6 +21,9 @@ class ByIdentity(Generic[Note]):
     def get(self, owner: object) -> Note | None:
         entry = self._entries.get(id(owner))
         return entry[1] if entry else None
+
+    def get_all(self, owners: Iterable[object]) -> list[Note | None]:
+        return [entry[1] if entry else None for entry in map(self._entries.get, map(id, owners))]
 
     def put(self, owner: object, note: Note) -> None:
         reference = _Reference(owner, self._forget)

@@ -27,7 +27,7 @@ _MASK = -1e8
 _WRAP = 1 << 32
 _U32 = np.uint32
 
-_FLOAT32 = np.dtype(np.float32)
+_FLOAT32, _WORDS = np.dtype(np.float32), {np.dtype(np.int32), np.dtype(_U32)}
 
 _known = ByIdentity[bytes]()
 """What one call returns, the next is given."""
@@ -153,54 +153,48 @@ _FIRST_WEIGHT = float(_weight(scrambled(np.zeros(1, _U32)), 0)[0])
 
 def fingerprints(arrays: Sequence[Any]) -> list[bytes]:
     """Packed, and empty for an array that has no contents."""
+    found = _known.get_all(arrays)
+    if new := [at for at, packed in enumerate(found) if not packed or arrays[at].is_deleted()]:
+        for at, packed in zip(new, fresh_fingerprints([arrays[at] for at in new]), strict=True):
+            found[at], array = packed, arrays[at]
+            if type(array) is jax_programs.ConcreteArray or _is_key(array):  # Others can change.
+                _known.put(array, packed)
+    return cast(list[bytes], found)
+
+
+def fresh_fingerprints(arrays: Sequence[Any]) -> list[bytes]:
+    """For arrays that will not come again."""
     found = list(map(_at_once, arrays))
-    if waiting := [at for at, packed in enumerate(found) if packed is None]:
+    if None in found:
         with jax_adapter.plain_settings():
-            plain = [_plain(arrays[at]) for at in waiting]
-            started = [_at_once(array) or list(_parts(array)) for array in plain]
-            for at, array, parts in zip(waiting, plain, started, strict=True):  # Only now awaited.
+            waiting = {at: _plain(arrays[at]) for at, packed in enumerate(found) if packed is None}
+            started = [_at_once(array) or list(_parts(array)) for array in waiting.values()]
+            for (at, array), parts in zip(waiting.items(), started, strict=True):  # now awaited
                 is_scalar = array.size == 1 and array.dtype.kind != "c"
-                found[at] = packed = (
-                    parts if isinstance(parts, bytes) else _combined(parts, is_scalar)
-                )
-                if isinstance(arrays[at], jax.Array) and not jax_adapter.is_ref(arrays[at]):
-                    _known.put(arrays[at], packed)  # The others can change.
+                found[at] = parts if isinstance(parts, bytes) else _combined(parts, is_scalar)
     return cast(list[bytes], found)
 
 
 def _at_once(array: Any) -> bytes | None:
     """None if that takes a program."""
-    if type(array) is jax_programs.ConcreteArray:
-        if array.is_deleted():
-            return b""
-        packed = _known.get(array)
-        if not packed and _is_on_host(array.sharding) and (packed := _on_host(np.asarray(array))):
-            _known.put(array, packed)
-        return packed
-    if type(array) is np.ndarray:
-        return _on_host(array)
-    is_abstract = isinstance(array, jax_adapter.Tracer | jax.ShapeDtypeStruct)
-    is_deleted = not is_abstract and hasattr(array, "is_deleted") and array.is_deleted()
-    return b"" if is_abstract or is_deleted else _known.get(array)
-
-
-@functools.lru_cache(maxsize=256)
-def _is_on_host(sharding: Any) -> bool:
-    return [device.platform for device in sharding.device_set] == ["cpu"]
-
-
-def _on_host(x: Any) -> bytes | None:
-    if (
-        _in_c is None
-        or x.dtype.kind == "c"
-        or not ((flags := x.flags).c_contiguous and flags.aligned)
-    ):
+    if (x := jax_programs.host_view(array)) is None:
+        is_abstract = isinstance(array, jax_adapter.Tracer | jax.ShapeDtypeStruct)
+        return b"" if is_abstract or (hasattr(array, "is_deleted") and array.is_deleted()) else None
+    if _in_c is None or not ((flags := x.flags).c_contiguous and flags.aligned):
         return None
     if x.dtype is _FLOAT32:
-        return _in_c(x, x, _lowest(x))
+        return _in_c(x, x, _MASK if x.size > 1 else -math.inf)
+    if x.dtype.kind == "c":
+        return None
+    if x.dtype in _WORDS:  # a count or a key, which is its own bits
+        return _in_c(x.astype(np.float32), x, -math.inf)
     with np.errstate(all="ignore"):
         values = (x := x.reshape(-1)).astype(np.float32)
         return _in_c(values, _exact(x, values), _lowest(x))
+
+
+def _is_key(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key) and not jax_adapter.is_ref(array)
 
 
 def _plain(array: Any) -> Any:

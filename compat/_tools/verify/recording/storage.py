@@ -124,7 +124,7 @@ class Writer:
     def _append(self, content: bytes, mode: str = "ab") -> None:
         """No descriptor stays open for the program to close, nor a buffer for a fork to flush."""
         try:
-            with self.path.open(mode) as file:
+            with open(self.path, mode) as file:
                 self.size += file.write(content)
         except OSError as error:
             raise ToolError(f"{self.path}: cannot write the recording: {error.strerror}") from error

@@ -54,20 +54,23 @@ class _Follower:
         except rewriting.NeedsHost:
             self._obstacle = "a program computes with the result of an `io_callback`"
         else:
-            self._twin = nudging.twin_of(rewritten, nudge, self._program.out_shardings)
+            self._twin = self._program.compile(nudging.twin_of(rewritten, nudge))
 
     def __call__(self, *args: Any) -> list[Any]:
         __tracebackhide__ = True
         shadows = self._shadows
         inputs: list[Any] = [*self._constants, *map(args.__getitem__, self._program.positions)]
-        if not (self._has_floats or any(map(shadows.get, inputs))):
+        known = shadows.get_all(inputs)
+        if not (self._has_floats or any(known)):
             return self._run(*args)
-        found = list(map(self._shadow_of, inputs))
+        found = [s or self._shadow_of(x) for s, x in zip(known, inputs, strict=True)]
         source = max((shadow.source for shadow in found), default=Source.HOST)
         # The twins go first, since the true run may donate. Under `jax.distributed` they must run
         # in every process or in none, so no verdict has a say in that.
         results, obstacle = self._run_twins(inputs, found)
         outputs = self._run(*args)
+        if self._program.is_spread:
+            _awaited(outputs)
         for constant in self._inner_constants:
             if (shadow := self._shadow_of(constant)).source and (shadow.near or shadow.spread):
                 source = max(source, shadow.source)
@@ -112,7 +115,7 @@ class _Follower:
         try:
             with jax_adapter.lenient_settings():
                 return [
-                    self._twin(np.array(settings + spreads, np.float32), twins, bases)
+                    _awaited(self._twin(np.array(settings + spreads, np.float32), twins, bases))
                     for settings, twins, bases in runs
                 ], ""
         except Exception as error:  # such as a lack of memory, which must not stop the program
@@ -120,3 +123,10 @@ class _Follower:
                 [],
                 f"a twin failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}",
             )
+
+
+def _awaited(outputs: list[Any]) -> list[Any]:
+    """Programs that share no array can overtake each other, and mix up their collectives."""
+    for output in outputs:
+        output.block_until_ready()
+    return outputs

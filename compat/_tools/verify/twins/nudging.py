@@ -6,7 +6,7 @@ numbers, and yet a weight that is passed on, or updated a little, comes back as 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,7 +17,6 @@ from jax.interpreters import mlir
 
 from compat._tools.verify.recording.reduction import positions, scrambled
 from compat._tools.verify.twins import precision
-from compat_engine.adapters import jax_programs
 
 
 def is_float(value: Any) -> bool:
@@ -25,11 +24,15 @@ def is_float(value: Any) -> bool:
 
 
 def _factors(x: Any, seed: Any, size: Any) -> Any:
-    """A whole number stays, since it may be a label, a count or a mask."""
+    """A whole number stays, since it may be a label, a count or a mask.
+
+    One near it stays nearly, or a weight that leaves 1 would be divided by what it was never given.
+    """
     strides = tuple(math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim))
     is_up = scrambled(positions(jnp, x, seed, strides)) >= np.uint32(1 << 31)
-    size = jnp.asarray(size, x.real.dtype)
-    return jnp.where(x == jnp.round(x), 1, jnp.where(is_up, 1 + size, 1 - size))
+    whole = jnp.round(x)
+    size = size * jnp.where(whole == 0, 1, jnp.fmin(4 * jnp.abs(x - whole), 1))
+    return 1 + jnp.where(is_up, size, -size)
 
 
 def _wide(x: Any) -> Any:
@@ -70,7 +73,7 @@ nudged_sum_p.def_effectful_abstract_eval(jax.lax.reduce_sum_p.abstract_eval)
 mlir.register_lowering(nudged_sum_p, mlir.lower_fun(_nudged_sum, multiple_results=False))
 
 
-def twin_of(closed: Any, nudge: float, out_shardings: Sequence[object] | None) -> Any:
+def twin_of(closed: Any, nudge: float) -> Callable[..., list[Any]]:
     """It takes `settings`, and two lists of the jaxpr's constants and arguments.
 
     `settings` holds a seed, a factor for the nudge, a reach, and a spread for each input. An input
@@ -90,5 +93,4 @@ def twin_of(closed: Any, nudge: float, out_shardings: Sequence[object] | None) -
         outputs = jax.core.eval_jaxpr(jaxpr, inputs[:count], *inputs[count:])
         return [_restored(jnp.asarray(y), seed, size) if is_float(y) else y for y in outputs]
 
-    options = {"out_shardings": list(out_shardings)} if out_shardings else {}
-    return jax_programs.own_jit(run, **options)
+    return run

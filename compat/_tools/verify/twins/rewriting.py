@@ -54,6 +54,8 @@ def for_twins(outermost: Any) -> Any:
                 equation = equation.replace(primitive=nudged_sum_p)
             elif any(_inner(equation)) and equation.primitive.name != _KERNEL:
                 params = {name: of_param(value) for name, value in equation.params.items()}
+                if "check_rep" in params:  # An older `shard_map` has no rule for our sum.
+                    params["check_rep"] = False
                 equation = equation.replace(params=params)
             elif jax_programs.acts_on_host(equation):
                 if not needed.isdisjoint(map(id, equation.outvars)):
