@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax._src import array as _array, core as _core, state as _state
 from jax._src.interpreters import mlir as _mlir, pxla as _pxla
@@ -54,7 +55,7 @@ def host_view(array: Any) -> Any:
     return None if array.aval.dtype.kind == "V" else np.asarray(array)
 
 
-def own_jit(function: Callable[..., Any], **options: Any) -> Any:
+def own_jit(function: Callable[..., Any], /, **options: Any) -> Any:
     """A `jax.jit` that `intercept` leaves alone."""
     return jax.jit(_as_own(function), **options)
 
@@ -114,16 +115,25 @@ def _program(runner: Any) -> Program:
 def _as_old_pmap(runner: Any, function: Callable[..., Any]) -> Any:
     """Newer releases build `pmap` on `jit`."""
 
-    def axes(shardings: Sequence[Any]) -> list[int | None]:
-        kinds = (
-            [type(axis).__name__ for axis in each.sharding_spec.sharding] for each in shardings
-        )
-        return [names.index("Unstacked") if "Unstacked" in names else None for names in kinds]
+    def axis_of(sharding: Any) -> int | None:
+        parts = enumerate(sharding.sharding_spec.sharding)
+        return next((axis for axis, part in parts if type(part).__name__ != "NoSharding"), None)
 
-    noted, outputs = runner.keepalive, axes(runner.out_handler.out_shardings)
-    inputs = [None] * len(noted.jaxpr.consts) + axes(runner.in_handler.in_shardings)
-    in_axes = None, inputs, inputs
-    return jax.pmap(_as_own(function), noted.pmap_axis, in_axes=in_axes, out_axes=outputs)
+    closed, results = runner.keepalive.jaxpr, runner.out_handler
+    in_axes = [None] * len(closed.consts) + list(map(axis_of, runner.in_handler.in_shardings))
+    out_axes = list(map(axis_of, results.out_shardings))
+    shapes = [var.aval.shape for var in (*closed.jaxpr.constvars, *closed.jaxpr.invars)]
+
+    def on_one_device(first: object, *lists: list[Any]) -> list[Any]:
+        """The jaxpr keeps a mapped axis, with the size 1, and `pmap` takes it away."""
+        outputs = function(first, *(list(map(jnp.reshape, each, shapes)) for each in lists))
+        return [
+            y if axis is None or y.ndim < aval.ndim else y.squeeze(axis)
+            for y, axis, aval in zip(outputs, out_axes, results.out_avals, strict=True)
+        ]
+
+    name, axes = runner.keepalive.pmap_axis, (None, in_axes, in_axes)
+    return jax.pmap(_as_own(on_one_device), name, in_axes=axes, out_axes=out_axes)
 
 
 class _Wrapped:

@@ -249,7 +249,8 @@ def test_the_twins_run_on_a_mesh(recorded, axes):
             jax.jit(lambda x: mapped(x).sum(0))(x), mapped(x) * 2
     """)
     verdict = verify()
-    assert verdict["status"] == 0 and verdict["sensitivity"][0]["first"] > 1e-4, verdict["err"]
+    assert verdict["status"] == 0, verdict["notes"]
+    assert verdict["sensitivity"][0]["first"] > 1e-4
     assert verify(fault=1)["status"] == 1
 
 
@@ -261,7 +262,8 @@ def test_the_twins_run_under_pmap(recorded):
         jax.pmap(part, "a", in_axes=(1, None))(normal(9, 4), normal(9))
     """)
     verdict = verify()
-    assert verdict["status"] == 0 and verdict["sensitivity"][0]["first"] > 1e-4
+    assert verdict["status"] == 0, verdict["notes"]
+    assert verdict["sensitivity"][0]["first"] > 1e-4
     assert verify(fault=1)["status"] == 1
 
 

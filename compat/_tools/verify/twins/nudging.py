@@ -29,10 +29,10 @@ def _factors(x: Any, seed: Any, size: Any) -> Any:
     One near it stays nearly, or a weight that leaves 1 would be divided by what it was never given.
     """
     strides = tuple(math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim))
-    is_up = scrambled(positions(jnp, x, seed, strides)) >= np.uint32(1 << 31)
+    bits = scrambled(positions(jnp, x, seed, strides))
+    signs = (bits >> np.uint32(31)).astype(np.float32) * 2 - 1
     whole = jnp.round(x)
-    size = size * jnp.where(whole == 0, 1, jnp.fmin(4 * jnp.abs(x - whole), 1))
-    return 1 + jnp.where(is_up, size, -size)
+    return 1 + signs * size * jnp.fmin(4 * jnp.abs(x - whole) + (whole == 0), 1)
 
 
 def _wide(x: Any) -> Any:
