@@ -4,10 +4,11 @@ Every operation on a JAX array is such a run, an eager one too. All names here a
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 from jax._src import array as _array, core as _core, state as _state
@@ -15,6 +16,8 @@ from jax._src.interpreters import mlir as _mlir, pxla as _pxla
 from jax._src.sharding_impls import SingleDeviceSharding as _OneDevice
 
 ConcreteArray: Any = _array.ArrayImpl
+_public: Any = jax.extend.core
+JAXPRS: Any = (_public.Jaxpr, _public.ClosedJaxpr)
 _OWN = "nnx_compat_own"
 
 Run = Callable[..., list[Any]]
@@ -68,6 +71,19 @@ def _as_own(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def on_lowering(patch: Patch, hear: Callable[[Any], None]) -> None:
+    """Of the jaxpr of each program that is run from now on, except our own."""
+    lower = _mlir.lower_jaxpr_to_module
+
+    def telling_lower(name: str, jaxpr: Any, *args: Any, **options: Any) -> object:
+        if _OWN not in name:
+            hear(jaxpr)
+        return lower(name, jaxpr, *args, **options)
+
+    patch(_mlir, "lower_jaxpr_to_module", telling_lower)
+    jax.clear_caches()
+
+
 def intercept(patch: Patch, wrap: Callable[[Program, Run], Run]) -> None:
     """From now on, each program is run by what `wrap` makes of it and of JAX's way to run it."""
     lower, runner = _mlir.lower_jaxpr_to_module, _pxla.ExecuteReplicated
@@ -75,7 +91,8 @@ def intercept(patch: Patch, wrap: Callable[[Program, Run], Run]) -> None:
     def noting_lower(name: str, jaxpr: Any, *args: Any, **options: Any) -> object:
         lowered = lower(name, jaxpr, *args, **options)
         noted = _Noted(lowered.keepalive or ())
-        noted.is_own, noted.jaxpr = _OWN in name, jaxpr
+        # A copy, since the jaxpr is the weak key of the cache that will hold this.
+        noted.is_own, noted.jaxpr = _OWN in name, jaxpr.map_jaxpr(lambda inner: inner.replace())
         axes = getattr(options["axis_context"], "axis_env", None)
         noted.pmap_axis = axes.names[0] if axes and axes.names else None
         return lowered._replace(keepalive=noted)
@@ -146,6 +163,24 @@ class _Wrapped:
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._runner, name)
+
+
+def inner_jaxprs(equation: Any) -> Iterator[Any]:
+    for value in equation.params.values():
+        parts = value if isinstance(value, tuple) else (value,)
+        yield from (part for part in parts if isinstance(part, JAXPRS))
+
+
+def all_jaxprs(outermost: Any) -> list[Any]:
+    """Each once, and that one first."""
+    found, seen = [outermost], {id(outermost)}
+    for jaxpr in found:
+        for equation in jaxpr.eqns:
+            for inner in inner_jaxprs(equation):
+                if id(inner) not in seen:
+                    seen.add(id(inner))
+                    found.append(inner)
+    return found
 
 
 def acts_on_host(equation: Any) -> bool:

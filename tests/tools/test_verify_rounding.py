@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from compat._tools.verify.twins import precision
+from compat._tools.verify.recording import precision
 
 pytestmark = pytest.mark.slow  # Each compiles its program twice.
 
@@ -74,7 +74,41 @@ def test_noise_from_the_start_is_never_the_same(recorded, shell):
         verdict = verify(fault=fault)
         assert (verdict["status"], verdict["outcome"]) == (2, "unknown")
     result = shell.compat("verify", "--against=before.rec", "main.py")
-    assert result.out.startswith("compat verify: cannot tell\n") and "of rollout" in result.out
+    assert result.out.startswith("compat verify: cannot tell\n") and "changes rollout" in result.out
+
+
+@pytest.mark.parametrize("last", ["jax.jit(jnp.tanh)(x)", "nnx.Sequential(nnx.Param(x))"])
+def test_nor_is_noise_that_eager_code_makes(recorded, last):
+    verify = recorded(f"""
+        x = jax.nn.sigmoid(normal(64))
+        for _ in range(80):
+            x = (3.9 + FAULT / 100) * x * (1 - x)
+        {last}
+    """)
+    assert verify(fault=1)["outcome"] == "unknown"
+
+
+def test_narrower_arithmetic_is_no_rounding(recorded):
+    verify = recorded("""
+        dtype = "bfloat16" if FAULT else "float32"
+        jax.jit(lambda x: (x.astype(dtype) @ x.astype(dtype)).astype("f4"))(normal(9, 9))
+    """)
+    assert "16 bits" in verify(fault=1)["difference"]["message"]
+    assert verify("--rtol=0.05", fault=1)["status"] == 0
+
+
+def test_the_twins_keep_no_array_alive(recorded):
+    verify = recorded("""
+        import gc, weakref
+        def evaluate(weights):
+            jax.jit(lambda x: x @ weights)(normal(30))
+            return weakref.ref(weights)
+        kept = evaluate(jnp.sin(normal(30, 30)))
+        for _ in range(3):
+            gc.collect()
+        print(kept() is None, sum(array.shape == (30, 30) for array in jax.live_arrays()))
+    """)
+    assert verify()["out"] == verify("--rtol=0", "--atol=0")["out"]
 
 
 def test_an_explicit_tolerance_takes_the_place_of_the_rounding_in_one_call(recorded):

@@ -73,7 +73,7 @@ def verify(run: Run, against: Path, tolerance: Tolerance | None, style: str) -> 
         from compat._tools.verify.twins import following
 
         if tolerance is None or any(tolerance):  # No twin has a say in whether the bits are equal.
-            device = comparison.baseline.device_kind
+            _, _, device = comparison.baseline.environment["devices"].partition(" ")
             following.install(functools.partial(patch, running), comparison.shadows, device)
 
     watches_scan = comparison.baseline.version > 1
@@ -96,10 +96,11 @@ def _watch(
         make_default(run.mode)
 
     def watch_flax() -> None:
-        from compat._tools.verify.recording import watching, witness
+        from compat._tools.verify.recording import environment, watching, witness
 
         witnesses.append(witness.Witness(listener, root))
         watching.install(witnesses[0], running)
+        environment.note_arithmetic(functools.partial(patch, running))
         prepare(running)
 
     def watch_jax() -> None:

@@ -8,26 +8,24 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from compat._tools.errors import ToolError
 from compat._tools.output import count
-from compat._tools.verify.comparing import wording
+from compat._tools.verify.comparing import differences
+from compat._tools.verify.comparing.differences import Finding
 from compat._tools.verify.comparing.matching import Paired, pair_up
 from compat._tools.verify.comparing.pairs import Pair
 from compat._tools.verify.comparing.verdict import (
     Compared,
     Difference,
-    DifferenceKind,
-    LeafDifference,
     Outcome,
     Verdict,
 )
 from compat._tools.verify.options import Tolerance
 from compat._tools.verify.recording.events import (
+    ARITHMETIC,
     Environment,
     Event,
     Kind,
-    Leaf,
     Process,
     Reading,
-    Role,
     Subject,
 )
 from compat._tools.verify.recording.storage import Baseline, Stored, path_for, paths_of_processes
@@ -36,12 +34,7 @@ from compat._tools.verify.twins.shadows import Shadows
 if TYPE_CHECKING:
     from compat._tools.verify.comparing.judge import Ruling
 
-_CAUSES = {
-    Role.WEIGHT: "weights",
-    Role.STATE: "state",
-    Role.DATA: "data",
-    Role.RANDOM: "random keys",
-}
+_UNRECORDED = "it is not in the recording"
 
 
 class _Started(NamedTuple):
@@ -110,7 +103,7 @@ class Comparison:
             return self._see_module(event)
         self._calls += 1
         if not (started := self._started.pop(event.subject, None)):
-            return self._differ("missing call", event, self._reached, "it is not in the recording")
+            return self._differ(event, self._reached, Finding("missing call", _UNRECORDED))
         self.baseline.take(started.stored)
         self._reached = max(self._reached, started.stored.position + 1)
         self._note_environment(started.stored.environment, event.environment)
@@ -123,41 +116,25 @@ class Comparison:
             return self._judge.blame(outputs.pairs)
         self._compared.calls += 1
         self._count([*started.inputs.pairs, *outputs.pairs])
-        if found := self._difference_in(started, outputs, ruling):
-            kind, message, leaves = found
-            self._differ(kind, event, started.stored.position, message, leaves)
+        streams = differences.one_sided(started.inputs, random=True)
+        self._unmatched_streams.update(leaf.path for leaf in streams)
+        is_first = self._compared.calls == 1
+        if found := (
+            differences.in_inputs(started.inputs, started.ruling.faults, is_first=is_first)
+            or differences.in_outputs(started.inputs, outputs, ruling.faults)
+            or self._coarser(event, ruling)
+        ):
+            self._differ(event, started.stored.position, found)
             self._judge.blame([*started.ruling.faults, *outputs.pairs])
         elif started.ruling.unknown or ruling.unknown:
             self._unknown[event.subject.name] = None
         else:
             self._account.add_call(event, self._calls, started.ruling, ruling)
 
-    def _difference_in(
-        self, started: _Started, outputs: Paired, ruling: "Ruling"
-    ) -> tuple[DifferenceKind, str, list[LeafDifference]] | None:
-        inputs, streams = started.inputs, _one_sided(started.inputs, random=True)
-        self._unmatched_streams.update(leaf.path for leaf in streams)
-        if lacking := _one_sided(inputs):
-            return "missing leaf", "its arguments have other leaves", lacking
-        if faults := started.ruling.faults:
-            roles = {pair.leaf.role for pair in faults}
-            causes = ", ".join(cause for role, cause in _CAUSES.items() if role in roles)
-            if self._compared.calls == 1:
-                causes = causes.replace("weights", "initial weights")
-            return "inputs", f"the inputs already differed ({causes})", _described(faults, [])
-        if lacking := _one_sided(outputs):
-            return "missing leaf", "it ends with other leaves", lacking
-        if not (found := _described(ruling.faults, inputs.pairs)):
-            return None
-        if streams:
-            message = "the inputs already differed (random keys), and so do the outputs"
-            return "inputs", message, [*streams, *found]
-        return "outputs", "the same inputs gave another output", found
-
     def _see_module(self, event: Event) -> None:
         if not (stored := self.baseline.next_for(event.subject, event.number)):
             if event.subject.kind is Kind.MODULE and self.baseline.is_whole:
-                self._differ("module", event, self._reached, "it is not in the recording")
+                self._differ(event, self._reached, Finding("module", _UNRECORDED))
             return
         state = pair_up(self.baseline.read(stored).outputs, event.outputs)
         self.baseline.take(stored)
@@ -169,16 +146,20 @@ class Comparison:
             return
         self._compared.modules += 1
         self._count(state.pairs)
-        if lacking := _one_sided(state):
-            self._differ(
-                "missing leaf", event, stored.position, "it ends with other leaves", lacking
-            )
-        elif found := _described(ruling.faults, []):
-            self._differ("module", event, stored.position, "it ends in another state", found)
+        if found := differences.in_module(state, ruling.faults) or self._coarser(event, ruling):
+            self._differ(event, stored.position, found)
         elif ruling.unknown:
             self._unknown[event.subject.name] = None
         else:
-            self._account.add_rounding(self._calls, ruling.allowed)
+            self._account.add_module(event, self._calls, ruling)
+
+    def _coarser(self, event: Event, ruling: "Ruling") -> Finding | None:
+        """Twins would excuse a type that has slipped in, since they round as this run does."""
+        then, now = (it.get(ARITHMETIC) for it in (self.baseline.environment, event.environment))
+        is_coarser = then and now and int(now) < int(then)
+        if not (is_coarser and ruling.allowed) or self._tolerance or self._found:
+            return None
+        return Finding("outputs", f"the program computes in {now} bits, and did in {then} or more")
 
     def _ends_early(self) -> bool:
         """Whether this run has reached `--calls`, where the recorded one went on."""
@@ -190,38 +171,30 @@ class Comparison:
 
     def _note_environment(self, recorded: Environment, current: Environment) -> None:
         for name in recorded:
-            if name in current and recorded[name] != current[name]:
+            if name in current and recorded[name] != current[name] and name != ARITHMETIC:
                 self._environment[name] = recorded[name], current[name]
 
-    def _differ(
-        self,
-        kind: DifferenceKind,
-        event: Event,
-        position: int,
-        message: str,
-        leaves: list[LeafDifference] | None = None,
-    ) -> None:
+    def _differ(self, event: Event, position: int, finding: Finding) -> None:
         is_call = event.subject.kind is Kind.CALL
         if is_call and not self._found:  # The run may go on for hours; pytest has `sys.stderr`.
             os.write(2, f"compat verify: call {self._calls} differs\n".encode())
-        difference = _difference(kind, event, self._calls, message, leaves or [])
-        self._found.setdefault(event.subject, _Found(position, difference))
+        self._found.setdefault(event.subject, _Found(position, finding.at(event, self._calls)))
 
     def verdict(self, failure: str | None, *, is_stopped: bool) -> Verdict:
-        differences = self._differences(has_ended=not (failure or is_stopped))
+        found = self._differences(has_ended=not (failure or is_stopped))
         self._compared.recorded_calls = self.baseline.calls
         account = self._account if self._has_started else None
         ratio = self._judge.largest_ratio if account else 0.0
         return Verdict(
-            self._outcome(failure, differences),
+            self._outcome(failure, found),
             self._compared,
-            differences[0] if differences else None,
-            differences[1:],
+            found[0] if found else None,
+            found[1:],
             list(account.functions.values()) if account else [],
             ratio if math.isfinite(ratio) else None,
             account.rounding if account else None,
             self._environment,
-            self._notes(bool(differences), is_stopped and not failure),
+            self._notes(bool(found), is_stopped and not failure),
         )
 
     def _differences(self, *, has_ended: bool) -> list[Difference]:
@@ -236,19 +209,19 @@ class Comparison:
                         message += f", but called {other.difference.subject}"
                         found.remove(other)
                         break
-                missing = _difference("missing call", stored, stored.position + 1, message, [])
+                missing = Finding("missing call", message).at(stored, stored.position + 1)
                 at = next((i for i, it in enumerate(found) if it.position > stored.position), None)
                 found.insert(len(found) if at is None else at, _Found(stored.position, missing))
         modules = [stored for stored in left if stored.subject.kind is Kind.MODULE]
         if modules and has_ended and not found:
             message = "it is in the recording, and this run has none"
-            return [_difference("module", modules[0], 0, message, [])]
+            return [Finding("module", message).at(modules[0], 0)]
         return [each.difference for each in found]
 
-    def _outcome(self, failure: str | None, differences: list[Difference]) -> Outcome:
-        if failure or not (differences or self._compared.arrays):
+    def _outcome(self, failure: str | None, found: list[Difference]) -> Outcome:
+        if failure or not (found or self._compared.arrays):
             return "failed"
-        if differences:
+        if found:
             return "different"
         if self._unknown or self._account.blind:
             return "unknown"
@@ -270,9 +243,9 @@ class Comparison:
 
     def _notes_on_noise(self) -> list[str]:
         notes = [
-            f"Rounding alone changes the first result of {function.subject} too much. To check "
-            "it, give it fewer steps to take, or more exact arithmetic."
-            for function in self._account.blind
+            f"Rounding alone changes {name} too much from the start. To check it, give it fewer "
+            "steps to take, or more exact arithmetic."
+            for name in self._account.blind
         ]
         if self._unknown:
             notes.append(
@@ -289,46 +262,3 @@ class Comparison:
 
 def _some(paths: set[str]) -> str:
     return f"{count(len(paths), 'array')}, such as {min(paths)}" if len(paths) > 1 else min(paths)
-
-
-def _difference(
-    kind: DifferenceKind,
-    event: Event | Stored,
-    call: int,
-    message: str,
-    leaves: list[LeafDifference],
-) -> Difference:
-    file, _, line = event.place.rpartition(":")
-    number = call if event.subject.kind is Kind.CALL else None
-    return Difference(
-        kind, message, event.subject.name, event.number, number, file, int(line), leaves
-    )
-
-
-def _described(faults: list[Pair], inputs: list[Pair]) -> list[LeafDifference]:
-    """The weights first, and the largest of them."""
-    before = {(pair.leaf.path, pair.leaf.old.shape): pair for pair in inputs} if faults else {}
-    return [
-        LeafDifference(
-            pair.leaf.path,
-            wording.of_difference(pair, before.get((pair.leaf.path, pair.leaf.old.shape))),
-            pair.relative_gap if pair.leaf.is_alike else None,
-        )
-        for pair in sorted(
-            faults, key=lambda it: (it.leaf.role is not Role.WEIGHT, -it.relative_gap)
-        )
-    ]
-
-
-def _one_sided(paired: Paired, *, random: bool = False) -> list[LeafDifference]:
-    """Which layers keep a stream differs by release. If that matters, so do the outputs."""
-    sides: dict[str, list[Leaf]] = {
-        "only in the recording": paired.missing,
-        "only now": paired.added,
-    }
-    return [
-        LeafDifference(leaf.names[0], side)
-        for side, leaves in sides.items()
-        for leaf in leaves
-        if (leaf.role is Role.RANDOM) == random
-    ]

@@ -36,6 +36,8 @@ class Ruling:
     """Computed from an earlier fault."""
     unknown: list[Pair] = dataclasses.field(default_factory=list)
     """The twins have lost track of these."""
+    has_inherited: bool = False
+    """Whether earlier calls have made a leaf drift."""
 
 
 class Judge:
@@ -60,7 +62,7 @@ class Judge:
         ruling = Ruling(subject, pairs, is_input, bool(self._accepted))
         for pair in pairs:
             shadow = self._shadows.get(pair.array)
-            if shadow and not is_input:
+            if shadow and not is_input and subject.kind is Kind.CALL:
                 shadow.source = max(shadow.source, Source.CALL)
             if pair.is_identical:
                 if shadow and shadow.near and ruling.has_drifted and not is_input:
@@ -69,6 +71,7 @@ class Judge:
                     shadow.source, shadow.near = min(shadow.source, Source.CALL), ()
             elif allowed := self._accepted.get(pair.key):
                 ruling.allowed[pair] = allowed
+                ruling.has_inherited |= _has_drifted(pair)
             else:
                 known = shadow or self._shadows.by_contents.get(pair.contents)
                 source = known.source if known else Source.HOST
@@ -92,6 +95,7 @@ class Judge:
         if pair.gap <= allowed:
             ruling.allowed[pair] = allowed
             self._accepted.put(pair.key, allowed)
+            ruling.has_inherited |= source is not Source.HOST and _has_drifted(pair)
             if is_new:
                 self._follow_host(ruling.subject, pair, shadow)
             elif pair.leaf.elements > 1:  # Any 0.5 would pass for an accuracy of 0.5.
@@ -113,12 +117,16 @@ class Judge:
     def _follow_host(self, subject: Subject, pair: Pair, shadow: Shadow | None) -> None:
         """No twin sees what NumPy computes from results. So such an input is its own twin."""
         history, path = self._histories[subject], pair.leaf.path
-        if pair.gap > THRESHOLD * noises.of_storage(pair) * pair.size:
+        if _has_drifted(pair):
             self.from_host.add(path)
         history[path] = history[path].at_least(Noise(pair.gap, pair.gap))
         if not shadow:
             self._shadows.by_contents.put(pair.contents, shadow := Shadow(Source.HOST))
         shadow.spread = _spread(pair, pair.gap)
+
+
+def _has_drifted(pair: Pair) -> bool:
+    return pair.gap > THRESHOLD * noises.of_storage(pair) * pair.size
 
 
 def _spread(pair: Pair, distance: float) -> float:

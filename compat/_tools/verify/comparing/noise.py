@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from compat._tools.verify.comparing.pairs import Pair
+from compat._tools.verify.recording import precision
 from compat._tools.verify.recording.fingerprint import WIDTH, Fingerprint
 from compat._tools.verify.recording.reduction import fresh_fingerprints
-from compat._tools.verify.twins import precision
 from compat._tools.verify.twins.shadows import FAR, Shadow
 
 _OF_FINGERPRINTS = precision.of_dtype(jnp.float32)

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from compat._tools.verify.comparing.judge import THRESHOLD, Ruling
-from compat._tools.verify.comparing.noise import of_storage
+from compat._tools.verify.comparing.judge import Ruling
 from compat._tools.verify.comparing.pairs import Pair
 from compat._tools.verify.comparing.verdict import SMALL_FAULT, Rounding, Sensitivity
 from compat._tools.verify.options import ATOL, RTOL
@@ -19,8 +18,8 @@ class Account:
         self.functions: dict[Subject, Sensitivity] = {}
         self.rounding: Rounding | None = None
         self._blind_from: int | None = None
-        self.blind: list[Sensitivity] = []
-        """The functions whose first call made too much noise of inputs that had none."""
+        self.blind: dict[str, None] = {}
+        """The functions and classes with too much noise that no earlier call has caused."""
         self.noisy_leaves: set[str] = set()
         """Those that were nothing but noise in their function's first call."""
 
@@ -34,18 +33,23 @@ class Account:
             self.noisy_leaves.update(
                 p.leaf.path for p in changed if outputs.allowed.get(p, 0) > p.size
             )
-            if smallest > _BLIND and all(map(_is_freshly_rounded, inputs.allowed)):
-                self.blind.append(function)
+            if smallest > _BLIND and not inputs.has_inherited:
+                self.blind[function.subject] = None
         function.calls += 1
         function.worst = max(function.worst, smallest)
         function.sharp_calls += function.worst <= SMALL_FAULT
-        self.add_rounding(call, [*inputs.allowed, *outputs.allowed])
+        self._add_rounding(call, [*inputs.allowed, *outputs.allowed])
         if smallest > SMALL_FAULT:
             self._blind_from = self._blind_from or call
         if self.rounding:
             self.rounding.blind_from_call = self._blind_from
 
-    def add_rounding(self, call: int, pairs: Iterable[Pair]) -> None:
+    def add_module(self, event: Event, call: int, state: Ruling) -> None:
+        if _share(state.pairs, state.allowed) > _BLIND and not state.has_inherited:
+            self.blind[event.subject.name] = None
+        self._add_rounding(call, state.allowed)
+
+    def _add_rounding(self, call: int, pairs: Iterable[Pair]) -> None:
         for pair in pairs:
             if pair.gap > RTOL * pair.size + ATOL:
                 self.rounding = self.rounding or Rounding(call, 0.0, "")
@@ -61,7 +65,3 @@ def _share(pairs: list[Pair], allowed: dict[Pair, float]) -> float:
     gaps = math.hypot(*(allowed.get(p, 0.0) * math.sqrt(p.leaf.elements) for p in counted))
     sizes = math.hypot(*(p.size * math.sqrt(p.leaf.elements) for p in counted))
     return gaps / sizes if sizes else 0.0
-
-
-def _is_freshly_rounded(pair: Pair) -> bool:
-    return pair.gap <= THRESHOLD * of_storage(pair) * pair.size

@@ -2,14 +2,18 @@
 
 import functools
 import platform
+from typing import Any
 
 import flax
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 import compat
-from compat._tools.verify.recording.events import Environment
+from compat._tools.verify.recording import precision
+from compat._tools.verify.recording.events import ARITHMETIC, Environment
+from compat_engine.adapters import jax_programs
 
 _SETTINGS = (
     "jax_threefry_partitionable",
@@ -28,5 +32,19 @@ def _fixed() -> Environment:
     }
 
 
+_narrowest = [64]
+
+
+def note_arithmetic(patch: jax_programs.Patch) -> None:
+    def note(jaxpr: Any) -> None:
+        equations = (each for inner in jax_programs.all_jaxprs(jaxpr) for each in inner.eqns)
+        bits = (jnp.finfo(t).bits for each in equations for t in precision.float_types(each))
+        _narrowest[0] = min([*bits, *_narrowest])
+
+    _narrowest[0] = 64
+    jax_programs.on_lowering(patch, note)
+
+
 def current() -> Environment:
-    return _fixed() | {name: str(getattr(jax.config, name)) for name in _SETTINGS}
+    settings = {name: str(getattr(jax.config, name)) for name in _SETTINGS}
+    return _fixed() | settings | {ARITHMETIC: str(_narrowest[0])}

@@ -41,6 +41,8 @@ class Reading(NamedTuple):
 
 Environment = dict[str, str]
 """The versions, and the settings that change numbers."""
+ARITHMETIC = "narrowest float"
+"""In an environment: the bits of the narrowest float that the run has computed with so far."""
 
 
 class Kind(enum.IntEnum):

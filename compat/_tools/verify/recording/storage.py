@@ -201,7 +201,8 @@ class Baseline:
                     self.calls += 1
                 else:
                     self._modules[subject, number] = stored
-        self.device_kind = environment.get("devices", "1 cpu").partition(" ")[2]
+        self.environment = environment
+        """As it was last."""
         if not (self.calls or self._modules):
             raise ToolError(f"{self.path}: the recording ends before its first call")
 

@@ -13,10 +13,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from compat._tools.verify.recording import precision
 from compat._tools.verify.recording.fingerprint import Fingerprint
 from compat._tools.verify.recording.leaves import as_array
 from compat._tools.verify.recording.reduction import fingerprints
-from compat._tools.verify.twins import nudging, precision, rewriting
+from compat._tools.verify.twins import nudging, rewriting
 from compat._tools.verify.twins.shadows import FAR, Shadow, Shadows, Source
 from compat_engine.adapters import jax_adapter, jax_programs
 from compat_engine.adapters.jax_programs import Patch, Program, Run
@@ -41,20 +42,20 @@ class _Follower:
         self._inner_constants: list[object] = []
         self._obstacle = program.obstacle
         self._has_floats = True
-        if not self._obstacle:
-            self._prepare(program.jaxpr, [device, jax.devices()[0].device_kind])
+        try:
+            if not self._obstacle:
+                self._prepare(program.jaxpr, [device, jax.devices()[0].device_kind])
+        except rewriting.NeedsHost:
+            self._obstacle = "a program computes with the result of an `io_callback`"
+        except Exception as error:  # Nothing of ours may stop the program.
+            self._obstacle = _failure(error)
 
     def _prepare(self, closed: Any, device_kinds: list[str]) -> None:
-        jaxprs = rewriting.all_jaxprs(closed)
+        jaxprs = jax_programs.all_jaxprs(closed)
         nudge = precision.of_equations((e for each in jaxprs for e in each.eqns), device_kinds)
         self._has_floats, self._constants = nudge > 0, list(closed.consts)
         self._inner_constants = [c for inner in jaxprs[1:] for c in getattr(inner, "consts", ())]
-        try:
-            rewritten = rewriting.for_twins(closed)
-        except rewriting.NeedsHost:
-            self._obstacle = "a program computes with the result of an `io_callback`"
-        else:
-            self._twin = self._program.compile(nudging.twin_of(rewritten, nudge))
+        self._twin = self._program.compile(nudging.twin_of(rewriting.for_twins(closed), nudge))
 
     def __call__(self, *args: Any) -> list[Any]:
         __tracebackhide__ = True
@@ -118,11 +119,13 @@ class _Follower:
                     _awaited(self._twin(np.array(settings + spreads, np.float32), twins, bases))
                     for settings, twins, bases in runs
                 ], ""
-        except Exception as error:  # such as a lack of memory, which must not stop the program
-            return (
-                [],
-                f"a twin failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}",
-            )
+        except Exception as error:  # such as a lack of memory
+            return [], _failure(error)
+
+
+def _failure(error: Exception) -> str:
+    first_line, _, _ = str(error).partition("\n")
+    return f"a twin failed with {type(error).__name__}: {first_line.rstrip('.')}"
 
 
 def _awaited(outputs: list[Any]) -> list[Any]:

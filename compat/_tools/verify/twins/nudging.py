@@ -15,8 +15,8 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from compat._tools.verify.recording import precision
 from compat._tools.verify.recording.reduction import positions, scrambled
-from compat._tools.verify.twins import precision
 
 
 def is_float(value: Any) -> bool:

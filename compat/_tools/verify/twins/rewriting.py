@@ -1,6 +1,5 @@
 """Make a jaxpr fit for a twin: no print or callback hears of it, and its sums are nudged."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax.extend.core
@@ -9,7 +8,6 @@ from compat._tools.verify.twins.nudging import nudged_sum_p
 from compat_engine.adapters import jax_programs
 
 _core: Any = jax.extend.core
-_JAXPRS = (_core.Jaxpr, _core.ClosedJaxpr)
 _KERNEL = "pallas_call"
 """Its own compiler knows no primitive of ours."""
 
@@ -18,31 +16,13 @@ class NeedsHost(Exception):
     """The program computes with what such a callback returns."""
 
 
-def _inner(equation: Any) -> Iterator[Any]:
-    for value in equation.params.values():
-        parts = value if isinstance(value, tuple) else (value,)
-        yield from (part for part in parts if isinstance(part, _JAXPRS))
-
-
-def all_jaxprs(outermost: Any) -> list[Any]:
-    """Each once, and that one first."""
-    found, seen = [outermost], {id(outermost)}
-    for jaxpr in found:
-        for equation in jaxpr.eqns:
-            for inner in _inner(equation):
-                if id(inner) not in seen:
-                    seen.add(id(inner))
-                    found.append(inner)
-    return found
-
-
 def for_twins(outermost: Any) -> Any:
     copies: dict[int, object] = {}
 
     def of_param(value: Any) -> object:
         if type(value) is tuple:
             return tuple(map(of_param, value))
-        if isinstance(value, _JAXPRS) and id(value) not in copies:
+        if isinstance(value, jax_programs.JAXPRS) and id(value) not in copies:
             is_open = isinstance(value, _core.Jaxpr)
             copies[id(value)] = of_jaxpr(value) if is_open else value.map_jaxpr(of_jaxpr)
         return copies.get(id(value), value)
@@ -52,7 +32,7 @@ def for_twins(outermost: Any) -> Any:
         for equation in reversed(jaxpr.eqns):
             if equation.primitive is jax.lax.reduce_sum_p:
                 equation = equation.replace(primitive=nudged_sum_p)
-            elif any(_inner(equation)) and equation.primitive.name != _KERNEL:
+            elif any(jax_programs.inner_jaxprs(equation)) and equation.primitive.name != _KERNEL:
                 params = {name: of_param(value) for name, value in equation.params.items()}
                 if "check_rep" in params:  # An older `shard_map` has no rule for our sum.
                     params["check_rep"] = False

@@ -15,6 +15,7 @@ _BY_PRECISION = {
     "gpu": {"DEFAULT": _TF32, "HIGH": _TF32},
 }
 """What float32 operands are rounded to, as the documentation of `jax.lax.Precision` says."""
+_BY_ALGORITHM = {"BF16": _BFLOAT16, "TF32": _TF32, "F16_": _TF32}
 
 
 @functools.cache
@@ -33,25 +34,21 @@ def of_equations(equations: Iterable[Any], device_kinds: Iterable[str]) -> float
     return coarsest * (LEAD if coarsest < _THREE_PASSES else 1)
 
 
-def _of_equation(equation: Any, platforms: set[str]) -> float:
+def float_types(equation: Any) -> set[Any]:
     avals = (atom.aval for atom in (*equation.invars, *equation.outvars))
-    dtypes = {aval.dtype for aval in avals if hasattr(aval, "dtype")}
-    found, name = [0.0, *map(of_dtype, dtypes)], equation.primitive.name
+    return {aval.dtype for aval in avals if hasattr(aval, "dtype") and of_dtype(aval.dtype)}
+
+
+def _of_equation(equation: Any, platforms: set[str]) -> float:
+    dtypes, name = float_types(equation), equation.primitive.name
+    found = [0.0, *map(of_dtype, dtypes)]
     if name == "reduce_precision":
         found.append(2.0 ** -(equation.params["mantissa_bits"] + 1))
     elif name in _PRODUCTS and jnp.dtype("float32") in dtypes:
-        found += _of_product(equation.params["precision"], platforms)
+        given = equation.params["precision"]  # None, one for each operand, or an algorithm
+        for each in given if isinstance(given, tuple) else (given,):
+            setting = getattr(each, "name", "DEFAULT")
+            found += [_BY_PRECISION[platform].get(setting, 0.0) for platform in platforms]
+            is_in_passes = setting[-2] == "X"
+            found.append(_THREE_PASSES if is_in_passes else _BY_ALGORITHM.get(setting[:4], 0.0))
     return max(found)
-
-
-def _of_product(precision: Any, platforms: set[str]) -> list[float]:
-    """`precision` is None, one for each operand, or an algorithm."""
-    if hasattr(precision, "accumulation_type"):
-        name = getattr(precision, "name", "")
-        if name.endswith(("X3", "X6", "X9")):
-            return [_THREE_PASSES]
-        return [
-            _TF32 if name.startswith(("TF32", "F16")) else _BFLOAT16 * ("F32_F32_F" not in name)
-        ]
-    names = [each.name for each in precision] if isinstance(precision, tuple) else ["DEFAULT"]
-    return [_BY_PRECISION[platform].get(name, 0.0) for platform in platforms for name in names]
