@@ -184,7 +184,9 @@ def all_jaxprs(outermost: Any) -> list[Any]:
 
 
 def acts_on_host(equation: Any) -> bool:
-    """Whether it has an effect outside the program, as a print has, and a collective has not."""
+    """Whether it calls Python or has an effect outside the program, which a collective has not."""
+    if "callback" in equation.params:
+        return True
     if any(
         isinstance(atom.aval, _state.AbstractRef) for atom in (*equation.invars, *equation.outvars)
     ):

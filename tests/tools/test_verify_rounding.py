@@ -159,6 +159,10 @@ WAYS = {
         "step = jax.jit(step)",
         "params = jax.tree.map(jnp.array, jax.device_get(params))",
     ),
+    "averaged on the host": (
+        "step, DTYPE = jax.jit(step), 'bfloat16'",
+        "params = jax.tree.map(lambda w: np.asarray(w) * np.float32(0.999), params)",
+    ),
     "bfloat16": ("step, DTYPE = jax.jit(step), 'bfloat16'", ""),
 }
 
@@ -170,10 +174,10 @@ def test_a_bias_that_only_rounding_moves_hides_no_fault(recorded, way):
     verify = recorded(TRAINING.replace("HOW", how).replace("BETWEEN", between))
     verdict = verify()
     assert (verdict["status"], verdict["compared"]["calls"]) == (0, 9), verdict
-    assert verdict["rounding"]["largest"] > 0.1
-    verdict = verify(fault=100 if way == "bfloat16" else 1)
+    assert "nothing but rounding" in verdict["notes"][0] and ".b" in verdict["notes"][0]
+    verdict = verify(fault=100 if "bfloat16" in how else 1)
     assert verdict["status"] == 1 and verdict["difference"]["number"] <= 2
-    assert not verdict["further"]
+    assert not verdict["further"] or way == "averaged on the host"  # where the trail ends
 
 
 def test_steps_too_small_to_judge_add_up(recorded):
@@ -188,14 +192,14 @@ def test_steps_too_small_to_judge_add_up(recorded):
     assert status == 1 and number > 1
 
 
-def test_an_input_that_the_host_computes_from_results_may_drift_but_not_jump(recorded):
+def test_an_input_that_the_host_computes_from_results_may_drift_as_they_do(recorded):
     verify = recorded("""
         act, seen = jax.jit(lambda x: 3.7 * x * (1 - x)), np.float32(1 / (1 + np.exp(normal(64))))
         for call in range(1, 31):
             seen = np.asarray(act(seen))[::-1] * np.float32(0.99 if call == FAULT else 1)
     """)
     verdict = verify()
-    assert verdict["status"] == 0 and "From the host" in verdict["notes"][0]
+    assert verdict["status"] == 0 and "from the host" in verdict["notes"][0]
     assert where(verify(fault=5)) == (1, "inputs", 6)
 
 
@@ -236,6 +240,7 @@ def test_no_nudged_number_outlives_the_run_and_no_python_runs_again(recorded, sh
 
 OBSTACLES = {
     "io_callback": "jax.experimental.io_callback(lambda: np.float32(2), X[0]) * x",
+    "pure_callback": "jax.pure_callback(lambda x: print('called') or x, x, x)",
     "refs": "REF[...] * x",
 }
 
@@ -252,8 +257,53 @@ def test_what_the_twins_cannot_run_is_never_the_same(recorded, obstacle):
     assert verify()["status"] == 0
     verdict = verify(fault=1)
     assert (verdict["status"], verdict["outcome"]) == (2, "unknown")
-    assert obstacle in verdict["notes"][0]
+    assert obstacle.split("_")[-1] in verdict["notes"][0] and verdict["out"].count("called") <= 1
     assert verify("--rtol=1e-3", fault=1)["status"] == 1
+
+
+def test_a_loop_ends_although_a_twin_never_meets_its_condition(recorded):
+    verify = recorded("""
+        def advance(state):
+            jax.debug.callback(lambda: None)
+            return state[0] + state[1], state[1], state[2] / 2 + 1
+        def settle(x, dt):
+            *_, x = jax.lax.while_loop(lambda state: state[0] != 8, advance, (0.0, dt, x))
+            return x * (1 + FAULT / 100)
+        jax.jit(settle)(normal(9), 0.125)
+        jax.vmap(settle, (0, 0))(normal(2, 9), np.float32([0.125, 0.25]))
+        jax.jit(lambda x, n: jax.lax.fori_loop(0, n, lambda _, x: x * 1.001, x))(normal(9), 3000)
+    """)
+    verdict = verify()
+    assert verdict["status"] == 0 and all(each["worst"] < 0.01 for each in verdict["sensitivity"])
+    assert verify(fault=1)["status"] == 1
+
+
+def test_float32_stays_exact_beside_bfloat16(recorded):
+    verify = recorded("""
+        def embed(times, weights):
+            waves = jnp.sin(times[:, None] * jnp.linspace(0.1, 1, 16)).astype("bfloat16")
+            return waves @ weights.astype("bfloat16") * (1 + FAULT / 10)
+        jax.jit(embed)(500 * normal(8), normal(16, 16))
+    """)
+    assert (verify()["status"], verify(fault=1)["status"]) == (0, 1)
+
+
+def test_a_schedule_on_the_host_may_not_creep_away(recorded):
+    verify = recorded("""
+        step, w = jax.jit(lambda w, rate: (w - rate * jnp.sin(w) / 1000).sum()), normal(9)
+        for call in range(30):
+            step(w, 1 + FAULT * 1e-6 * 1.5**call)
+    """)
+    assert where(verify(fault=1))[:2] == (1, "inputs")
+
+
+def test_a_tolerance_holds_for_a_call_that_no_drift_leads_to(recorded):
+    verify = recorded("""
+        def unrelated(x): return x * 2
+        def narrow(x): return (x.astype("bfloat16") * 3).astype("f4") * (1 + FAULT / 250)
+        jax.jit(unrelated)(normal(9)), jax.jit(narrow)(jnp.linspace(0, 1, 9))
+    """)
+    assert verify("--rtol=1e-5", fault=1)["difference"]["subject"] == "narrow"
 
 
 def test_labels_and_masks_in_floats_are_not_nudged(recorded):
@@ -318,14 +368,12 @@ def product(precision=None, dtype="float32"):
 )
 def test_the_nudge_is_the_rounding_of_the_arithmetic(function, device, mantissa):
     equations = jax.make_jaxpr(function)(np.ones((2, 2), "f4")).eqns
-    assert precision.of_equations(equations, [device]) == 2.0 ** -(mantissa + 1)
+    assert max(precision.of_operands(each, [device]) for each in equations) == 2.0 ** -(
+        mantissa + 1
+    )
 
 
 @pytest.mark.parametrize(("setting", "device"), [(None, "cpu"), ("highest", "NVIDIA H100")])
-def test_a_product_in_full_precision_is_as_fine_as_a_sum(setting, device):
-    x = np.ones((2, 2), "f4")
-    nudges = [
-        precision.of_equations(jax.make_jaxpr(function)(x).eqns, [device])
-        for function in (product(setting), jnp.sum)
-    ]
-    assert nudges[0] == nudges[1] < 1e-5
+def test_a_product_in_full_precision_rounds_no_operand(setting, device):
+    equations = jax.make_jaxpr(product(setting))(np.ones((2, 2), "f4")).eqns
+    assert not any(precision.of_operands(each, [device]) for each in equations)

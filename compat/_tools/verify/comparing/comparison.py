@@ -254,9 +254,12 @@ class Comparison:
                 "with --rtol."
             )
         if noisy := self._account.noisy_leaves:
-            notes.append(f"Nothing but rounding from the start, and so unchecked: {_some(noisy)}.")
+            notes.append(f"Not checked, since they hold nothing but rounding: {_some(noisy)}.")
         if from_host := self._judge.from_host:
-            notes.append(f"From the host, and drifting with no jump: {_some(from_host)}.")
+            notes.append(
+                f"Inputs from the host that passed, since earlier results were as far off: "
+                f"{_some(from_host)}."
+            )
         return notes
 
 

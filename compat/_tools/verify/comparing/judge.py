@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from compat._tools.verify.comparing import noise as noises
 from compat._tools.verify.comparing.noise import Noise
+from compat._tools.verify.comparing.origins import Origins
 from compat._tools.verify.comparing.pairs import Pair
 from compat._tools.verify.options import Tolerance
 from compat._tools.verify.recording.events import Kind, Subject
@@ -27,8 +28,6 @@ class Ruling:
     subject: Subject
     pairs: list[Pair]
     is_input: bool
-    has_drifted: bool
-    """Whether any difference has passed for rounding before."""
     allowed: dict[Pair, float] = dataclasses.field(default_factory=dict)
     """Those that pass for rounding, and how far they could have been off."""
     faults: list[Pair] = dataclasses.field(default_factory=list)
@@ -47,6 +46,7 @@ class Judge:
         """Each leaf's largest noise so far."""
         self._accepted = Recent[object, float]()
         """What one call returns, another is given, and need not be judged again."""
+        self._origins = Origins()
         self.largest_ratio = 0.0
         self.from_host: set[str] = set()
 
@@ -59,50 +59,54 @@ class Judge:
                     shadow.source = Source.FAULT
 
     def rule(self, subject: Subject, pairs: list[Pair], *, is_input: bool) -> Ruling:
-        ruling = Ruling(subject, pairs, is_input, bool(self._accepted))
+        ruling = Ruling(subject, pairs, is_input)
         for pair in pairs:
             shadow = self._shadows.get(pair.array)
-            if shadow and not is_input and subject.kind is Kind.CALL:
-                shadow.source = max(shadow.source, Source.CALL)
             if pair.is_identical:
-                if shadow and shadow.near and ruling.has_drifted and not is_input:
+                if shadow and shadow.near and self._accepted and not is_input:
                     self._noise(subject, pair, shadow)  # An accuracy is often equal by luck.
                 if shadow:  # The twins need not be ahead of a run that has not drifted.
-                    shadow.source, shadow.near = min(shadow.source, Source.CALL), ()
+                    shadow.source, shadow.near, shadow.far = Source.FRESH, (), ()
             elif allowed := self._accepted.get(pair.key):
                 ruling.allowed[pair] = allowed
                 ruling.has_inherited |= _has_drifted(pair)
             else:
-                known = shadow or self._shadows.by_contents.get(pair.contents)
-                source = known.source if known else Source.HOST
-                if source is Source.FAULT:
-                    ruling.dependent.append(pair)
-                else:
-                    self._judge(ruling, pair, shadow, source)
-            if shadow and (is_input or pair.is_identical):
+                self._judge(ruling, pair, shadow)
+            if shadow and pair in ruling.allowed:
+                shadow.source = max(shadow.source, Source.DRIFT)
+            if shadow and is_input:
                 shadow.far = ()
+        if not (is_input or ruling.faults or ruling.dependent):
+            self._origins.add(ruling.allowed)
         return ruling
 
-    def _judge(self, ruling: Ruling, pair: Pair, shadow: Shadow | None, source: Source) -> None:
-        is_new = ruling.is_input and source is Source.HOST
+    def _judge(self, ruling: Ruling, pair: Pair, shadow: Shadow | None) -> None:
+        known = shadow or self._shadows.by_contents.get(pair.contents)
+        source = known.source if known else Source.FRESH
+        if source is Source.FAULT:
+            ruling.dependent.append(pair)
+            return
+        is_new = ruling.is_input and source is Source.FRESH
         if is_new and shadow and pair.gap <= noises.of_storage(pair) * pair.size:
             shadow.near = ()  # As for equal bits: these are first weights, as good as exact.
         noise = self._noise(ruling.subject, pair, shadow)
+        # No twin sees what the host computes, so that may be as far off as what it was given.
+        if is_from_host := is_new and noises.ratio(pair, noise) > THRESHOLD:
+            drift = self._origins.drift(pair) * pair.size
+            noise = noise.at_least(Noise(drift, drift))
         ratio = noises.ratio(pair, noise)
         allowed = THRESHOLD * noise.distance if ratio <= THRESHOLD else 0.0
         if self._tolerance:  # Only what has grown out of it may pass it.
-            allowed = max(allowed * ruling.has_drifted, _tolerated(pair, self._tolerance))
+            has_grown = source is Source.DRIFT or is_from_host
+            allowed = max(allowed * has_grown, _tolerated(pair, self._tolerance))
         if pair.gap <= allowed:
             ruling.allowed[pair] = allowed
+            ruling.has_inherited |= (is_from_host or source > Source.FRESH) and _has_drifted(pair)
             self._accepted.put(pair.key, allowed)
-            ruling.has_inherited |= source is not Source.HOST and _has_drifted(pair)
-            if is_new:
-                self._follow_host(ruling.subject, pair, shadow)
-            elif pair.leaf.elements > 1:  # Any 0.5 would pass for an accuracy of 0.5.
-                spread = _spread(pair, max(noise.distance, pair.gap))
-                self._shadows.by_contents.put(pair.contents, Shadow(Source.CALL, spread=spread))
+            self._keep_spread(pair, noise, shadow, is_new=is_new, is_from_host=is_from_host)
         elif source is Source.LOST and pair.leaf.is_alike and not self._tolerance:
-            return ruling.unknown.append(pair)
+            ruling.unknown.append(pair)
+            return
         else:
             ruling.faults.append(pair)
         self.largest_ratio = max(self.largest_ratio, ratio)
@@ -114,23 +118,22 @@ class Judge:
             noise = history[path] = noise.at_least(history.get(path, noise))
         return noise
 
-    def _follow_host(self, subject: Subject, pair: Pair, shadow: Shadow | None) -> None:
-        """No twin sees what NumPy computes from results. So such an input is its own twin."""
-        history, path = self._histories[subject], pair.leaf.path
-        if _has_drifted(pair):
-            self.from_host.add(path)
-        history[path] = history[path].at_least(Noise(pair.gap, pair.gap))
-        if not shadow:
-            self._shadows.by_contents.put(pair.contents, shadow := Shadow(Source.HOST))
-        shadow.spread = _spread(pair, pair.gap)
+    def _keep_spread(
+        self, pair: Pair, noise: Noise, shadow: Shadow | None, *, is_new: bool, is_from_host: bool
+    ) -> None:
+        """So that new twins can start from these numbers, where they turn up without any."""
+        distance = pair.gap if is_new else max(pair.gap, noise.distance)
+        spread = min(distance / pair.size, _LARGEST_SPREAD) if pair.size else 0.0
+        if is_from_host and not self._tolerance:
+            self.from_host.add(pair.leaf.path)
+        if is_from_host and shadow:
+            shadow.spread = spread
+        if is_new or pair.leaf.elements > 1:  # Any 0.5 would pass for an accuracy of 0.5.
+            self._shadows.by_contents.put(pair.contents, Shadow(Source.DRIFT, spread=spread))
 
 
 def _has_drifted(pair: Pair) -> bool:
     return pair.gap > THRESHOLD * noises.of_storage(pair) * pair.size
-
-
-def _spread(pair: Pair, distance: float) -> float:
-    return min(distance / pair.size, _LARGEST_SPREAD) if pair.size else 0.0
 
 
 def _tolerated(pair: Pair, tolerance: Tolerance) -> float:

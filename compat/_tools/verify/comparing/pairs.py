@@ -18,6 +18,7 @@ class Match:
         is_same_type = old.dtype == new.dtype or {old.dtype, new.dtype} == _COUNTS
         self.is_alike = is_same_type and old.shape == new.shape
         self.role, self.elements = old.role, math.prod(old.shape)
+        self.likeness = old.shape, old.role, path.rpartition(".")[2]
         self.is_float = "float" in old.dtype or "complex" in old.dtype
 
 

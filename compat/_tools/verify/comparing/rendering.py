@@ -5,7 +5,13 @@ import json
 from collections.abc import Iterator
 
 from compat._tools.output import count
-from compat._tools.verify.comparing.verdict import SMALL_FAULT, Difference, Sensitivity, Verdict
+from compat._tools.verify.comparing.verdict import (
+    BLIND,
+    SMALL_FAULT,
+    Difference,
+    Sensitivity,
+    Verdict,
+)
 from compat._tools.verify.comparing.wording import percent
 
 _SHOWN_LEAVES = _SHOWN_FUNCTIONS = 6
@@ -48,7 +54,7 @@ def _lines(verdict: Verdict) -> Iterator[str]:
             versions.append(f"{name} {then} -> {now}")
     yield from _sensitivities([each for each in verdict.sensitivity if each.worst])
     if rounding := verdict.rounding:
-        yield f"Rounding grew to {percent(rounding.largest)}, in {rounding.path}."
+        yield f"The largest difference let pass: {percent(rounding.largest)}, in {rounding.path}."
     yield from verdict.notes
     done = verdict.compared
     yield (
@@ -64,20 +70,24 @@ def _sensitivities(functions: list[Sensitivity]) -> Iterator[str]:
     """The least sensitive first. Where all bits were the same, any fault would have shown."""
     functions = sorted(functions, key=lambda function: -function.worst)
     for function in functions[:_SHOWN_FUNCTIONS]:
-        text = f"{function.place}: {function.subject}: a change of "
-        worst, calls = percent(function.worst), count(function.calls, "call")
-        if function.sharp_calls == function.calls or function.calls == 1:
-            yield f"{text}{worst} would have shown, in {'all ' * (function.calls > 1)}{calls}"
-        elif function.sharp_calls:
-            yield (
-                f"{text}{SMALL_FAULT:.0%} would have shown up to call {function.sharp_calls}, and "
-                f"one of {worst} in all {calls}"
-            )
-        else:
-            first = percent(function.first)
-            yield f"{text}{first} would have shown in call 1, and one of {worst} in all {calls}"
+        yield f"{function.place}: {function.subject}: {_reach(function)}"
     if rest := functions[_SHOWN_FUNCTIONS:]:
         yield f"In {count(len(rest), 'more function')}, one of {percent(rest[0].worst)} would have."
+
+
+def _reach(function: Sensitivity) -> str:
+    if function.first > BLIND:
+        return "not checked, since rounding alone changes its results too much"
+    calls = f"all {function.calls} calls" if function.calls > 1 else "its one call"
+    if function.sharp_calls == function.calls or function.first == function.worst:
+        return f"a change of {percent(function.worst)} would have shown in {calls}"
+    if function.sharp_calls:
+        early = f"{SMALL_FAULT:.0%} would have shown up to call {function.sharp_calls}"
+    else:
+        early = f"{percent(function.first)} would have shown in call 1"
+    if function.worst > BLIND:
+        return f"a change of {early}; by the end, rounding could hide any"
+    return f"a change of {early}, and one of {percent(function.worst)} in {calls}"
 
 
 def _literal(text: str) -> str:

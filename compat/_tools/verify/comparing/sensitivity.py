@@ -3,14 +3,11 @@
 import math
 from collections.abc import Iterable
 
-from compat._tools.verify.comparing.judge import Ruling
+from compat._tools.verify.comparing.judge import THRESHOLD, Ruling
 from compat._tools.verify.comparing.pairs import Pair
-from compat._tools.verify.comparing.verdict import SMALL_FAULT, Rounding, Sensitivity
+from compat._tools.verify.comparing.verdict import BLIND, SMALL_FAULT, Rounding, Sensitivity
 from compat._tools.verify.options import ATOL, RTOL
 from compat._tools.verify.recording.events import Event, Role, Subject
-
-_BLIND = 0.5
-"""A comparison that would let a change of this share pass tells nothing."""
 
 
 class Account:
@@ -19,7 +16,7 @@ class Account:
         self.rounding: Rounding | None = None
         self._blind_from: int | None = None
         self.blind: dict[str, None] = {}
-        """The functions and classes with too much noise that no earlier call has caused."""
+        """The functions and classes with too much noise from their start."""
         self.noisy_leaves: set[str] = set()
         """Those that were nothing but noise in their function's first call."""
 
@@ -33,7 +30,7 @@ class Account:
             self.noisy_leaves.update(
                 p.leaf.path for p in changed if outputs.allowed.get(p, 0) > p.size
             )
-            if smallest > _BLIND and not inputs.has_inherited:
+            if _tells_nothing(changed, outputs, has_inherited=inputs.has_inherited):
                 self.blind[function.subject] = None
         function.calls += 1
         function.worst = max(function.worst, smallest)
@@ -45,16 +42,24 @@ class Account:
             self.rounding.blind_from_call = self._blind_from
 
     def add_module(self, event: Event, call: int, state: Ruling) -> None:
-        if _share(state.pairs, state.allowed) > _BLIND and not state.has_inherited:
+        if not state.has_inherited and _share(state.pairs, state.allowed) > BLIND:
             self.blind[event.subject.name] = None
         self._add_rounding(call, state.allowed)
 
     def _add_rounding(self, call: int, pairs: Iterable[Pair]) -> None:
         for pair in pairs:
-            if pair.gap > RTOL * pair.size + ATOL:
+            if pair.gap > RTOL * pair.size + ATOL and pair.leaf.path not in self.noisy_leaves:
                 self.rounding = self.rounding or Rounding(call, 0.0, "")
                 if pair.relative_gap > self.rounding.largest:
                     self.rounding.largest, self.rounding.path = pair.relative_gap, pair.leaf.path
+
+
+def _tells_nothing(changed: list[Pair], ruling: Ruling, *, has_inherited: bool) -> bool:
+    """Twins are far ahead of a long run. That alone is no reason to doubt a result that agrees."""
+    gaps = {pair: THRESHOLD * pair.gap for pair in ruling.allowed}
+    return _share(changed, gaps if has_inherited else ruling.allowed) > BLIND and (
+        _share(changed, ruling.allowed) > BLIND
+    )
 
 
 def _share(pairs: list[Pair], allowed: dict[Pair, float]) -> float:

@@ -5,6 +5,8 @@ from typing import Literal
 
 VERSION = 1
 SMALL_FAULT = 0.01
+BLIND = 0.5
+"""A comparison that would let a change of this share pass tells nothing."""
 
 Outcome = Literal["same", "rounding", "different", "unknown", "failed"]
 DifferenceKind = Literal["inputs", "outputs", "module", "missing call", "missing leaf"]

@@ -13,7 +13,9 @@ _PARALLEL = 0.999
 
 
 def percent(share: float) -> str:
-    return f"{share:.1e}" if share < 1e-3 else f"{100 * share:,.{0 if share >= 0.1 else 2}f}%"
+    if share < 1e-3:
+        return f"{np.format_float_positional(100 * share, 2, fractional=False, trim='-')}%"
+    return f"{100 * share:,.{0 if share >= 0.1 else 2}f}%"
 
 
 def of_difference(pair: Pair, before: Pair | None) -> str:

@@ -1,15 +1,13 @@
-"""How coarsely a program rounds, which is how far its twins are nudged."""
+"""How coarsely types and operations round."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
 
 _PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot", "ragged_dot_general")
 _BFLOAT16, _TF32, _THREE_PASSES = 2.0**-8, 2.0**-11, 2.0**-16
-LEAD = 4
-"""A ReLU or a sign that rounding seldom tips outweighs all else, so twins must tip it first."""
 _BY_PRECISION = {
     "tpu": {"DEFAULT": _BFLOAT16, "HIGH": _THREE_PASSES},
     "gpu": {"DEFAULT": _TF32, "HIGH": _TF32},
@@ -27,28 +25,25 @@ def of_dtype(dtype: Any) -> float:
     return float(kind.eps) * (8 if kind.bits >= 32 else 0.5)
 
 
-def of_equations(equations: Iterable[Any], device_kinds: Iterable[str]) -> float:
-    """The nudge for a program. Zero if it has no floats."""
-    platforms = {"tpu" if "TPU" in kind else "gpu" for kind in device_kinds if kind != "cpu"}
-    coarsest = max((_of_equation(equation, platforms) for equation in equations), default=0.0)
-    return coarsest * (LEAD if coarsest < _THREE_PASSES else 1)
-
-
 def float_types(equation: Any) -> set[Any]:
     avals = (atom.aval for atom in (*equation.invars, *equation.outvars))
     return {aval.dtype for aval in avals if hasattr(aval, "dtype") and of_dtype(aval.dtype)}
 
 
-def _of_equation(equation: Any, platforms: set[str]) -> float:
-    dtypes, name = float_types(equation), equation.primitive.name
-    found = [0.0, *map(of_dtype, dtypes)]
+def of_operands(equation: Any, device_kinds: Collection[str]) -> float:
+    """For an operation that rounds its operands to less than their type holds. Otherwise zero."""
+    name, params = equation.primitive.name, equation.params
+    if name == "convert_element_type":
+        old, new = of_dtype(equation.invars[0].aval.dtype), of_dtype(params["new_dtype"])
+        return new if 0 < old < new else 0.0
     if name == "reduce_precision":
-        found.append(2.0 ** -(equation.params["mantissa_bits"] + 1))
-    elif name in _PRODUCTS and jnp.dtype("float32") in dtypes:
-        given = equation.params["precision"]  # None, one for each operand, or an algorithm
-        for each in given if isinstance(given, tuple) else (given,):
-            setting = getattr(each, "name", "DEFAULT")
-            found += [_BY_PRECISION[platform].get(setting, 0.0) for platform in platforms]
-            is_in_passes = setting[-2] == "X"
-            found.append(_THREE_PASSES if is_in_passes else _BY_ALGORITHM.get(setting[:4], 0.0))
+        return float(2.0 ** -(params["mantissa_bits"] + 1))
+    if name not in _PRODUCTS or equation.invars[0].aval.dtype != jnp.float32:
+        return 0.0
+    platforms = {"tpu" if "TPU" in kind else "gpu" for kind in device_kinds if kind != "cpu"}
+    given, found = params["precision"], []  # None, one for each operand, or an algorithm
+    for each in given if isinstance(given, tuple) else (given,):
+        setting = getattr(each, "name", "DEFAULT")
+        found += [_BY_PRECISION[platform].get(setting, 0.0) for platform in platforms]
+        found.append(_THREE_PASSES if setting[-2] == "X" else _BY_ALGORITHM.get(setting[:4], 0.0))
     return max(found)

@@ -161,9 +161,8 @@ def _apply(witness: Witness, name: str, transform: Function, /, *args: Any, **kw
         return witness.making(Kind.COPY, run)
     function = args[0] if args else kwargs.get("f", kwargs.get("fun"))
     has_primals = len(args) > 1 or "primals" in kwargs
-    if name == "lax.scan" and callable(
-        function
-    ):  # named as a call of the other `scan` is, which may replace it
+    # Named as a call of the other `scan` is, which may replace it.
+    if name == "lax.scan" and callable(function):
         given = dict(zip(("f", "init", "xs"), args, strict=False)) | kwargs
         body, scanned = _target(function, name), {key: given.get(key) for key in ("init", "xs")}
         return witness.call(body.name, body.function, name, scanned, run)

@@ -6,7 +6,6 @@ No Python of the user's runs again, and nothing that a twin computes is handed t
 import contextlib
 import functools
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,11 +17,14 @@ from compat._tools.verify.recording.fingerprint import Fingerprint
 from compat._tools.verify.recording.leaves import as_array
 from compat._tools.verify.recording.reduction import fingerprints
 from compat._tools.verify.twins import nudging, rewriting
+from compat._tools.verify.twins.nudging import Setting
 from compat._tools.verify.twins.shadows import FAR, Shadow, Shadows, Source
 from compat_engine.adapters import jax_adapter, jax_programs
 from compat_engine.adapters.jax_programs import Patch, Program, Run
 
-_NONE = Shadow(Source.HOST)
+_NONE = Shadow(Source.FRESH)
+_FAR_NUDGE = 4
+"""So that the far twins are further out in a first call too, before anything has drifted."""
 _SEEDS = 1 << 24
 """As many as float32 holds."""
 
@@ -37,7 +39,8 @@ class _Follower:
         self, shadows: Shadows, device: str, seeds: Iterator[int], program: Program, run: Run
     ) -> None:
         self._shadows, self._seeds, self._program, self._run = shadows, seeds, program, run
-        self._twin: Any = None
+        self._twins: dict[int | None, Any] = {}
+        """By strength. The one under None serves all that have none of their own."""
         self._constants: list[object] = []
         self._inner_constants: list[object] = []
         self._obstacle = program.obstacle
@@ -46,16 +49,20 @@ class _Follower:
             if not self._obstacle:
                 self._prepare(program.jaxpr, [device, jax.devices()[0].device_kind])
         except rewriting.NeedsHost:
-            self._obstacle = "a program computes with the result of an `io_callback`"
+            self._obstacle = "a program computes with the result of a callback"
         except Exception as error:  # Nothing of ours may stop the program.
             self._obstacle = _failure(error)
 
     def _prepare(self, closed: Any, device_kinds: list[str]) -> None:
         jaxprs = jax_programs.all_jaxprs(closed)
-        nudge = precision.of_equations((e for each in jaxprs for e in each.eqns), device_kinds)
-        self._has_floats, self._constants = nudge > 0, list(closed.consts)
+        equations = [equation for jaxpr in jaxprs for equation in jaxpr.eqns]
+        self._has_floats = any(map(precision.float_types, equations))
+        self._constants = list(closed.consts)
         self._inner_constants = [c for inner in jaxprs[1:] for c in getattr(inner, "consts", ())]
-        self._twin = self._program.compile(nudging.twin_of(rewriting.for_twins(closed), nudge))
+        far = (_FAR_NUDGE, -_FAR_NUDGE) if rewriting.is_coarse(equations, device_kinds) else ()
+        for strength in (None, *far):
+            twin = nudging.twin_of(rewriting.for_twins(closed, device_kinds, strength))
+            self._twins[strength] = self._program.compile(twin)
 
     def __call__(self, *args: Any) -> list[Any]:
         __tracebackhide__ = True
@@ -65,7 +72,7 @@ class _Follower:
         if not (self._has_floats or any(known)):
             return self._run(*args)
         found = [s or self._shadow_of(x) for s, x in zip(known, inputs, strict=True)]
-        source = max((shadow.source for shadow in found), default=Source.HOST)
+        source = max((shadow.source for shadow in found), default=Source.FRESH)
         # The twins go first, since the true run may donate. Under `jax.distributed` they must run
         # in every process or in none, so no verdict has a say in that.
         results, obstacle = self._run_twins(inputs, found)
@@ -104,23 +111,26 @@ class _Follower:
         spreads = [shadow.spread for shadow in found]
         near = [shadow.near or (x, x) for x, shadow in pairs]
         seed = next(self._seeds) % _SEEDS
-        runs: list[tuple[list[float], list[Any], list[Any]]] = []
+        runs: list[tuple[Setting, list[Any], list[Any]]] = []
         # Whatever is near enough to an edge for rounding to tip it, one of two opposites tips.
         for side, sign in enumerate((1, -1)):
             twins = [both[side] for both in near]
-            runs.append(([seed, sign, 0], twins, twins))
+            runs.append((Setting(seed, sign, reach=0), twins, twins))
         for side, sign in enumerate((1, -1)):
             twins = [s.far[side] if s.far else both[0] for s, both in zip(found, near, strict=True)]
             bases = [shadow.far[side] if shadow.far else x for x, shadow in pairs]
-            runs.append(([_SEEDS - seed, sign * math.sqrt(FAR), sign * FAR - 1], twins, bases))
+            runs.append((Setting(_SEEDS - seed, sign * _FAR_NUDGE, sign * FAR - 1), twins, bases))
         try:
             with jax_adapter.lenient_settings():
-                return [
-                    _awaited(self._twin(np.array(settings + spreads, np.float32), twins, bases))
-                    for settings, twins, bases in runs
-                ], ""
+                return [self._run_twin(*run, spreads) for run in runs], ""
         except Exception as error:  # such as a lack of memory
             return [], _failure(error)
+
+    def _run_twin(
+        self, setting: Setting, twins: list[Any], bases: list[Any], spreads: list[float]
+    ) -> list[Any]:
+        twin = self._twins.get(setting.strength, self._twins[None])
+        return _awaited(twin(np.array([*setting, *spreads], np.float32), twins, bases))
 
 
 def _failure(error: Exception) -> str:

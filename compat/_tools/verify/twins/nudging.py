@@ -1,22 +1,38 @@
-"""The twin of one compiled program.
+"""Nudge the numbers of one compiled program.
 
-It multiplies each element of its inputs by 1 plus or minus the nudge, and divides each element of
-its outputs by the same. The signs depend on the position alone. So all arithmetic sees nudged
+A twin multiplies each element of its inputs by 1 plus or minus the nudge, and divides each element
+of its outputs by the same. The signs depend on the position alone. So all arithmetic sees nudged
 numbers, and yet a weight that is passed on, or updated a little, comes back as exact as it was.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
 from compat._tools.verify.recording import precision
 from compat._tools.verify.recording.reduction import positions, scrambled
+
+_LEAD = 4
+"""A ReLU or a sign that rounding seldom tips outweighs all else, so twins must tip it first."""
+
+
+class Setting(NamedTuple):
+    """Of one twin. It is passed as an array, followed by a spread for each input."""
+
+    seed: Any
+    strength: Any
+    """A factor for the nudge."""
+    reach: Any
+    """An input is taken this many times its distance from its base further out."""
+
+
+def _nudge(x: Any) -> float:
+    """In 16 bits, rounding tips something all the time."""
+    return precision.of_dtype(x.dtype) * (_LEAD if x.dtype.itemsize >= 4 else 1)
 
 
 def is_float(value: Any) -> bool:
@@ -50,47 +66,51 @@ def _restored(y: Any, seed: Any, size: Any) -> Any:
     return (_wide(y) / _factors(_wide(y), seed, size)).astype(y.dtype)
 
 
-def _nudged_sum(x: Any, **params: Any) -> Any:
+class Inner(NamedTuple):
+    """The nudge of one equation. It is compiled in, since no setting reaches an inner jaxpr."""
+
+    size: float
+    seed: int | None = None
+    """None takes the signs from the numbers, which differ by twin. One program then serves all."""
+
+    def of(self, x: Any, factor: float = 1) -> Any:
+        own = jax.lax.bitcast_convert_type(x.real.astype(np.float32), np.uint32)
+        seeds = own if self.seed is None else scrambled(jnp.uint32(self.seed))
+        return x * _factors(x, seeds, factor * self.size)
+
+
+def nudged_sum(add_up: Callable[[Any], Any], nudge: Inner, x: Any) -> list[Any]:
     """Where terms cancel, as in the gradient of a bias before a norm, no input moves the sum.
 
-    Another order of additions does. The signs come from the terms, and so differ between twins. A
-    sum in 16 bits is made in 32, which shows what the true run has lost in it.
+    Another order of additions does. A sum in 16 bits is made in 32, which shows what the true run
+    has lost in it.
     """
-
-    def nudged(terms: Any, size: float) -> Any:
-        seeds = jax.lax.bitcast_convert_type(terms.real.astype(np.float32), np.uint32)
-        return terms * _factors(terms, seeds, size)
-
-    if not is_float(x):
-        return jax.lax.reduce_sum_p.bind(x, **params)
-    size = precision.of_dtype(x.dtype)
-    total = jax.lax.reduce_sum_p.bind(nudged(_wide(x), precision.LEAD * size), **params)
-    return nudged(total, size).astype(x.dtype)
+    return [nudge.of(add_up(nudge.of(_wide(x), _LEAD))).astype(x.dtype)]
 
 
-nudged_sum_p = Primitive("nudged_sum")
-nudged_sum_p.def_effectful_abstract_eval(jax.lax.reduce_sum_p.abstract_eval)
-mlir.register_lowering(nudged_sum_p, mlir.lower_fun(_nudged_sum, multiple_results=False))
+def on_nudged_operands(operation: Callable[..., Any], nudge: Inner, *operands: Any) -> list[Any]:
+    return [
+        operation(*(nudge.of(_wide(x)).astype(x.dtype) if is_float(x) else x for x in operands))
+    ]
 
 
-def twin_of(closed: Any, nudge: float) -> Callable[..., list[Any]]:
-    """It takes `settings`, and two lists of the jaxpr's constants and arguments.
-
-    `settings` holds a seed, a factor for the nudge, a reach, and a spread for each input. An input
-    is that of the first list, taken `reach` times their distance further from that of the second.
-    """
-    jaxpr, count = closed.jaxpr, len(closed.consts)
+def twin_of(closed: Any) -> Callable[..., list[Any]]:
+    """It takes a `Setting`, the jaxpr's constants and arguments, and a base for each of those."""
+    jaxpr, count, fields = closed.jaxpr, len(closed.consts), len(Setting._fields)
 
     def run(settings: Any, twins: list[Any], bases: list[Any]) -> list[Any]:
-        seed, strength, reach = scrambled(settings[0].astype(np.uint32)), settings[1], settings[2]
-        size = strength * nudge
+        seed, strength, reach = Setting(*(settings[at] for at in range(fields)))
+        seed = scrambled(seed.astype(np.uint32))
         inputs = [
-            _nudged(twin, base, reach, seed, size + jnp.sign(size) * settings[at])
-            if is_float(twin)
-            else twin
-            for at, (twin, base) in enumerate(zip(twins, bases, strict=True), 3)
+            _nudged(x, base, reach, seed, strength * _nudge(x) + jnp.sign(strength) * settings[at])
+            if is_float(x)
+            else x
+            for at, (x, base) in enumerate(zip(twins, bases, strict=True), fields)
         ]
         outputs = jax.core.eval_jaxpr(jaxpr, inputs[:count], *inputs[count:])
-        return [_restored(jnp.asarray(y), seed, size) if is_float(y) else y for y in outputs]
+        return [
+            _restored(jnp.asarray(y), seed, strength * _nudge(y)) if is_float(y) else y
+            for y in outputs
+        ]
 
     return run

@@ -17,11 +17,12 @@ Value = TypeVar("Value")
 
 
 class Source(enum.IntEnum):
-    """What an array was computed from. Of several, the last counts."""
+    """What an array was computed from. Of several, the highest counts."""
 
-    HOST = 0
-    CALL = 1
-    """The result of a watched call."""
+    FRESH = 0
+    """Nothing that is known to differ."""
+    DRIFT = 1
+    """A difference that has passed for rounding."""
     LOST = 2
     """A program that the twins cannot run."""
     FAULT = 3
