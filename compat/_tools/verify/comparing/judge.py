@@ -36,7 +36,7 @@ class Ruling:
     unknown: list[Pair] = dataclasses.field(default_factory=list)
     """The twins have lost track of these."""
     has_inherited: bool = False
-    """Whether earlier calls have made a leaf drift."""
+    """Whether a leaf's difference, and so its twins' drift, comes from an earlier call."""
 
 
 class Judge:
@@ -69,7 +69,7 @@ class Judge:
                     shadow.source, shadow.near, shadow.far = Source.FRESH, (), ()
             elif allowed := self._accepted.get(pair.key):
                 ruling.allowed[pair] = allowed
-                ruling.has_inherited |= _has_drifted(pair)
+                ruling.has_inherited = True
             else:
                 self._judge(ruling, pair, shadow)
             if shadow and pair in ruling.allowed:
@@ -101,7 +101,7 @@ class Judge:
             allowed = max(allowed * has_grown, _tolerated(pair, self._tolerance))
         if pair.gap <= allowed:
             ruling.allowed[pair] = allowed
-            ruling.has_inherited |= (is_from_host or source > Source.FRESH) and _has_drifted(pair)
+            ruling.has_inherited |= is_from_host or source > Source.FRESH
             self._accepted.put(pair.key, allowed)
             self._keep_spread(pair, noise, shadow, is_new=is_new, is_from_host=is_from_host)
         elif source is Source.LOST and pair.leaf.is_alike and not self._tolerance:
@@ -130,10 +130,6 @@ class Judge:
             shadow.spread = spread
         if is_new or pair.leaf.elements > 1:  # Any 0.5 would pass for an accuracy of 0.5.
             self._shadows.by_contents.put(pair.contents, Shadow(Source.DRIFT, spread=spread))
-
-
-def _has_drifted(pair: Pair) -> bool:
-    return pair.gap > THRESHOLD * noises.of_storage(pair) * pair.size
 
 
 def _tolerated(pair: Pair, tolerance: Tolerance) -> float:
