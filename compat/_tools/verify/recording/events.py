@@ -16,10 +16,6 @@ class Role(enum.IntEnum):
     WEIGHT = 3
     """In a `Param`."""
 
-    @property
-    def is_state(self) -> bool:
-        return self in (Role.STATE, Role.WEIGHT)
-
 
 class Leaf(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
     """An array or a number, without its contents."""
