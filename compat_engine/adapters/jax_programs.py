@@ -4,11 +4,10 @@ Every operation on a JAX array is such a run, an eager one too. All names here a
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 from jax._src import array as _array, core as _core, state as _state
@@ -16,8 +15,6 @@ from jax._src.interpreters import mlir as _mlir, pxla as _pxla
 from jax._src.sharding_impls import SingleDeviceSharding as _OneDevice
 
 ConcreteArray: Any = _array.ArrayImpl
-_public: Any = jax.extend.core
-JAXPRS: Any = (_public.Jaxpr, _public.ClosedJaxpr)
 _OWN = "nnx_compat_own"
 
 Run = Callable[..., list[Any]]
@@ -75,19 +72,6 @@ def on_lowering(patch: Patch, hear: Callable[[Any], None]) -> None:
     """Of the jaxpr of each program that is run from now on, except our own."""
     lower = _mlir.lower_jaxpr_to_module
 
-    def telling_lower(name: str, jaxpr: Any, *args: Any, **options: Any) -> object:
-        if _OWN not in name:
-            hear(jaxpr)
-        return lower(name, jaxpr, *args, **options)
-
-    patch(_mlir, "lower_jaxpr_to_module", telling_lower)
-    jax.clear_caches()
-
-
-def intercept(patch: Patch, wrap: Callable[[Program, Run], Run]) -> None:
-    """From now on, each program is run by what `wrap` makes of it and of JAX's way to run it."""
-    lower, runner = _mlir.lower_jaxpr_to_module, _pxla.ExecuteReplicated
-
     def noting_lower(name: str, jaxpr: Any, *args: Any, **options: Any) -> object:
         lowered = lower(name, jaxpr, *args, **options)
         noted = _Noted(lowered.keepalive or ())
@@ -95,7 +79,20 @@ def intercept(patch: Patch, wrap: Callable[[Program, Run], Run]) -> None:
         noted.is_own, noted.jaxpr = _OWN in name, jaxpr.map_jaxpr(lambda inner: inner.replace())
         axes = getattr(options["axis_context"], "axis_env", None)
         noted.pmap_axis = axes.names[0] if axes and axes.names else None
+        if not noted.is_own:
+            hear(jaxpr)
         return lowered._replace(keepalive=noted)
+
+    patch(_mlir, "lower_jaxpr_to_module", noting_lower)
+    jax.clear_caches()
+
+
+def intercept(patch: Patch, wrap: Callable[[Program, Run], Run]) -> None:
+    """Each program is run by what `wrap` makes of it and of JAX's way to run it.
+
+    Call it right after `on_lowering`, which keeps the jaxprs and has dropped the older programs.
+    """
+    runner = _pxla.ExecuteReplicated
 
     class Maker(type):
         """JAX bypasses Python for what is an instance of its runner, and so for nothing wrapped."""
@@ -109,9 +106,7 @@ def intercept(patch: Patch, wrap: Callable[[Program, Run], Run]) -> None:
                 return made
             return _Wrapped(made, wrap(_program(made), made))
 
-    patch(_mlir, "lower_jaxpr_to_module", noting_lower)
     patch(_pxla, "ExecuteReplicated", Maker("ExecuteReplicated", (), {}))
-    jax.clear_caches()
 
 
 def _program(runner: Any) -> Program:
@@ -163,24 +158,6 @@ class _Wrapped:
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._runner, name)
-
-
-def inner_jaxprs(equation: Any) -> Iterator[Any]:
-    for value in equation.params.values():
-        parts = value if isinstance(value, tuple) else (value,)
-        yield from (part for part in parts if isinstance(part, JAXPRS))
-
-
-def all_jaxprs(outermost: Any) -> list[Any]:
-    """Each once, and that one first."""
-    found, seen = [outermost], {id(outermost)}
-    for jaxpr in found:
-        for equation in jaxpr.eqns:
-            for inner in inner_jaxprs(equation):
-                if id(inner) not in seen:
-                    seen.add(id(inner))
-                    found.append(inner)
-    return found
 
 
 def acts_on_host(equation: Any) -> bool:

@@ -192,6 +192,46 @@ def test_steps_too_small_to_judge_add_up(recorded):
     assert status == 1 and number > 1
 
 
+TIPPING = """
+    @functools.partial(jax.jit, static_argnums=(3, 4))
+    def step(w, v, x, jump, factor):
+        return w + (x > 0.3) + float(jump), v / 2 + jnp.sin(w) * float(factor)
+    w, v = normal(64), normal(64, 1)[:, 0]
+    for call in range(1, 10):
+        jump, factor = str(JUMP * (call == 5)), "1.01" if call == FAULT else "1"
+        w, v = step(w, v, np.float32(0.3 if call == 1 else 0.1), jump, factor)
+"""
+"""In the first call `x` is on an edge, so a twin's `w` jumps by 1."""
+
+
+def test_a_twin_that_has_tipped_alone_hides_no_later_fault(recorded):
+    verify = recorded(TIPPING.replace("JUMP", "0"))
+    assert verify()["status"] == 0
+    assert where(verify(fault=8)) == (1, "outputs", 8)
+
+
+def test_the_twins_catch_up_with_a_jump_that_they_have_shown_to_be_rounding(recorded):
+    """Or what is computed from it would be a fault."""
+    assert recorded(TIPPING.replace("JUMP", "LAST_BITS"))()["status"] == 0
+
+
+def test_a_lost_decay_shows_in_the_norm_amid_the_noise_of_bfloat16(recorded):
+    verify = recorded("""
+        tx, w = optax.adamw(1e-3, weight_decay=0.1 - FAULT / 10), normal(256, 256) / 16
+        def loss_of(w, x):
+            w, x = w.astype("bfloat16"), x.astype("bfloat16")
+            return ((nnx.relu(x @ w) @ w - x).astype("f4") ** 2).mean()
+        @jax.jit
+        def step(w, state, x):
+            updates, state = tx.update(jax.grad(loss_of)(w, x), state, w)
+            return w + updates, state
+        state = tx.init(w)
+        for x in normal(20, 32, 256):
+            w, state = step(w, state, x)
+    """)
+    assert (verify()["status"], verify(fault=1)["status"]) == (0, 1)
+
+
 def test_an_input_that_the_host_computes_from_results_may_drift_as_they_do(recorded):
     verify = recorded("""
         act, seen = jax.jit(lambda x: 3.7 * x * (1 - x)), np.float32(1 / (1 + np.exp(normal(64))))
@@ -236,6 +276,19 @@ def test_no_nudged_number_outlives_the_run_and_no_python_runs_again(recorded, sh
     assert (verdict["status"], verdict["out"]) == (0, plain.out)
     assert written == Path("log.txt").read_text() and written.count("\n") == 13
     assert verdict["sensitivity"][1]["worst"] > 0
+
+
+def test_nor_does_a_callback_in_a_linear_solve(recorded, shell):
+    """Its jaxprs lie in a named tuple."""
+    verdict = recorded("""
+        def solve(_, b):
+            jax.debug.callback(lambda b: print(np.asarray(b).tobytes().hex()), b)
+            return b / 3
+        jax.jit(lambda b: jax.lax.custom_linear_solve(lambda x: 3 * x, b, solve))(normal(4))
+        jax.effects_barrier()
+    """)()
+    assert (verdict["status"], verdict["out"]) == (0, shell.compat("run", "main.py").out)
+    assert verdict["out"].count("\n") == 1 and not verdict["notes"]
 
 
 OBSTACLES = {

@@ -18,7 +18,7 @@ THRESHOLD = 5
 """Fixed on the first half of `benchmarks/faults.py`."""
 _LARGEST_SPREAD = 0.2
 """So that no nudge changes a sign."""
-_FAULT = Shadow(Source.FAULT)
+_FAULT, _NO_NOISE = Shadow(Source.FAULT), Noise()
 
 
 @dataclasses.dataclass(slots=True)
@@ -70,6 +70,8 @@ class Judge:
             elif allowed := self._accepted.get(pair.key):
                 ruling.allowed[pair] = allowed
                 ruling.has_inherited = True
+                if shadow and shadow.near and not shadow.reaches:  # Only its twins have changed.
+                    self._noise(subject, pair, shadow)
             else:
                 self._judge(ruling, pair, shadow)
             if shadow and pair in ruling.allowed:
@@ -112,10 +114,9 @@ class Judge:
         self.largest_ratio = max(self.largest_ratio, ratio)
 
     def _noise(self, subject: Subject, pair: Pair, shadow: Shadow | None) -> Noise:
-        noise = noises.measure(pair, shadow)
-        if subject.kind is Kind.CALL:
-            history, path = self._histories[subject], pair.leaf.path
-            noise = history[path] = noise.at_least(history.get(path, noise))
+        history = self._histories[subject] if subject.kind is Kind.CALL else {}
+        path = pair.leaf.path
+        history[path] = noise = noises.measure(pair, shadow, history.get(path, _NO_NOISE))
         return noise
 
     def _keep_spread(

@@ -9,9 +9,11 @@ from compat._tools.verify.comparing.pairs import Pair
 from compat._tools.verify.recording import precision
 from compat._tools.verify.recording.fingerprint import WIDTH, Fingerprint
 from compat._tools.verify.recording.reduction import fresh_fingerprints
-from compat._tools.verify.twins.shadows import FAR, Shadow
+from compat._tools.verify.twins.shadows import FAR, FAR_NUDGE, Shadow
 
 _OF_FINGERPRINTS = precision.of_dtype(jnp.float32)
+_LEAD = 4
+"""How many times as far as the true run has drifted a near twin may go on from."""
 
 
 class Noise(NamedTuple):
@@ -31,19 +33,34 @@ def of_storage(pair: Pair) -> float:
     return max(precision.of_dtype(leaf.old.dtype), _OF_FINGERPRINTS) if leaf.is_float else 0.0
 
 
-def measure(pair: Pair, shadow: Shadow | None) -> Noise:
+def measure(pair: Pair, shadow: Shadow | None, earlier: Noise) -> Noise:
+    """It also sets where the twins go on from."""
     true, elements = pair.new, pair.leaf.elements
     floor = of_storage(pair) * pair.size
     if shadow is None or not shadow.near:
-        return Noise(floor, floor)
+        return Noise(floor, floor).at_least(earlier)
     twins = list(map(Fingerprint.unpack, fresh_fingerprints([*shadow.near, *shadow.far])))
-    distances = list(map(true.distance, twins))
-    distance, far_distance = max(floor, *distances[:2]), max(distances)
+    distances, sizes = list(map(true.distance, twins)), [twin.size - true.size for twin in twins]
+    distance, is_small = max(floor, *distances[:2]), elements < WIDTH
     # Two twins are a poor sample of a few numbers, and may both miss a jump, as of an accuracy.
-    if elements < WIDTH or far_distance > 2 * FAR * distance:
-        distance = max(distance, far_distance)
-    size = max(floor, distance / math.sqrt(elements), *(abs(t.size - true.size) for t in twins))
-    return Noise(distance, size, any(twin.not_finite != true.not_finite for twin in twins))
+    if is_small or max(distances) > 2 * FAR * distance:
+        distance = max(distance, *distances)
+    elif shadow.far:  # Being far out adds to both norms alike, and that is no sample of anything.
+        sizes[2:] = [(sizes[2] - sizes[3]) / (2 * FAR_NUDGE)]
+    size = max(floor, distance / math.sqrt(elements), *map(abs, sizes))
+    moves_not_finite = any(twin.not_finite != true.not_finite for twin in twins)
+    noise = Noise(distance, size, moves_not_finite).at_least(earlier)
+    least = 0.0 if is_small else min(pair.gap, noise.distance)
+    shadow.reaches = [_reach(each, least, _LEAD * pair.gap) for each in distances[:2]]
+    return noise
+
+
+def _reach(distance: float, least: float, most: float) -> float:
+    """A twin that has tipped a ReLU alone would hide faults, and one that has not would see some.
+
+    It catches up only as far as noise is known to go, or it would follow a fault.
+    """
+    return min(max(distance, least), most) / distance if distance else 1.0
 
 
 def ratio(pair: Pair, noise: Noise) -> float:

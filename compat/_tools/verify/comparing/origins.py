@@ -1,9 +1,8 @@
 """How far the results have drifted from which the host may compute an input."""
 
-import math
 from collections.abc import Iterable
 
-from compat._tools.verify.comparing.pairs import Pair
+from compat._tools.verify.comparing.pairs import Pair, share
 from compat._tools.verify.recording.events import Role
 
 
@@ -29,12 +28,8 @@ class Origins:
                 self._sizes[leaf.path] = max(pair.size, self._sizes.get(leaf.path, 0.0))
                 plain[leaf.elements == 1].append(pair)
         for is_scalar, pairs in plain.items():
-            gaps = (pair.gap * math.sqrt(pair.leaf.elements) for pair in pairs)
-            sizes = (self._sizes[pair.leaf.path] * math.sqrt(pair.leaf.elements) for pair in pairs)
-            if whole := math.hypot(*sizes):
-                self._of_plain[is_scalar] = max(
-                    self._of_plain[is_scalar], math.hypot(*gaps) / whole
-                )
+            drift = share((pair, pair.gap, self._sizes[pair.leaf.path]) for pair in pairs)
+            self._of_plain[is_scalar] = max(self._of_plain[is_scalar], drift)
 
     def drift(self, pair: Pair) -> float:
         """A loss is read at every step, and must not excuse a batch."""

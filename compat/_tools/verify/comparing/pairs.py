@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Iterable
 
 from compat._tools.verify.recording.events import Leaf
 from compat._tools.verify.recording.fingerprint import Fingerprint
@@ -42,3 +43,10 @@ class Pair:
     @property
     def relative_gap(self) -> float:
         return self.gap / self.size if self.size else 0.0
+
+
+def share(parts: Iterable[tuple[Pair, float, float]]) -> float:
+    """From a gap and a size for each leaf, the relative gap of all their elements together."""
+    scaled = [(math.sqrt(pair.leaf.elements), gap, size) for pair, gap, size in parts]
+    whole = math.hypot(*(scale * size for scale, _, size in scaled))
+    return math.hypot(*(scale * gap for scale, gap, _ in scaled)) / whole if whole else 0.0

@@ -1,10 +1,9 @@
 """Keep account of how small a fault could have been seen, and of how far rounding grew."""
 
-import math
 from collections.abc import Iterable
 
 from compat._tools.verify.comparing.judge import THRESHOLD, Ruling
-from compat._tools.verify.comparing.pairs import Pair
+from compat._tools.verify.comparing.pairs import Pair, share
 from compat._tools.verify.comparing.verdict import BLIND, SMALL_FAULT, Rounding, Sensitivity
 from compat._tools.verify.options import ATOL, RTOL
 from compat._tools.verify.recording.events import Event, Role, Subject
@@ -64,9 +63,8 @@ def _tells_nothing(changed: list[Pair], ruling: Ruling, *, has_inherited: bool) 
 
 def _share(pairs: list[Pair], allowed: dict[Pair, float]) -> float:
     """By how much these leaves together could have been off. Equal counters do not count."""
-    counted = [
-        p for p in pairs if p.leaf.role is not Role.RANDOM and (p.leaf.is_float or p in allowed)
-    ]
-    gaps = math.hypot(*(allowed.get(p, 0.0) * math.sqrt(p.leaf.elements) for p in counted))
-    sizes = math.hypot(*(p.size * math.sqrt(p.leaf.elements) for p in counted))
-    return gaps / sizes if sizes else 0.0
+    return share(
+        (pair, allowed.get(pair, 0.0), pair.size)
+        for pair in pairs
+        if pair.leaf.role is not Role.RANDOM and (pair.leaf.is_float or pair in allowed)
+    )

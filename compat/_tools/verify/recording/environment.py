@@ -13,7 +13,7 @@ import optax
 import compat
 from compat._tools.verify.recording import precision
 from compat._tools.verify.recording.events import ARITHMETIC, Environment
-from compat_engine.adapters import jax_programs
+from compat_engine.adapters import inner_jaxprs, jax_programs
 
 _SETTINGS = (
     "jax_threefry_partitionable",
@@ -37,7 +37,7 @@ _narrowest = [64]
 
 def note_arithmetic(patch: jax_programs.Patch) -> None:
     def note(jaxpr: Any) -> None:
-        equations = (each for inner in jax_programs.all_jaxprs(jaxpr) for each in inner.eqns)
+        equations = (each for inner in inner_jaxprs.with_outermost(jaxpr) for each in inner.eqns)
         bits = (jnp.finfo(t).bits for each in equations for t in precision.float_types(each))
         _narrowest[0] = min([*bits, *_narrowest])
 

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import numpy as np
 
 from compat._tools.verify.recording import precision
 from compat._tools.verify.recording.fingerprint import Fingerprint
@@ -18,13 +17,11 @@ from compat._tools.verify.recording.leaves import as_array
 from compat._tools.verify.recording.reduction import fingerprints
 from compat._tools.verify.twins import nudging, rewriting
 from compat._tools.verify.twins.nudging import Setting
-from compat._tools.verify.twins.shadows import FAR, Shadow, Shadows, Source
-from compat_engine.adapters import jax_adapter, jax_programs
+from compat._tools.verify.twins.shadows import FAR, FAR_NUDGE, Shadow, Shadows, Source
+from compat_engine.adapters import inner_jaxprs, jax_adapter, jax_programs
 from compat_engine.adapters.jax_programs import Patch, Program, Run
 
 _NONE = Shadow(Source.FRESH)
-_FAR_NUDGE = 4
-"""So that the far twins are further out in a first call too, before anything has drifted."""
 _SEEDS = 1 << 24
 """As many as float32 holds."""
 
@@ -54,12 +51,12 @@ class _Follower:
             self._obstacle = _failure(error)
 
     def _prepare(self, closed: Any, device_kinds: list[str]) -> None:
-        jaxprs = jax_programs.all_jaxprs(closed)
+        jaxprs = inner_jaxprs.with_outermost(closed)
         equations = [equation for jaxpr in jaxprs for equation in jaxpr.eqns]
         self._has_floats = any(map(precision.float_types, equations))
         self._constants = list(closed.consts)
         self._inner_constants = [c for inner in jaxprs[1:] for c in getattr(inner, "consts", ())]
-        far = (_FAR_NUDGE, -_FAR_NUDGE) if rewriting.is_coarse(equations, device_kinds) else ()
+        far = (FAR_NUDGE, -FAR_NUDGE) if rewriting.is_coarse(equations, device_kinds) else ()
         for strength in (None, *far):
             twin = nudging.twin_of(rewriting.for_twins(closed, device_kinds, strength))
             self._twins[strength] = self._program.compile(twin)
@@ -107,30 +104,28 @@ class _Follower:
     def _run_twins(self, inputs: list[Any], found: list[Shadow]) -> tuple[list[list[Any]], str]:
         if self._obstacle:
             return [], self._obstacle
-        pairs = list(zip(inputs, found, strict=True))
         spreads = [shadow.spread for shadow in found]
-        near = [shadow.near or (x, x) for x, shadow in pairs]
+        near = [shadow.near or (x, x) for x, shadow in zip(inputs, found, strict=True)]
+        reaches = [shadow.reaches or (1, 1) for shadow in found]
         seed = next(self._seeds) % _SEEDS
         runs: list[tuple[Setting, list[Any], list[Any]]] = []
         # Whatever is near enough to an edge for rounding to tip it, one of two opposites tips.
         for side, sign in enumerate((1, -1)):
-            twins = [both[side] for both in near]
-            runs.append((Setting(seed, sign, reach=0), twins, twins))
+            setting = Setting(seed, sign, [both[side] for both in reaches], spreads)
+            runs.append((setting, [both[side] for both in near], inputs))
         for side, sign in enumerate((1, -1)):
+            far = [1 if s.far else sign * FAR * r[0] for s, r in zip(found, reaches, strict=True)]
             twins = [s.far[side] if s.far else both[0] for s, both in zip(found, near, strict=True)]
-            bases = [shadow.far[side] if shadow.far else x for x, shadow in pairs]
-            runs.append((Setting(_SEEDS - seed, sign * _FAR_NUDGE, sign * FAR - 1), twins, bases))
+            runs.append((Setting(_SEEDS - seed, sign * FAR_NUDGE, far, spreads), twins, inputs))
         try:
             with jax_adapter.lenient_settings():
-                return [self._run_twin(*run, spreads) for run in runs], ""
+                return [self._run_twin(*run) for run in runs], ""
         except Exception as error:  # such as a lack of memory
             return [], _failure(error)
 
-    def _run_twin(
-        self, setting: Setting, twins: list[Any], bases: list[Any], spreads: list[float]
-    ) -> list[Any]:
+    def _run_twin(self, setting: Setting, twins: list[Any], bases: list[Any]) -> list[Any]:
         twin = self._twins.get(setting.strength, self._twins[None])
-        return _awaited(twin(np.array([*setting, *spreads], np.float32), twins, bases))
+        return _awaited(twin(setting.packed(), twins, bases))
 
 
 def _failure(error: Exception) -> str:

@@ -21,13 +21,22 @@ _LEAD = 4
 
 
 class Setting(NamedTuple):
-    """Of one twin. It is passed as an array, followed by a spread for each input."""
+    """Of one twin. It is passed as one array, which costs less than four."""
 
     seed: Any
     strength: Any
     """A factor for the nudge."""
-    reach: Any
-    """An input is taken this many times its distance from its base further out."""
+    reaches: Any
+    """Each input is taken to this many times its distance from its base."""
+    spreads: Any
+    """For each input, an addition to the nudge."""
+
+    def packed(self) -> Any:
+        return np.array([self.seed, self.strength, *self.reaches, *self.spreads], np.float32)
+
+    @classmethod
+    def unpack(cls, packed: Any) -> "Setting":
+        return cls(packed[0], packed[1], *packed[2:].reshape(2, -1))
 
 
 def _nudge(x: Any) -> float:
@@ -56,9 +65,10 @@ def _wide(x: Any) -> Any:
 
 
 def _nudged(twin: Any, base: Any, reach: Any, seed: Any, size: Any) -> Any:
-    x = _wide(twin)
-    further = x + reach * (x - _wide(base))
-    x = jnp.where(jnp.sign(further) == jnp.sign(x), further, x)  # A variance must stay positive.
+    x, base = _wide(twin), _wide(base)
+    moved = x + (reach - 1) * (x - base)
+    sign = jnp.sign(moved)  # A variance must stay positive.
+    x = jnp.where((sign == jnp.sign(x)) | (sign == jnp.sign(base)), moved, x)
     return (x * _factors(x, seed, size)).astype(twin.dtype)
 
 
@@ -96,16 +106,16 @@ def on_nudged_operands(operation: Callable[..., Any], nudge: Inner, *operands: A
 
 def twin_of(closed: Any) -> Callable[..., list[Any]]:
     """It takes a `Setting`, the jaxpr's constants and arguments, and a base for each of those."""
-    jaxpr, count, fields = closed.jaxpr, len(closed.consts), len(Setting._fields)
+    jaxpr, count = closed.jaxpr, len(closed.consts)
 
-    def run(settings: Any, twins: list[Any], bases: list[Any]) -> list[Any]:
-        seed, strength, reach = Setting(*(settings[at] for at in range(fields)))
-        seed = scrambled(seed.astype(np.uint32))
+    def run(packed: Any, twins: list[Any], bases: list[Any]) -> list[Any]:
+        seed, strength, reaches, spreads = Setting.unpack(packed)
+        seed, spreads = scrambled(seed.astype(np.uint32)), jnp.sign(strength) * spreads
         inputs = [
-            _nudged(x, base, reach, seed, strength * _nudge(x) + jnp.sign(strength) * settings[at])
+            _nudged(x, base, reaches[at], seed, strength * _nudge(x) + spreads[at])
             if is_float(x)
             else x
-            for at, (x, base) in enumerate(zip(twins, bases, strict=True), fields)
+            for at, (x, base) in enumerate(zip(twins, bases, strict=True))
         ]
         outputs = jax.core.eval_jaxpr(jaxpr, inputs[:count], *inputs[count:])
         return [

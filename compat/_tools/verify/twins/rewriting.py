@@ -10,7 +10,7 @@ from jax.interpreters import mlir
 
 from compat._tools.verify.recording import precision
 from compat._tools.verify.twins import loops, nudging
-from compat_engine.adapters import jax_programs
+from compat_engine.adapters import inner_jaxprs, jax_programs
 
 _core: Any = jax.extend.core
 _KERNEL = "pallas_call"
@@ -54,21 +54,12 @@ def _stand_in(equation: Any, coarse: nudging.Inner) -> Callable[..., list[Any]] 
 
 def for_twins(outermost: Any, device_kinds: Collection[str], strength: int | None) -> Any:
     """`strength` is that of the nudges in coarse operations. None serves both near twins."""
-    copies: dict[int, object] = {}
     seeds = itertools.count()
-
-    def of_param(value: Any) -> object:
-        if type(value) is tuple:
-            return tuple(map(of_param, value))
-        if isinstance(value, jax_programs.JAXPRS) and id(value) not in copies:
-            is_open = isinstance(value, _core.Jaxpr)
-            copies[id(value)] = of_jaxpr(value) if is_open else value.map_jaxpr(of_jaxpr)
-        return copies.get(id(value), value)
 
     def of_jaxpr(jaxpr: Any) -> object:
         kept, needed = [], set(map(id, jaxpr.outvars))
         for equation in reversed(jaxpr.eqns):
-            if any(jax_programs.inner_jaxprs(equation)) and equation.primitive.name != _KERNEL:
+            if any(inner_jaxprs.of_equation(equation)) and equation.primitive.name != _KERNEL:
                 params = {name: of_param(value) for name, value in equation.params.items()}
                 if "check_rep" in params:  # An older `shard_map` has no rule for our primitive.
                     params["check_rep"] = False
@@ -88,4 +79,5 @@ def for_twins(outermost: Any, device_kinds: Collection[str], strength: int | Non
             needed.update(map(id, equation.invars))
         return jaxpr.replace(eqns=kept[::-1])
 
+    of_param = inner_jaxprs.replacing(of_jaxpr)
     return of_param(outermost)

@@ -10,6 +10,8 @@ from compat._tools.verify.recording.by_identity import ByIdentity
 
 FAR = 16
 """The far twins start each call this many times as far from the true run as a near one is."""
+FAR_NUDGE = 4
+"""So that the far twins are further out in a first call too, before anything has drifted."""
 _REMEMBERED = 100_000
 
 Key = TypeVar("Key")
@@ -37,6 +39,8 @@ class Shadow:
     """Two more, once a program has computed them from the start of a call."""
     spread: float = 0.0
     """How much further to nudge an array that has come back from the host, without its twins."""
+    reaches: Sequence[float] = ()
+    """Once it is measured, each near twin goes on from this many times its distance."""
 
 
 class Recent(OrderedDict[Key, Value]):

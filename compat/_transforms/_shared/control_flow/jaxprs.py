@@ -12,10 +12,10 @@ import jax.extend.core
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var
 
+from compat_engine.adapters import inner_jaxprs
 from compat_engine.objects import statics
 
 _core: Any = jax.extend.core
-_JAXPRS = (_core.Jaxpr, _core.ClosedJaxpr)
 _TEXT = (type(None), str, bytes, enum.Enum, np.dtype)
 _NUMBERS = (int, float, complex, np.generic, np.ndarray)
 _PLACEMENTS = (jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.AbstractMesh)
@@ -93,7 +93,7 @@ class _Keys:
             return cls, frozenset(map(self._of, value))
         if isinstance(value, dict):
             return cls, *value, *map(self._of, value.values())
-        if isinstance(value, _JAXPRS) and not getattr(value, "consts", ()):
+        if isinstance(value, inner_jaxprs.JAXPRS) and not getattr(value, "consts", ()):
             return cls, self.add(getattr(value, "jaxpr", value))
         if isinstance(value, jax.tree_util.PyTreeDef):
             return cls, self._of(value.node_data()), self._of(value.children())
@@ -130,7 +130,7 @@ def _is_fixed_code(value: object) -> bool:
 
 
 def _is_jax_setting(value: object) -> bool:
-    if isinstance(value, (*_JAXPRS, jax.Array)) or not isinstance(value, Hashable):
+    if isinstance(value, (*inner_jaxprs.JAXPRS, jax.Array)) or not isinstance(value, Hashable):
         return False
     is_data = not (callable(value) and statics.is_unique(type(value)))
     return is_data and _is_from_jax(type(value).__module__)
@@ -138,7 +138,6 @@ def _is_jax_setting(value: object) -> bool:
 
 def detached(closed: Any, with_rules: bool) -> Any:
     """A jaxpr that has a `structure`, with nothing in it but that. It is given its constants."""
-    copies: dict[int, object] = {}
 
     def of_atom(atom: Any) -> object:
         is_writable = isinstance(atom, _core.Literal) and isinstance(_number(atom), np.ndarray)
@@ -155,14 +154,5 @@ def detached(closed: Any, with_rules: bool) -> Any:
         # Where a jaxpr holds its constants, naming `constvars` drops them.
         return jaxpr.replace(constvars=jaxpr.constvars, eqns=[*equations], outvars=[*outputs])
 
-    def of_param(value: Any) -> object:
-        if isinstance(value, tuple):
-            items = list(map(of_param, value))
-            is_same = all(new is old for new, old in zip(items, value, strict=True))
-            return value if is_same else getattr(value, "_make", tuple)(items)
-        if isinstance(value, _JAXPRS) and id(value) not in copies:
-            is_open = isinstance(value, _core.Jaxpr)
-            copies[id(value)] = of_jaxpr(value) if is_open else value.map_jaxpr(of_jaxpr)
-        return copies.get(id(value), value)
-
+    of_param = inner_jaxprs.replacing(of_jaxpr)
     return of_jaxpr(closed.jaxpr)
