@@ -37,8 +37,6 @@ HALVES = {
         Setup("Attention", "32", "slow adam", "float32", "eager update"),
         Setup("Attention", "128", "adam", "bfloat16", "donated"),
         Setup("Recurrent", "128", "sgd", "float32", "jit"),
-    ],
-    "second": [
         Setup("Mlp", "512", "adam", "float32", "jit"),
         Setup("Mlp", "64", "slow adam", "float32", "donated"),
         Setup("Mlp", "256", "adam", "bfloat16", "jit"),
@@ -47,6 +45,24 @@ HALVES = {
         Setup("Attention", "128", "adam", "float32", "jit"),
         Setup("Attention", "32", "sgd", "bfloat16", "jit"),
         Setup("Recurrent", "64", "adam", "bfloat16", "eager update"),
+    ],
+    "second": [
+        Setup("Mlp", "16", "sgd", "float32", "jit"),
+        Setup("Mlp", "16", "slow adam", "float32", "donated"),
+        Setup("Mlp", "1024", "adam", "float32", "donated"),
+        Setup("Mlp", "384", "adam", "bfloat16", "eager update"),
+        Setup("Mlp", "1024", "slow adam", "bfloat16", "jit"),
+        Setup("Conv", "24", "adam", "float32", "donated"),
+        Setup("Conv", "48", "adam", "float32", "donated"),
+        Setup("Conv", "24", "slow adam", "bfloat16", "eager update"),
+        Setup("Attention", "16", "slow adam", "float32", "eager update"),
+        Setup("Attention", "64", "sgd", "float32", "jit"),
+        Setup("Attention", "96", "adam", "float32", "jit"),
+        Setup("Attention", "64", "slow adam", "bfloat16", "donated"),
+        Setup("Recurrent", "32", "slow adam", "float32", "jit"),
+        Setup("Recurrent", "16", "slow adam", "float32", "donated"),
+        Setup("Recurrent", "32", "adam", "bfloat16", "donated"),
+        Setup("Recurrent", "256", "sgd", "bfloat16", "jit"),
     ],
 }
 HARMLESS = ("none", "remat", "rows reversed", "last bits")

@@ -36,7 +36,7 @@ class Setting(NamedTuple):
 
     @classmethod
     def unpack(cls, packed: Any) -> "Setting":
-        return cls(packed[0], packed[1], *packed[2:].reshape(2, -1))
+        return cls(scrambled(packed[0].astype(np.uint32)), packed[1], *packed[2:].reshape(2, -1))
 
 
 def _nudge(x: Any) -> float:
@@ -64,16 +64,20 @@ def _wide(x: Any) -> Any:
     return x if x.dtype.itemsize >= 4 else x.astype(np.float32)
 
 
-def _nudged(twin: Any, base: Any, reach: Any, seed: Any, size: Any) -> Any:
+@jax.jit
+def _nudged(twin: Any, base: Any, setting: Setting, at: Any) -> Any:
     x, base = _wide(twin), _wide(base)
-    moved = x + (reach - 1) * (x - base)
+    moved = x + (setting.reaches[at] - 1) * (x - base)
     sign = jnp.sign(moved)  # A variance must stay positive.
     x = jnp.where((sign == jnp.sign(x)) | (sign == jnp.sign(base)), moved, x)
-    return (x * _factors(x, seed, size)).astype(twin.dtype)
+    size = setting.strength * _nudge(twin) + jnp.sign(setting.strength) * setting.spreads[at]
+    return (x * _factors(x, setting.seed, size)).astype(twin.dtype)
 
 
-def _restored(y: Any, seed: Any, size: Any) -> Any:
-    return (_wide(y) / _factors(_wide(y), seed, size)).astype(y.dtype)
+@jax.jit
+def _restored(y: Any, setting: Setting) -> Any:
+    factors = _factors(_wide(y), setting.seed, setting.strength * _nudge(y))
+    return (_wide(y) / factors).astype(y.dtype)
 
 
 class Inner(NamedTuple):
@@ -109,18 +113,14 @@ def twin_of(closed: Any) -> Callable[..., list[Any]]:
     jaxpr, count = closed.jaxpr, len(closed.consts)
 
     def run(packed: Any, twins: list[Any], bases: list[Any]) -> list[Any]:
-        seed, strength, reaches, spreads = Setting.unpack(packed)
-        seed, spreads = scrambled(seed.astype(np.uint32)), jnp.sign(strength) * spreads
+        setting = Setting.unpack(packed)
+        # XLA compiles equal kernels once, and a constant in them would make each another.
+        places = jax.lax.optimization_barrier(list(np.arange(len(twins), dtype=np.uint32)))
         inputs = [
-            _nudged(x, base, reaches[at], seed, strength * _nudge(x) + spreads[at])
-            if is_float(x)
-            else x
-            for at, (x, base) in enumerate(zip(twins, bases, strict=True))
+            _nudged(x, base, setting, at) if is_float(x) else x
+            for x, base, at in zip(twins, bases, places, strict=True)
         ]
         outputs = jax.core.eval_jaxpr(jaxpr, inputs[:count], *inputs[count:])
-        return [
-            _restored(jnp.asarray(y), seed, strength * _nudge(y)) if is_float(y) else y
-            for y in outputs
-        ]
+        return [_restored(y, setting) if is_float(y) else y for y in outputs]
 
     return run
