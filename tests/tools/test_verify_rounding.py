@@ -88,6 +88,38 @@ def test_nor_is_noise_that_eager_code_makes(recorded, last):
     assert verify(fault=1)["outcome"] == "unknown"
 
 
+def test_a_large_count_beside_the_noise_makes_it_no_smaller(recorded):
+    verify = recorded("""
+        def advance(carry, _):
+            return ((3.9 + FAULT / 100) * carry[0] * (1 - carry[0]), carry[1] + 256), None
+        jax.lax.scan(advance, (jax.nn.sigmoid(normal(64)), 0.0), None, length=200)
+    """)
+    assert verify(fault=1)["outcome"] == "unknown"
+
+
+def test_an_empty_array_has_no_noise(recorded):
+    verify = recorded("""
+        step, w = jax.jit(lambda w: (jnp.sin(w), w[:0])), normal(9)
+        step(step(w)[0])
+    """)
+    assert verify()["status"] == 0
+
+
+def test_an_action_that_rounding_changes_leads_the_runs_apart(recorded):
+    verify = recorded("""
+        act, state = jax.jit(lambda value, state: (value > 0.3).astype(int)), np.ones(2, "f4")
+        edge = np.nextafter(np.float32(0.3), np.float32(0.3 + LAST_BITS))
+        for call in range(1, 7):
+            action = act(edge if call == 3 else np.float32(0.7), state)
+            state = state + int(action) + (call == FAULT)
+    """)
+    verdict = verify()
+    assert (verdict["status"], verdict["outcome"], verdict["difference"]) == (2, "unknown", None)
+    assert "pass --calls 3" in verdict["notes"][0]
+    assert verify("--calls=3")["status"] == 0
+    assert where(verify(fault=1)) == (1, "inputs", 2)
+
+
 def test_narrower_arithmetic_is_no_rounding(recorded):
     verify = recorded("""
         dtype = "bfloat16" if FAULT else "float32"
@@ -204,7 +236,7 @@ TIPPING = """
 """In the first call `x` is on an edge, so a twin's `w` jumps by 1."""
 
 
-def test_a_twin_that_has_tipped_alone_hides_no_later_fault(recorded):
+def test_a_twin_that_has_tipped_alone_hides_no_fault_in_other_leaves(recorded):
     verify = recorded(TIPPING.replace("JUMP", "0"))
     assert verify()["status"] == 0
     assert where(verify(fault=8)) == (1, "outputs", 8)

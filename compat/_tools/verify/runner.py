@@ -88,7 +88,7 @@ def _watch(
     hide_output: bool = False,
     watches_scan: bool = True,
 ) -> int:
-    """`prepare` is called when the program has imported Flax."""
+    """`prepare` is called when the program has imported Flax, and its jaxprs are being kept."""
     root, running = Path.cwd().resolve(), contextlib.ExitStack()
     witnesses: list[Witness] = []
     run.program.prepare()
@@ -97,10 +97,12 @@ def _watch(
 
     def watch_flax() -> None:
         from compat._tools.verify.recording import environment, watching, witness
+        from compat_engine.adapters import jax_programs
 
         witnesses.append(witness.Witness(listener, root))
         watching.install(witnesses[0], running)
-        environment.note_arithmetic(functools.partial(patch, running))
+        running.callback(environment.forget_arithmetic)
+        jax_programs.on_lowering(functools.partial(patch, running), environment.note_arithmetic)
         prepare(running)
 
     def watch_jax() -> None:

@@ -64,6 +64,8 @@ class Comparison:
         self._found: dict[Subject, _Found] = {}
         """The first difference of each function, and of each class."""
         self._unknown: dict[str, None] = {}
+        self._parting = ""
+        """Says where rounding has led the runs apart. Nothing is compared from there on."""
         self._environment: dict[str, tuple[str, str]] = {}
         self._unmatched_streams: set[str] = set()
         self._has_started = False
@@ -92,16 +94,24 @@ class Comparison:
 
     def expect(self, subject: Subject, inputs: Reading) -> None:
         self._started.pop(subject, None)
-        if stored := self.baseline.next_for(subject):
+        if not self._parting and (stored := self.baseline.next_for(subject)):
             recorded = self.baseline.read(stored)
             paired = pair_up(recorded.inputs, inputs)
             ruling = self._judge.rule(subject, paired.pairs, is_input=True)
             self._started[subject] = _Started(stored, recorded, paired, ruling)
+            if ruling.parted_by and not ruling.faults:
+                self._parting = (
+                    f"Rounding changed the integers in {ruling.parted_by}, and the host gave other "
+                    f"data to {subject.name} in call {self._calls + 1}. To check the run up to "
+                    f"there, pass --calls {self._calls}."
+                )
 
     def see(self, event: Event) -> None:
+        self._calls += event.subject.kind is Kind.CALL
+        if self._parting:
+            return None
         if event.subject.kind is not Kind.CALL:
             return self._see_module(event)
-        self._calls += 1
         if not (started := self._started.pop(event.subject, None)):
             return self._differ(event, self._reached, Finding("missing call", _UNRECORDED))
         self.baseline.take(started.stored)
@@ -181,7 +191,7 @@ class Comparison:
         self._found.setdefault(event.subject, _Found(position, finding.at(event, self._calls)))
 
     def verdict(self, failure: str | None, *, is_stopped: bool) -> Verdict:
-        found = self._differences(has_ended=not (failure or is_stopped))
+        found = self._differences(has_ended=not (failure or is_stopped or self._parting))
         self._compared.recorded_calls = self.baseline.calls
         account = self._account if self._has_started else None
         ratio = self._judge.largest_ratio if account else 0.0
@@ -223,7 +233,7 @@ class Comparison:
             return "failed"
         if found:
             return "different"
-        if self._unknown or self._account.blind:
+        if self._unknown or self._account.blind or self._parting:
             return "unknown"
         return "rounding" if self._account.rounding else "same"
 
@@ -247,6 +257,8 @@ class Comparison:
             "steps to take, or more exact arithmetic."
             for name in self._account.blind
         ]
+        if self._parting:
+            notes.append(self._parting)
         if self._unknown:
             notes.append(
                 f"The numbers of {', '.join(self._unknown)} differ. Their rounding could not be "

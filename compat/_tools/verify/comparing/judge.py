@@ -11,14 +11,14 @@ from compat._tools.verify.comparing.noise import Noise
 from compat._tools.verify.comparing.origins import Origins
 from compat._tools.verify.comparing.pairs import Pair
 from compat._tools.verify.options import Tolerance
-from compat._tools.verify.recording.events import Kind, Subject
+from compat._tools.verify.recording.events import Kind, Role, Subject
 from compat._tools.verify.twins.shadows import Recent, Shadow, Shadows, Source
 
 THRESHOLD = 5
 """Fixed on the first half of `benchmarks/faults.py`."""
 _LARGEST_SPREAD = 0.2
 """So that no nudge changes a sign."""
-_FAULT, _NO_NOISE = Shadow(Source.FAULT), Noise()
+_FAULT = Shadow(Source.FAULT)
 
 
 @dataclasses.dataclass(slots=True)
@@ -37,6 +37,8 @@ class Ruling:
     """The twins have lost track of these."""
     has_inherited: bool = False
     """Whether a leaf's difference, and so its twins' drift, comes from an earlier call."""
+    parted_by: str = ""
+    """The path of a choice that rounding has changed, if the host now gives other data."""
 
 
 class Judge:
@@ -64,14 +66,14 @@ class Judge:
             shadow = self._shadows.get(pair.array)
             if pair.is_identical:
                 if shadow and shadow.near and self._accepted and not is_input:
-                    self._noise(subject, pair, shadow)  # An accuracy is often equal by luck.
+                    self._settle_twins(subject, pair, shadow)  # An accuracy may be equal by luck.
                 if shadow:  # The twins need not be ahead of a run that has not drifted.
                     shadow.source, shadow.near, shadow.far = Source.FRESH, (), ()
             elif allowed := self._accepted.get(pair.key):
                 ruling.allowed[pair] = allowed
                 ruling.has_inherited = True
-                if shadow and shadow.near and not shadow.reaches:  # Only its twins have changed.
-                    self._noise(subject, pair, shadow)
+                if shadow and shadow.near and not shadow.scales:  # Its twins may have jumped.
+                    self._settle_twins(subject, pair, shadow)
             else:
                 self._judge(ruling, pair, shadow)
             if shadow and pair in ruling.allowed:
@@ -91,7 +93,7 @@ class Judge:
         is_new = ruling.is_input and source is Source.FRESH
         if is_new and shadow and pair.gap <= noises.of_storage(pair) * pair.size:
             shadow.near = ()  # As for equal bits: these are first weights, as good as exact.
-        noise = self._noise(ruling.subject, pair, shadow)
+        noise = self._settle_twins(ruling.subject, pair, shadow)
         # No twin sees what the host computes, so that may be as far off as what it was given.
         if is_from_host := is_new and noises.ratio(pair, noise) > THRESHOLD:
             drift = self._origins.drift(pair) * pair.size
@@ -109,14 +111,22 @@ class Judge:
         elif source is Source.LOST and pair.leaf.is_alike and not self._tolerance:
             ruling.unknown.append(pair)
             return
+        elif is_from_host and self._origins.choice and pair.leaf.role is Role.DATA:
+            ruling.parted_by = self._origins.choice
+            return
         else:
             ruling.faults.append(pair)
         self.largest_ratio = max(self.largest_ratio, ratio)
 
-    def _noise(self, subject: Subject, pair: Pair, shadow: Shadow | None) -> Noise:
-        history = self._histories[subject] if subject.kind is Kind.CALL else {}
-        path = pair.leaf.path
-        history[path] = noise = noises.measure(pair, shadow, history.get(path, _NO_NOISE))
+    def _settle_twins(self, subject: Subject, pair: Pair, shadow: Shadow | None) -> Noise:
+        """Adds their noise to the leaf's, which it returns, and sets where they go on from."""
+        twins = noises.of_twins(shadow)
+        noise = noises.measure(pair, twins)
+        if subject.kind is Kind.CALL:
+            history, path = self._histories[subject], pair.leaf.path
+            noise = history[path] = noise.at_least(history.get(path, noise))
+        if shadow:
+            shadow.scales = [noises.rescaling(pair, twin, noise) for twin in twins[:2]]
         return noise
 
     def _keep_spread(

@@ -12,8 +12,8 @@ from compat._tools.verify.recording.reduction import fresh_fingerprints
 from compat._tools.verify.twins.shadows import FAR, FAR_NUDGE, Shadow
 
 _OF_FINGERPRINTS = precision.of_dtype(jnp.float32)
-_LEAD = 4
-"""How many times as far as the true run has drifted a near twin may go on from."""
+_MOST_AHEAD = 4
+"""A near twin goes on from at most this many times the true run's own drift."""
 
 
 class Noise(NamedTuple):
@@ -33,34 +33,39 @@ def of_storage(pair: Pair) -> float:
     return max(precision.of_dtype(leaf.old.dtype), _OF_FINGERPRINTS) if leaf.is_float else 0.0
 
 
-def measure(pair: Pair, shadow: Shadow | None, earlier: Noise) -> Noise:
-    """It also sets where the twins go on from."""
+def of_twins(shadow: Shadow | None) -> list[Fingerprint]:
+    """The near ones first."""
+    arrays = [*shadow.near, *shadow.far] if shadow and shadow.near else []
+    return list(map(Fingerprint.unpack, fresh_fingerprints(arrays)))
+
+
+def measure(pair: Pair, twins: list[Fingerprint]) -> Noise:
     true, elements = pair.new, pair.leaf.elements
     floor = of_storage(pair) * pair.size
-    if shadow is None or not shadow.near:
-        return Noise(floor, floor).at_least(earlier)
-    twins = list(map(Fingerprint.unpack, fresh_fingerprints([*shadow.near, *shadow.far])))
+    if not (twins and elements):
+        return Noise(floor, floor)
     distances, sizes = list(map(true.distance, twins)), [twin.size - true.size for twin in twins]
-    distance, is_small = max(floor, *distances[:2]), elements < WIDTH
+    distance = max(floor, *distances[:2])
     # Two twins are a poor sample of a few numbers, and may both miss a jump, as of an accuracy.
-    if is_small or max(distances) > 2 * FAR * distance:
+    if elements < WIDTH or max(distances) > 2 * FAR * distance:
         distance = max(distance, *distances)
-    elif shadow.far:  # Being far out adds to both norms alike, and that is no sample of anything.
+    elif sizes[2:]:
+        # One more sample for the norm, at a near twin's nudge. Being far out adds to both norms
+        # alike, which their difference cancels.
         sizes[2:] = [(sizes[2] - sizes[3]) / (2 * FAR_NUDGE)]
     size = max(floor, distance / math.sqrt(elements), *map(abs, sizes))
-    moves_not_finite = any(twin.not_finite != true.not_finite for twin in twins)
-    noise = Noise(distance, size, moves_not_finite).at_least(earlier)
-    least = 0.0 if is_small else min(pair.gap, noise.distance)
-    shadow.reaches = [_reach(each, least, _LEAD * pair.gap) for each in distances[:2]]
-    return noise
+    return Noise(distance, size, any(twin.not_finite != true.not_finite for twin in twins))
 
 
-def _reach(distance: float, least: float, most: float) -> float:
-    """A twin that has tipped a ReLU alone would hide faults, and one that has not would see some.
+def rescaling(pair: Pair, twin: Fingerprint, noise: Noise) -> float:
+    """For a near twin's drift. One that is far ahead hides faults, and one that lags invents some.
 
-    It catches up only as far as noise is known to go, or it would follow a fault.
+    It catches up only as far as twins have gone, or it would follow a fault. The noise of a few
+    numbers is that of the far twins, which would follow it in turn.
     """
-    return min(max(distance, least), most) / distance if distance else 1.0
+    distance = pair.new.distance(twin)
+    least = min(pair.gap, noise.distance) if pair.leaf.elements >= WIDTH else 0.0
+    return min(max(distance, least), _MOST_AHEAD * pair.gap) / distance if distance else 1.0
 
 
 def ratio(pair: Pair, noise: Noise) -> float:

@@ -16,6 +16,8 @@ class Origins:
         """Of all the plain arrays that one call returns, and of its plain scalars."""
         self._sizes: dict[str, float] = {}
         """A loss near zero is no more exact than it was."""
+        self.choice = ""
+        """The first plain integer that rounding has changed. As an action, it can lead anywhere."""
 
     def add(self, outputs: Iterable[Pair]) -> None:
         plain: dict[bool, list[Pair]] = {False: [], True: []}
@@ -27,6 +29,8 @@ class Origins:
             if leaf.is_float and leaf.role is Role.DATA:
                 self._sizes[leaf.path] = max(pair.size, self._sizes.get(leaf.path, 0.0))
                 plain[leaf.elements == 1].append(pair)
+            elif leaf.role is Role.DATA:
+                self.choice = self.choice or leaf.path
         for is_scalar, pairs in plain.items():
             drift = share((pair, pair.gap, self._sizes[pair.leaf.path]) for pair in pairs)
             self._of_plain[is_scalar] = max(self._of_plain[is_scalar], drift)

@@ -46,7 +46,14 @@ class Pair:
 
 
 def share(parts: Iterable[tuple[Pair, float, float]]) -> float:
-    """From a gap and a size for each leaf, the relative gap of all their elements together."""
-    scaled = [(math.sqrt(pair.leaf.elements), gap, size) for pair, gap, size in parts]
-    whole = math.hypot(*(scale * size for scale, _, size in scaled))
-    return math.hypot(*(scale * gap for scale, gap, _ in scaled)) / whole if whole else 0.0
+    """From a gap and a size for each leaf, the relative gap of all their elements together.
+
+    No element weighs more than one of the largest array, or a count could outweigh the weights.
+    """
+    leaves = [(pair.leaf.elements, size, gap) for pair, gap, size in parts if size]
+    _, cap, _ = max(leaves, default=(0, 0, 0))
+    weighed = [(math.sqrt(count) * min(size, cap), gap / size) for count, size, gap in leaves]
+    whole = math.hypot(*(weight for weight, _ in weighed))
+    return (
+        math.hypot(*(weight * relative for weight, relative in weighed)) / whole if whole else 0.0
+    )

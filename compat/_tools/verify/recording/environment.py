@@ -13,7 +13,7 @@ import optax
 import compat
 from compat._tools.verify.recording import precision
 from compat._tools.verify.recording.events import ARITHMETIC, Environment
-from compat_engine.adapters import inner_jaxprs, jax_programs
+from compat_engine.adapters import inner_jaxprs
 
 _SETTINGS = (
     "jax_threefry_partitionable",
@@ -35,14 +35,14 @@ def _fixed() -> Environment:
 _narrowest = [64]
 
 
-def note_arithmetic(patch: jax_programs.Patch) -> None:
-    def note(jaxpr: Any) -> None:
-        equations = (each for inner in inner_jaxprs.with_outermost(jaxpr) for each in inner.eqns)
-        bits = (jnp.finfo(t).bits for each in equations for t in precision.float_types(each))
-        _narrowest[0] = min([*bits, *_narrowest])
+def note_arithmetic(jaxpr: Any) -> None:
+    equations = (each for inner in inner_jaxprs.with_outermost(jaxpr) for each in inner.eqns)
+    bits = (jnp.finfo(t).bits for each in equations for t in precision.float_types(each))
+    _narrowest[0] = min([*bits, *_narrowest])
 
+
+def forget_arithmetic() -> None:
     _narrowest[0] = 64
-    jax_programs.on_lowering(patch, note)
 
 
 def current() -> Environment:

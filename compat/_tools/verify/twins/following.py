@@ -17,7 +17,7 @@ from compat._tools.verify.recording.leaves import as_array
 from compat._tools.verify.recording.reduction import fingerprints
 from compat._tools.verify.twins import nudging, rewriting
 from compat._tools.verify.twins.nudging import Setting
-from compat._tools.verify.twins.shadows import FAR, FAR_NUDGE, Shadow, Shadows, Source
+from compat._tools.verify.twins.shadows import FAR_NUDGE, Shadow, Shadows, Source
 from compat_engine.adapters import inner_jaxprs, jax_adapter, jax_programs
 from compat_engine.adapters.jax_programs import Patch, Program, Run
 
@@ -104,28 +104,20 @@ class _Follower:
     def _run_twins(self, inputs: list[Any], found: list[Shadow]) -> tuple[list[list[Any]], str]:
         if self._obstacle:
             return [], self._obstacle
-        spreads = [shadow.spread for shadow in found]
-        near = [shadow.near or (x, x) for x, shadow in zip(inputs, found, strict=True)]
-        reaches = [shadow.reaches or (1, 1) for shadow in found]
-        seed = next(self._seeds) % _SEEDS
-        runs: list[tuple[Setting, list[Any], list[Any]]] = []
-        # Whatever is near enough to an edge for rounding to tip it, one of two opposites tips.
-        for side, sign in enumerate((1, -1)):
-            setting = Setting(seed, sign, [both[side] for both in reaches], spreads)
-            runs.append((setting, [both[side] for both in near], inputs))
-        for side, sign in enumerate((1, -1)):
-            far = [1 if s.far else sign * FAR * r[0] for s, r in zip(found, reaches, strict=True)]
-            twins = [s.far[side] if s.far else both[0] for s, both in zip(found, near, strict=True)]
-            runs.append((Setting(_SEEDS - seed, sign * FAR_NUDGE, far, spreads), twins, inputs))
+        seed, spreads = next(self._seeds) % _SEEDS, [shadow.spread for shadow in found]
+        results = []
         try:
             with jax_adapter.lenient_settings():
-                return [self._run_twin(*run) for run in runs], ""
+                # What is near enough to an edge for rounding to tip, one of two opposites tips.
+                for strength in (1, -1, FAR_NUDGE, -FAR_NUDGE):
+                    starts = [s.start(x, strength) for s, x in zip(found, inputs, strict=True)]
+                    own_seed = seed if abs(strength) == 1 else _SEEDS - seed
+                    setting = Setting(own_seed, strength, [scale for _, scale in starts], spreads)
+                    twin = self._twins.get(strength, self._twins[None])
+                    results.append(_awaited(twin(setting.packed(), [x for x, _ in starts], inputs)))
         except Exception as error:  # such as a lack of memory
             return [], _failure(error)
-
-    def _run_twin(self, setting: Setting, twins: list[Any], bases: list[Any]) -> list[Any]:
-        twin = self._twins.get(setting.strength, self._twins[None])
-        return _awaited(twin(setting.packed(), twins, bases))
+        return results, ""
 
 
 def _failure(error: Exception) -> str:

@@ -26,13 +26,13 @@ class Setting(NamedTuple):
     seed: Any
     strength: Any
     """A factor for the nudge."""
-    reaches: Any
-    """Each input is taken to this many times its distance from its base."""
+    scales: Any
+    """Each input is taken to this many times its distance from the true one."""
     spreads: Any
     """For each input, an addition to the nudge."""
 
     def packed(self) -> Any:
-        return np.array([self.seed, self.strength, *self.reaches, *self.spreads], np.float32)
+        return np.array([self.seed, self.strength, *self.scales, *self.spreads], np.float32)
 
     @classmethod
     def unpack(cls, packed: Any) -> "Setting":
@@ -65,11 +65,11 @@ def _wide(x: Any) -> Any:
 
 
 @jax.jit
-def _nudged(twin: Any, base: Any, setting: Setting, at: Any) -> Any:
-    x, base = _wide(twin), _wide(base)
-    moved = x + (setting.reaches[at] - 1) * (x - base)
+def _nudged(twin: Any, true: Any, setting: Setting, at: Any) -> Any:
+    x, true = _wide(twin), _wide(true)
+    moved = x + (setting.scales[at] - 1) * (x - true)
     sign = jnp.sign(moved)  # A variance must stay positive.
-    x = jnp.where((sign == jnp.sign(x)) | (sign == jnp.sign(base)), moved, x)
+    x = jnp.where((sign == jnp.sign(x)) | (sign == jnp.sign(true)), moved, x)
     size = setting.strength * _nudge(twin) + jnp.sign(setting.strength) * setting.spreads[at]
     return (x * _factors(x, setting.seed, size)).astype(twin.dtype)
 
@@ -109,16 +109,16 @@ def on_nudged_operands(operation: Callable[..., Any], nudge: Inner, *operands: A
 
 
 def twin_of(closed: Any) -> Callable[..., list[Any]]:
-    """It takes a `Setting`, the jaxpr's constants and arguments, and a base for each of those."""
+    """It takes a `Setting`, twins of the jaxpr's constants and arguments, and the true ones."""
     jaxpr, count = closed.jaxpr, len(closed.consts)
 
-    def run(packed: Any, twins: list[Any], bases: list[Any]) -> list[Any]:
+    def run(packed: Any, twins: list[Any], trues: list[Any]) -> list[Any]:
         setting = Setting.unpack(packed)
         # XLA compiles equal kernels once, and a constant in them would make each another.
         places = jax.lax.optimization_barrier(list(np.arange(len(twins), dtype=np.uint32)))
         inputs = [
-            _nudged(x, base, setting, at) if is_float(x) else x
-            for x, base, at in zip(twins, bases, places, strict=True)
+            _nudged(x, true, setting, at) if is_float(x) else x
+            for x, true, at in zip(twins, trues, places, strict=True)
         ]
         outputs = jax.core.eval_jaxpr(jaxpr, inputs[:count], *inputs[count:])
         return [_restored(y, setting) if is_float(y) else y for y in outputs]

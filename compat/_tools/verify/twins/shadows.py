@@ -39,8 +39,20 @@ class Shadow:
     """Two more, once a program has computed them from the start of a call."""
     spread: float = 0.0
     """How much further to nudge an array that has come back from the host, without its twins."""
-    reaches: Sequence[float] = ()
-    """Once it is measured, each near twin goes on from this many times its distance."""
+    scales: Sequence[float] = ()
+    """For the drift of each near twin, once that is measured."""
+
+    def start(self, true: Any, strength: int) -> tuple[Any, float]:
+        """What the twin with that nudge goes on from: an array, and a scale for its drift."""
+        side, is_far = strength < 0, abs(strength) == FAR_NUDGE
+        if is_far and self.far:
+            return self.far[side], 1
+        if not self.near:
+            return true, 1
+        scales = self.scales or (1, 1)
+        if is_far:
+            return self.near[0], scales[0] * (-FAR if side else FAR)
+        return self.near[side], scales[side]
 
 
 class Recent(OrderedDict[Key, Value]):
