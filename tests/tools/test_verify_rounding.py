@@ -88,6 +88,16 @@ def test_nor_is_noise_that_eager_code_makes(recorded, last):
     assert verify(fault=1)["outcome"] == "unknown"
 
 
+def test_a_first_result_that_agrees_needs_no_quiet_twins(recorded):
+    """As a gradient in bfloat16, where the twins tip many more ReLUs than the true run."""
+    verify = recorded("""
+        jax.jit(lambda w, x: (w + (x > 0.3)) * (1 + FAULT / 20))(normal(64), np.float32(0.3))
+    """)
+    verdict = verify()
+    assert (verdict["status"], verdict["sensitivity"][0]["first"]) == (0, 0.01)
+    assert verify(fault=1)["outcome"] == "unknown"
+
+
 def test_a_large_count_beside_the_noise_makes_it_no_smaller(recorded):
     verify = recorded("""
         def advance(carry, _):

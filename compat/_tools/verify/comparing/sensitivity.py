@@ -24,12 +24,13 @@ class Account:
         changed = [pair for pair in outputs.pairs if pair.key not in known]
         smallest = _share(changed, outputs.allowed)
         if not (function := self.functions.get(event.subject)):
+            smallest = _in_first_call(smallest, changed, has_inherited=inputs.has_inherited)
             function = Sensitivity(event.subject.name, event.place, smallest)
             self.functions[event.subject] = function
             self.noisy_leaves.update(
                 p.leaf.path for p in changed if outputs.allowed.get(p, 0) > p.size
             )
-            if _tells_nothing(changed, outputs, has_inherited=inputs.has_inherited):
+            if smallest > BLIND:
                 self.blind[function.subject] = None
         function.calls += 1
         function.worst = max(function.worst, smallest)
@@ -53,12 +54,11 @@ class Account:
                     self.rounding.largest, self.rounding.path = pair.relative_gap, pair.leaf.path
 
 
-def _tells_nothing(changed: list[Pair], ruling: Ruling, *, has_inherited: bool) -> bool:
-    """Twins are far ahead of a long run. That alone is no reason to doubt a result that agrees."""
-    gaps = {pair: THRESHOLD * pair.gap for pair in ruling.allowed}
-    return _share(changed, gaps if has_inherited else ruling.allowed) > BLIND and (
-        _share(changed, ruling.allowed) > BLIND
-    )
+def _in_first_call(smallest: float, changed: list[Pair], *, has_inherited: bool) -> float:
+    """Noisy twins are no reason to doubt a result that agrees. Any other would be "cannot tell"."""
+    agreement = BLIND / THRESHOLD if has_inherited else SMALL_FAULT
+    gaps = {pair: pair.gap for pair in changed if not pair.is_identical}
+    return agreement if smallest > BLIND and _share(changed, gaps) <= agreement else smallest
 
 
 def _share(pairs: list[Pair], allowed: dict[Pair, float]) -> float:
