@@ -91,7 +91,7 @@ def test_nor_is_noise_that_eager_code_makes(recorded, last):
 def test_a_first_result_that_agrees_needs_no_quiet_twins(recorded):
     """As a gradient in bfloat16, where the twins tip many more ReLUs than the true run."""
     verify = recorded("""
-        jax.jit(lambda w, x: (w + (x > 0.3)) * (1 + FAULT / 20))(normal(64), np.float32(0.3))
+        jax.jit(lambda w, x: (w + (x > 0.3)) * (2 + FAULT / 10))(normal(64), np.float32(0.3))
     """)
     verdict = verify()
     assert (verdict["status"], verdict["sensitivity"][0]["first"]) == (0, 0.01)
