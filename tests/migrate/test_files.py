@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -85,7 +86,10 @@ BAD_FILES = {
     "does not parse: line 2": b"import flax\ndef f(:\n",
     "cannot be decoded": b"import flax\n\n# \xe9\n",
     "cannot be decoded: unknown encoding": b"# coding: nonsense\nimport flax\n",
-    "does not parse": OLD.encode("utf-16-le").replace(b"\xe9", b"e"),
+    # Python 3.14 finds them as it decodes, and earlier ones as they parse.
+    "(cannot be decoded|does not parse): .*null bytes": OLD.encode("utf-16-le").replace(
+        b"\xe9", b"e"
+    ),
     "is nested deeper than the limit of 200": b"import flax.nnx\nx = 1" + b" + 1" * 300,
     "is nested deeper than the limit": b"import flax\nx = " + b"-" * 100_000 + b"1",
     "is nested deeper": b"import flax.nnx\nx = a" + b".b" * 30_000,
@@ -98,7 +102,7 @@ def test_a_bad_file_is_named_and_the_run_goes_on(project, cause):
     bad, good = project.write(BAD_FILES[cause], "bad.py"), project.write(OLD, "good.py")
     result = project.run(".")
     assert (result.status, bad.read_bytes()) == (2, BAD_FILES[cause])
-    assert f"bad.py: error: {cause}" in result.err
+    assert re.search(rf"bad\.py: error: {cause}", result.err)
     assert good.read_bytes() == NEW.encode()
 
 
