@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from compat._tools.api_names import ALL_TRANSFORMS
@@ -26,8 +26,14 @@ from compat._tools.running.stdio import lent_streams
 HEARTBEAT_SECONDS = 30.0
 
 
-def audit(program: UserProgram, output: Path | None, style: str, require: ModeName | None) -> int:
-    """Returns the exit status."""
+def audit(
+    program: UserProgram,
+    output: Path | None,
+    style: str | None,
+    require: ModeName | None,
+    when_watching: Callable[[], None] = lambda: None,
+) -> int:
+    """Returns the exit status. Without a style, no report is printed."""
     root, journal = Path.cwd().resolve(), Journal()
     output = output and output.absolute()  # the program may change the working directory
     if output:
@@ -36,7 +42,7 @@ def audit(program: UserProgram, output: Path | None, style: str, require: ModeNa
     journal.files.update(_main_files(program))
     make_default("legacy")
     running = contextlib.ExitStack()
-    _watch_from_import(journal, running)
+    _watch_from_import(journal, running, when_watching)
     say(f"compat audit: running {' '.join(program.command)} in legacy mode", sys.stderr)
     started, preloaded = time.time(), frames.loaded_files()
 
@@ -45,7 +51,8 @@ def audit(program: UserProgram, output: Path | None, style: str, require: ModeNa
         journal.files |= frames.loaded_files() - preloaded
         report = _report(journal, program, root, started, completed=failure is None)
         try:
-            _show(report, style)
+            if style:
+                _show(report, style)
         finally:  # The run may have taken hours, so a closed pipe must not lose it.
             if output:
                 _write(report, output)
@@ -91,9 +98,12 @@ def _main_files(program: UserProgram) -> list[str]:
     return list(filter(frames.is_users, found))
 
 
-def _watch_from_import(journal: Journal, running: contextlib.ExitStack) -> None:
+def _watch_from_import(
+    journal: Journal, running: contextlib.ExitStack, then: Callable[[], None]
+) -> None:
     def install() -> None:
         importlib.import_module("compat._tools.audit.watchers.installing").install(journal, running)
+        then()
 
     observe_from_import(install)
 

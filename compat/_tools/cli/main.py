@@ -6,12 +6,19 @@ import sys
 from collections.abc import Sequence
 
 import compat
-from compat._tools.cli import audit, migrate, record, run, verify
+from compat._tools.cli import audit, migrate, record, run, upgrade, verify
 from compat._tools.errors import ToolError
 from compat._tools.output import fail, writing_to
 from compat_engine.plan import native
 
-COMMANDS = {"run": run, "record": record, "audit": audit, "migrate": migrate, "verify": verify}
+COMMANDS = {
+    "upgrade": upgrade,
+    "run": run,
+    "record": record,
+    "audit": audit,
+    "migrate": migrate,
+    "verify": verify,
+}
 EXIT_INTERRUPTED = 130
 
 

@@ -8,8 +8,10 @@ failed, or there was nothing to compare.
 
 import argparse
 import math
+import sys
 from pathlib import Path
 
+from compat._tools.output import say
 from compat._tools.running import program
 from compat._tools.verify import options
 from compat._tools.verify.options import ATOL, RTOL, Tolerance
@@ -37,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from compat._tools.verify.comparing import rendering
     from compat._tools.verify.runner import verify
 
     tolerance = None
@@ -46,4 +49,12 @@ def run(args: argparse.Namespace) -> int:
             ATOL if args.atol is None else args.atol,
         )
         tolerance = Tolerance(rtol, atol)
-    return verify(options.Run.from_arguments(args), args.against, tolerance, args.format)
+    is_json = args.format == "json"
+    render = rendering.to_json if is_json else rendering.to_text
+    return verify(
+        options.Run.from_arguments(args),
+        args.against,
+        tolerance,
+        lambda verdict: say(render(verdict), sys.stdout),
+        hide_output=is_json,
+    )

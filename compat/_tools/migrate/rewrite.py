@@ -26,6 +26,13 @@ from compat._tools.syntax.tree import Located
 _IGNORE = re.compile(r"#\s*compat:\s*ignore\b")
 
 
+def ignored_lines(source: Source) -> set[int]:
+    """Those with `# compat: ignore`."""
+    marked = (number for number, line in enumerate(source.lines, 1) if _IGNORE.search(line))
+    comments = filter(None, map(source.comment, marked))
+    return {comment.start[0] for comment in comments if _IGNORE.search(comment.string)}
+
+
 @dataclass(frozen=True, order=True)
 class Note:
     """A finding in one file."""
@@ -71,9 +78,7 @@ class Rewrite:
         """What a later Flax would have broken, but for the edits. The audit lists these too."""
         self.all_sites = find_sites(source)
         self._codes = codes
-        marked = (number for number, line in enumerate(source.lines, 1) if _IGNORE.search(line))
-        comments = filter(None, map(source.comment, marked))
-        self._ignored_lines = {c.start[0] for c in comments if _IGNORE.search(c.string)}
+        self._ignored_lines = ignored_lines(source)
         self.sites = [s for s in self.all_sites if not self.is_ignored(s.node, s.call or s.node)]
         self._keywords: dict[SourceSite, dict[str, str]] = {}
         self._moved: set[SourceSite] = set()

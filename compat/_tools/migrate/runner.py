@@ -44,13 +44,23 @@ def migrate(paths: Sequence[Path], options: Options) -> int:
     run = _Run(options)
     files = find_files(paths, run.fail)
     try:
-        run.migrate(files)
+        for migrations in run.batches(files):
+            run.carry_out(migrations)
     except KeyboardInterrupt:
         # A later run cannot repeat what the audit said about a file that has been rewritten.
         run.conclude(len(files), "Interrupted: ")
         raise
     run.conclude(len(files))
     return EXIT_ERROR if run.failures else int(run.changed > 0)
+
+
+def work_out(files: list[Path], audit: Path) -> tuple[list[Migration], dict[Path, str]]:
+    """What `migrate` would write, and why it would leave some files alone."""
+    codes = frozenset(Code)
+    run = _Run(
+        Options(audit=audit, from_flax=None, codes=codes, writes=False, diff=False, fold=True)
+    )
+    return [migration for batch in run.batches(files) for migration in batch], run.failures
 
 
 class _Run:
@@ -76,7 +86,7 @@ class _Run:
             self.fail(path, error.strerror or str(error))
         return None
 
-    def migrate(self, files: list[Path]) -> None:
+    def batches(self, files: list[Path]) -> Iterator[list[Migration]]:
         files = [f for f, relevant in self._each(files, self._migrator.is_relevant) if relevant]
         refuse_shadowing(files)
         self._warn_about_audit(files)
@@ -90,9 +100,9 @@ class _Run:
             # A file that failed may hold a part of an optimizer that other migrations rewrite.
             if find_held().keys() == held.keys():
                 break
-        self._carry_out(migrations)
+        yield migrations
         for migration in self._migrations([file for file in files if file not in tied], held):
-            self._carry_out([migration])
+            yield [migration]
 
     def conclude(self, total: int, opening: str = "") -> None:
         stream = sys.stderr if self._options.diff else sys.stdout  # Or stdout is only the patch.
@@ -114,7 +124,7 @@ class _Run:
         found = self._each(files, work_out, "Migrating", bar=not sys.stdout.isatty())
         return (migration for _, migration in found if self._is_writable(migration))
 
-    def _carry_out(self, migrations: list[Migration]) -> None:
+    def carry_out(self, migrations: list[Migration]) -> None:
         writes = self._options.writes
         with uninterrupted() if writes else contextlib.nullcontext():
             done = [p for p in migrations if not writes or self.attempt(p.path, partial(_write, p))]

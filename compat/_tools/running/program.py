@@ -22,6 +22,7 @@ from compat_engine.adapters.versions import require_supported_versions
 from compat_engine.errors import VersionError
 
 USAGE = "(SCRIPT | -m MODULE) [ARGS...]"
+_RUNNERS = (__name__, "runpy", "importlib._bootstrap", "importlib._bootstrap_external")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,10 +67,14 @@ class UserProgram:
             package = self.target.partition(".")[0]
             if not package or importlib.util.find_spec(package) is None:
                 raise ToolError(f"no module named {self.target!r}")
-        elif not os.access(self.target, os.R_OK):
+        else:
+            self.require_script()
+
+    def require_script(self) -> None:
+        if not os.access(self.target, os.R_OK):
             cause = "permission denied" if os.path.exists(self.target) else "no such file"
             raise ToolError(f"cannot open {self.target}: {cause}")
-        elif self.target.lower().endswith(".ipynb"):  # Its JSON may even be valid Python.
+        if self.target.lower().endswith(".ipynb"):  # Its JSON may even be valid Python.
             raise ToolError(f"{self.target} is a notebook: export it to a script, and run that")
 
     def run(self) -> int:
@@ -86,7 +91,7 @@ class UserProgram:
                 discard(1)
                 return 1
             trace = error.__traceback__
-            while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+            while trace and trace.tb_frame.f_globals.get("__name__") in _RUNNERS:
                 trace = trace.tb_next
             sys.excepthook(type(error), error.with_traceback(trace), trace)
             _explain_if_flax_is_unusable(error)
@@ -104,7 +109,7 @@ class UserProgram:
             main = sys.modules["__main__"] = types.ModuleType("__main__")
             loader = importlib.machinery.SourceFileLoader("__main__", path)
             vars(main).update(__file__=path, __loader__=loader, __builtins__=builtins)
-            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+            exec(loader.source_to_code(loader.get_data(path), path), vars(main))
 
 
 def _has_no_reader(descriptor: int) -> bool:

@@ -152,6 +152,9 @@ class Tree:
             found[getattr(node, field)].append(node)
         return found
 
+    def __contains__(self, node: ast.AST) -> bool:
+        return node in self._parents or node is self.module
+
     def parent(self, node: ast.AST) -> ast.AST:
         return self._parents[node]
 

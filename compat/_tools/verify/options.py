@@ -31,8 +31,13 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_calls(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--calls", metavar="N", type=_count, help="stop the program after N transformed calls")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add_calls(parser)
     add("--mode", choices=FLAGS, help="for the program's calls of compat; Flax's have their own")
     program.add_arguments(parser)

@@ -19,8 +19,8 @@ from compat._tools.running.mode_flags import make_default
 from compat._tools.running.patching import NNX, after_import, observe_from_import, patch
 from compat._tools.running.stand_ins import stand_in
 from compat._tools.running.stdio import lent_streams
-from compat._tools.verify.comparing import rendering
 from compat._tools.verify.comparing.comparison import Comparison
+from compat._tools.verify.comparing.verdict import Verdict
 from compat._tools.verify.options import Run, Tolerance
 from compat._tools.verify.recording.events import Listener
 from compat._tools.verify.recording.recorder import Recorder
@@ -56,15 +56,18 @@ def record(run: Run, output: Path) -> int:
     return _watch(run, recorder, conclude)
 
 
-def verify(run: Run, against: Path, tolerance: Tolerance | None, style: str) -> int:
+def verify(
+    run: Run,
+    against: Path,
+    tolerance: Tolerance | None,
+    tell: Callable[[Verdict], object],
+    *,
+    hide_output: bool = False,
+) -> int:
     comparison = Comparison(against.absolute(), tolerance, run.calls)
 
     def conclude(failure: str | None, is_stopped: bool) -> int:
-        verdict = comparison.verdict(failure, is_stopped=is_stopped)
-        say(
-            rendering.to_json(verdict) if style == "json" else rendering.to_text(verdict),
-            sys.stdout,
-        )
+        tell(verdict := comparison.verdict(failure, is_stopped=is_stopped))
         if verdict.outcome == "failed":
             raise ToolError(failure or f"nothing was compared: {_NOTHING}")
         return _STATUSES.get(verdict.outcome, 0)
@@ -77,7 +80,7 @@ def verify(run: Run, against: Path, tolerance: Tolerance | None, style: str) -> 
             following.install(functools.partial(patch, running), comparison.shadows, device)
 
     watches_scan = comparison.baseline.version > 1
-    return _watch(run, comparison, conclude, start_twins, style == "json", watches_scan)
+    return _watch(run, comparison, conclude, start_twins, hide_output, watches_scan)
 
 
 def _watch(
@@ -105,13 +108,6 @@ def _watch(
         jax_programs.on_lowering(functools.partial(patch, running), environment.note_arithmetic)
         prepare(running)
 
-    def watch_jax() -> None:
-        jax = sys.modules["jax"]
-        for name in _OF_JAX:
-            patch(running, jax, name, stand_in(name, getattr(jax, name), _if_the_users))
-        if watches_scan:
-            patch(running, jax.lax, "scan", stand_in("lax.scan", jax.lax.scan, _if_the_users))
-
     def end(failure: str | None) -> int:
         is_stopped = False
         try:
@@ -131,9 +127,17 @@ def _watch(
     with running:
         running.enter_context(lent_streams(hide_output=hide_output))
         observe_from_import(watch_flax)
-        after_import("jax", watch_jax)
+        after_import("jax", lambda: watch_jax(running, watches_scan))
         status = run.program.run()
         return ending.after(status)
+
+
+def watch_jax(running: contextlib.ExitStack, watches_scan: bool = True) -> None:
+    jax = sys.modules["jax"]
+    for name in _OF_JAX:
+        patch(running, jax, name, stand_in(name, getattr(jax, name), _if_the_users))
+    if watches_scan:
+        patch(running, jax.lax, "scan", stand_in("lax.scan", jax.lax.scan, _if_the_users))
 
 
 def _if_the_users(name: str, transform: Function, caller: FrameType) -> Function:

@@ -43,6 +43,19 @@ def apply_edits(text: str, edits: Iterable[Edit], first_line: int = 1) -> str:
     return "".join([*pieces, text[done:]])
 
 
+def position_after(edits: Iterable[Edit], position: Position) -> Position:
+    """Where the character at `position` moves. One that is replaced moves to the new text."""
+    for (start, end), text in sorted(edits, key=lambda edit: edit.span)[::-1]:
+        if start <= position < end:
+            position = start
+        elif end <= position:
+            *above, last = text.split("\n")
+            tail = Position(start.line + len(above), len(last) + (0 if above else start.offset))
+            shift = tail.offset - end.offset if position.line == end.line else 0
+            position = Position(position.line + tail.line - end.line, position.offset + shift)
+    return position
+
+
 def lines_after(edits: Iterable[Edit]) -> Callable[[Position], int]:
     """Gives the line to which the character at a position moves."""
     ordered = sorted(edits, key=lambda edit: edit.span.end)

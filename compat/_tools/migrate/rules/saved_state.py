@@ -32,7 +32,7 @@ def apply(rewrite: Rewrite) -> None:
     if evidence:
         seen |= {save.line for save in evidence.own(evidence.report.stable_saves)}
     for call in source.unordered(ast.Call):
-        if _saves_or_loads(source, call):
+        if saves_or_loads(source, call):
             start, end = source.span(call)
             if seen.isdisjoint(range(start.line, end.line + 1)):
                 rewrite.note(call.func, Code.SAVED_STATE, _PROBLEM)
@@ -46,7 +46,7 @@ def _may_change(rewrite: Rewrite) -> bool:
     return bool(report.optimizers or report.rng_layers) or has_hazard
 
 
-def _saves_or_loads(source: Source, call: ast.Call) -> bool:
+def saves_or_loads(source: Source, call: ast.Call) -> bool:
     if isinstance(call.func, ast.Attribute) and call.func.attr in ("save", "restore"):
         owner = call.func.value
         involved = (owner, *Arguments.of(call).values)

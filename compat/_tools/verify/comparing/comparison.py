@@ -129,8 +129,11 @@ class Comparison:
         streams = differences.one_sided(started.inputs, random=True)
         self._unmatched_streams.update(leaf.path for leaf in streams)
         is_first = self._compared.calls == 1
+        inputs, faults = started.inputs, started.ruling.faults
+        if not ruling.faults:
+            inputs, faults = differences.without_overwritten(inputs, faults, outputs)
         if found := (
-            differences.in_inputs(started.inputs, started.ruling.faults, is_first=is_first)
+            differences.in_inputs(inputs, faults, is_first=is_first)
             or differences.in_outputs(started.inputs, outputs, ruling.faults)
             or self._coarser(event, ruling)
         ):

@@ -36,6 +36,19 @@ class Finding(NamedTuple):
         )
 
 
+def without_overwritten(
+    inputs: Paired, faults: list[Pair], outputs: Paired
+) -> tuple[Paired, list[Pair]]:
+    """For a call whose outputs agree. A cache may be set up before it, where that was inside."""
+    if not (faults or inputs.added):
+        return inputs, faults
+    agreed = {pair.leaf.path for pair in outputs.pairs if pair.leaf.role is Role.STATE}
+    return (
+        inputs._replace(added=[leaf for leaf in inputs.added if agreed.isdisjoint(leaf.names)]),
+        [pair for pair in faults if pair.leaf.path not in agreed],
+    )
+
+
 def in_inputs(inputs: Paired, faults: list[Pair], *, is_first: bool) -> Finding | None:
     if lacking := one_sided(inputs):
         return Finding("missing leaf", "its arguments have other leaves", lacking)

@@ -9,6 +9,8 @@ from compat._tools.verify.comparing.pairs import Match, Pair
 from compat._tools.verify.recording.events import Leaf, Reading, Role
 
 _STEP = re.compile(r"\[[^]]*\]|\.?[^.[]+")
+_IN_RESULT = re.compile(r"result\b")
+_POSITIONS = re.compile(r"^result(\[\d+\])*")
 
 
 class Paired(NamedTuple):
@@ -37,10 +39,12 @@ def _match(
     recorded: tuple[Leaf, ...], current: tuple[Leaf, ...]
 ) -> tuple[list[Match], list[int], list[int]]:
     by_name = {_usual(name): at for at, leaf in enumerate(recorded) for name in leaf.names}
-    paths: dict[tuple[int, int], str] = {}
+    renumbered = _renumbered_results(recorded, current)
+    paths = {(old, new): current[new].names[0] for new, old in renumbered.items()}
     for new, leaf in enumerate(current):
-        for name in leaf.names:
-            if (old := by_name.get(_usual(name))) is not None:
+        for name in () if new in renumbered else leaf.names:
+            old = by_name.get(_usual(name))
+            if old is not None and not (renumbered and _IN_RESULT.match(name)):
                 paths.setdefault((old, new), name)
     missing = _steps(recorded, {old for old, _ in paths})
     added = _steps(current, {new for _, new in paths})
@@ -56,6 +60,28 @@ def _match(
         Match(path, recorded[old], current[new], old, new) for (old, new), path in paths.items()
     ]
     return matches, list(missing), list(added)
+
+
+def _renumbered_results(recorded: tuple[Leaf, ...], current: tuple[Leaf, ...]) -> dict[int, int]:
+    """Results keep their order where an argument has left the tuple, or sown state has joined it.
+
+    Gives the recorded position for each current one, or nothing if the paths are as they were.
+    """
+    olds, news = (
+        [at for at, leaf in enumerate(leaves) if all(map(_IN_RESULT.match, leaf.names))]
+        for leaves in (recorded, current)
+    )
+    pairs = [(recorded[old], current[new]) for old, new in zip(olds, news, strict=False)]
+    is_renumbered = (
+        len(olds) <= len(news)
+        and not {recorded[at].names for at in olds} <= {current[at].names for at in news}
+        and all(_outline(old) == _outline(new) for old, new in pairs)
+    )
+    return dict(zip(news, olds, strict=False)) if is_renumbered else {}
+
+
+def _outline(leaf: Leaf) -> tuple[object, ...]:
+    return _POSITIONS.sub("", leaf.names[0]), leaf.shape, leaf.role
 
 
 def _usual(name: str) -> str:

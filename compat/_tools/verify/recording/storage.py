@@ -154,6 +154,12 @@ class Stored:
     environment: Environment
 
 
+def _public(name: str) -> str:
+    """A function may hand its transform on: `score` to `_score`, and that to `_score_`."""
+    owner, dot, last = name.rpartition(".")
+    return owner + dot + (last[:-1] if last.endswith("_") else last.removeprefix("_"))
+
+
 class Baseline:
     """A recording, checked whole. It keeps an index in memory, and no fingerprints."""
 
@@ -228,7 +234,7 @@ class Baseline:
         """The counterpart of a module, or of a function's next call."""
         if subject.kind is not Kind.CALL:
             return self._modules.get((subject, number))
-        namesakes = self._calls[subject.name]
+        namesakes = self._calls.get(subject.name) or self._calls.get(_public(subject.name), {})
         queues = [namesakes[subject.origin]] if subject.origin in namesakes else namesakes.values()
         return min((queue[0] for queue in queues if queue), key=_OFFSET, default=None)
 

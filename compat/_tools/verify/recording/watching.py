@@ -20,10 +20,10 @@ from compat._tools.verify.recording.events import Kind
 from compat._tools.verify.recording.witness import Witness
 from compat_engine.adapters import flax as flax_adapter
 
-_COMPUTE_NOTHING = {"cached_partial", "eval_shape", "make_jaxpr", "transform_metadata"}
-_COMPUTE_NOTHING |= {"fork_rngs", "split_rngs", "with_rngs"}
+COMPUTE_NOTHING = {"cached_partial", "eval_shape", "make_jaxpr", "transform_metadata"}
+COMPUTE_NOTHING |= {"fork_rngs", "split_rngs", "with_rngs"}
 _COPIERS = {"clone", "merge"}
-_WATCHED = TRANSFORMS - _COMPUTE_NOTHING | _COPIERS | {"lax.scan"}
+_WATCHED = TRANSFORMS - COMPUTE_NOTHING | _COPIERS | {"lax.scan"}
 _CONTROL_FLOW = {"cond", "fori_loop", "switch", "while_loop"}
 _OPTIONS = {"graph", "graph_updates", "has_aux", "unroll", "wrt"}
 _STAGES = ("trace", "lower", "compile")

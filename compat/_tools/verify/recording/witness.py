@@ -76,7 +76,7 @@ class Witness:
         """Gives what `run` gives. A call that raises is no event."""
         __tracebackhide__ = True
         if self._is_over and self.is_stopped:  # The program has caught the first request.
-            _stop_program()
+            stop_program()
         if self._is_over or not self.is_outermost():
             return run()
         with self._inside():
@@ -92,7 +92,7 @@ class Witness:
                     inputs = reader.inputs(values)
                     self._listener.expect(subject, inputs)
             if self.is_stopped:
-                _stop_program()
+                stop_program()
             result = run()
             with self._own_work():
                 self._counts[subject] += 1
@@ -167,7 +167,7 @@ class Witness:
                     traceback.print_exc()
                     error = ToolError(f"the program could not be watched: {error}")
                 self.error, self.is_stopped, self._is_over = error, True, True
-                _stop_program()
+                stop_program()
 
     def _place(self) -> str:
         frame = frames.outside_flax(sys._getframe())
@@ -183,7 +183,7 @@ def _shown(file: str, root: Path) -> str:
     return str(path.relative_to(root) if (path := Path(file)).is_relative_to(root) else path)
 
 
-def _stop_program() -> None:
+def stop_program() -> None:
     """Its `finally` blocks run. To pytest, a `SystemExit` would be one failed test."""
     for frame, _ in traceback.walk_stack(None):
         module = frame.f_globals.get("__name__")

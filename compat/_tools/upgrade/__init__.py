@@ -1,0 +1,1 @@
+"""`compat upgrade`: propose simple conversions, and prove them by running the program."""

@@ -1,0 +1,43 @@
+"""Whether the program itself would fail to load its old checkpoints, if state paths changed."""
+
+import ast
+
+from compat._tools.findings.codes import Code
+from compat._tools.migrate.rules.saved_state import saves_or_loads
+from compat._tools.syntax import inference
+from compat._tools.upgrade.code.project import Declined, Project
+
+_LOADS = ("restore", "restore_checkpoint", "load_pytree", "from_bytes", "msgpack_restore")
+
+
+def fixed_loader(project: Project, *, trusts_saves: bool = True) -> str | None:
+    """What loads state other than through `compat.restore`, which follows a change of paths.
+
+    A load is harmless if the audit saw state saved or loaded, and none whose paths could change.
+    """
+    report = project.audited.report
+    codes = {hazard.code: hazard for hazard in report.hazards}
+    if pickle := codes.get(Code.PICKLED_STATE.id):
+        return f"a pickle in {pickle.file}"
+    if trusts_saves and report.stable_saves and Code.SAVED_STATE.id not in codes:
+        return None
+    for source in dict.fromkeys(it for word in _LOADS for it in project.sources(word)):
+        for call in inference.calls_named(source, *_LOADS):
+            is_imported = isinstance(call.func, ast.Attribute) and source.imports(call.func)
+            # A manager may be handed in from anywhere, so any object's `restore` counts.
+            is_method = inference.last_name(call.func) == "restore" and not is_imported
+            if saves_or_loads(source, call) or (is_method and _uses_orbax(project)):
+                return project.quote(call.func)
+    return None
+
+
+def require_loadable(project: Project, what: str, *, trusts_saves: bool = True) -> None:
+    if loader := fixed_loader(project, trusts_saves=trusts_saves):
+        raise Declined(
+            f"{what} would change, and {loader} could not load old checkpoints. "
+            "Load them with compat.restore, and upgrade again"
+        )
+
+
+def _uses_orbax(project: Project) -> bool:
+    return any(project.sources("orbax"))

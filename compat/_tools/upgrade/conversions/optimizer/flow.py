@@ -1,0 +1,438 @@
+"""Follow each optimizer through the source, and keep an expression for its model beside it.
+
+A use that is not understood declines the whole conversion, so code that never ran stays right.
+"""
+
+import ast
+from typing import NamedTuple
+
+from compat._tools.migrate.rules.old_optimizer import uses
+from compat._tools.syntax import inference
+from compat._tools.syntax.arguments import Arguments, default_of, parameters
+from compat._tools.syntax.inference import is_target, last_name
+from compat._tools.syntax.scopes import Scope, Symbol
+from compat._tools.upgrade.code import calls, names, statements
+from compat._tools.upgrade.code.calls import Call, Function, Transform
+from compat._tools.upgrade.code.editor import Editor
+from compat._tools.upgrade.code.project import Declined
+
+_KEPT_ATTRIBUTES = frozenset({"opt_state", "step", "tx", "wrt"})
+_TAKE_APART = frozenset({"graphdef", "split", "state", "update"})
+_NUMBERS = ("argnums", "donate_argnums", "static_argnums")
+_BY_POSITION = ("in_axes", "in_shardings", "in_specs", "out_axes", "out_shardings", "out_specs")
+
+
+class _Shape(NamedTuple):
+    """Of a value that has an optimizer."""
+
+    optimizer: int | None
+    """Its position in the tuple. None if it is the whole value."""
+    model: int | None
+    """None if the model is being added, just before the optimizer."""
+
+
+class Flow:
+    def __init__(self, editor: Editor) -> None:
+        self._editor, self._project = editor, editor.project
+        self.changes_paths = False
+        self._models: dict[Symbol | str, str] = {}
+        """For each variable that holds an optimizer, and each attribute by its name."""
+        self._bound: set[ast.AST] = set()
+        """The targets, parameters, calls and `return`s that have been given their model."""
+        self._expected: dict[ast.AST, str] = {}
+        """Those that must be, and what each is."""
+        self._added_parameters: set[Symbol] = set()
+        self._results: dict[Function, _Shape] = {}
+        self._split: _Shape | None = None
+        self._taken_apart: set[ast.AST] = set()
+
+    def finish(self) -> None:
+        done = 0
+        while self._split and done != len(self._bound):
+            done = len(self._bound)
+            for site in self._project.sites("merge"):
+                if site.call and site.call not in self._bound and self._gives_optimizer(site.call):
+                    self._bound.add(site.call)
+                    self._receive(site.call, self._split)
+        for node, what in self._expected.items():
+            if node not in self._bound:
+                raise Declined(f"{what} is not always such an optimizer")
+
+    def follow(self, node: ast.expr, model: str) -> None:
+        """`node` is an optimizer, and `model` is its model there."""
+        source, user = self._editor.source(node), self._project.parent(node)
+        call = source.parent(user) if isinstance(user, ast.keyword) else user
+        if target := inference.assigned_target(source, node):
+            self._bind(target, model)
+        elif isinstance(user, ast.Attribute):
+            self._use_attribute(user, model)
+        elif isinstance(user, ast.Tuple):
+            beside = [at for at, item in enumerate(user.elts) if ast.unparse(item) == model]
+            if not beside:
+                self._editor.insert_item(node, model)
+            self._hand_on(user, _Shape(user.elts.index(node), min(beside, default=None)))
+        elif isinstance(user, ast.Return) or self._takes_apart(node):
+            self._editor.surround(
+                node,
+                *((f"{model}, ", "") if isinstance(user, ast.Return) else (f"({model}, ", ")")),
+            )
+            self._hand_on(node, _Shape(None, None))
+        elif isinstance(call, ast.Call) and call.func is not node:
+            self._pass(call, node, model)
+        elif not (isinstance(user, ast.Compare | ast.Expr) or getattr(user, "test", None) is node):
+            raise self._unknown(user)
+
+    def _unknown(self, node: ast.AST) -> Declined:
+        text = ast.unparse(node).splitlines()[0]
+        return Declined(
+            f"the model cannot follow the optimizer in `{text}` of {self._project.file_of(node)}"
+        )
+
+    def _use_attribute(self, node: ast.Attribute, model: str) -> None:
+        editor, source = self._editor, self._editor.source(node)
+        if call := uses.old_update_call(source, node):
+            if not uses.plain_update_call(source, node) and not self._project.has_run(call):
+                raise self._unknown(call)
+            editor.prepend_argument(call, model)
+            if not call.args:  # `grads` has become positional-only.
+                editor.unwrap(call.keywords[0], call.keywords[0].value)
+        elif node.attr == "model" and not is_target(node):
+            target = inference.assigned_target(source, node)
+            if target and ast.unparse(target) == model:
+                editor.remove(source.statement(node))
+            else:
+                editor.replace(node, model)
+        elif node.attr not in _KEPT_ATTRIBUTES or (node.attr == "tx" and is_target(node)):
+            raise self._unknown(node)
+
+    def _bind(self, target: ast.AST, model: str) -> None:
+        self._bound.add(target)
+        source = self._editor.source(target)
+        if isinstance(target, ast.Attribute):
+            return self._bind_attribute(target, model)
+        if isinstance(target, ast.arg):
+            function = source.parent(source.parent(target))
+            assert isinstance(function, Function)
+            symbol = source.scopes.look_up(target.arg, function)
+        else:
+            symbol = source.symbol(target)
+        if symbol is None or isinstance(symbol.scope, ast.ClassDef):
+            raise self._unknown(source.statement(target))
+        if symbol.name == "_" or not self._is_new(symbol, model):
+            return None
+        self._expected |= {
+            it.node: f"`{symbol.name}`" for it in symbol.bindings if not self._is_none(it.node)
+        }
+        self._require_steady(symbol, model)
+        for read in names.reads(self._project, symbol):
+            root = model.partition(".")[0].partition("[")[0]
+            there = (
+                source.scopes.look_up(root, source.scopes.scope(read)) if read in source else None
+            )
+            if there is not source.scopes.look_up(root, symbol.scope) or read not in source:
+                if getattr(self._project.parent(read), "attr", "") not in _KEPT_ATTRIBUTES:
+                    raise Declined(
+                        f"`{model}` means something else beside {self._project.quote(read)}"
+                    )
+            if not is_target(read):
+                self.follow(read, model)
+        return None
+
+    def _is_none(self, target: ast.AST) -> bool:
+        return inference.is_constant(
+            inference.assigned_value(self._editor.source(target), target), None
+        )
+
+    def _is_new(self, holder: Symbol | str, model: str) -> bool:
+        is_new = holder not in self._models
+        if self._models.setdefault(holder, model) != model:
+            raise Declined(
+                f"`{getattr(holder, 'name', holder)}` holds the optimizers of several models"
+            )
+        return is_new
+
+    def _require_steady(self, optimizer: Symbol, model: str) -> None:
+        """The name must not move on to another model while the optimizer stays."""
+        source = self._project.source_of(optimizer.scope)
+        symbol = source.scopes.look_up(model, optimizer.scope)
+        together = {source.statement(it.node) for it in optimizer.bindings}
+        last = max(it.since for it in optimizer.bindings)
+        for binding in symbol.bindings if symbol and len(symbol.bindings) > 1 else ():
+            statement = source.statement(binding.node)
+            is_alias = last_name(getattr(statement, "value", None)) == "model"
+            is_earlier = binding.since <= last and len(optimizer.bindings) == 1
+            if not (statement in together or is_alias or is_earlier):
+                raise Declined(f"`{model}` is assigned again while `{optimizer.name}` holds it")
+
+    def _bind_attribute(self, target: ast.Attribute, model: str) -> None:
+        """The model is then the attribute beside it."""
+        editor, source, owner = self._editor, self._editor.source(target), ast.unparse(target.value)
+        statement = source.statement(target)
+        kept = (
+            ast.unparse(it.targets[0])
+            for it in source.block(statement)
+            if isinstance(it, ast.Assign) and ast.unparse(it.value) == model
+        )
+        places = [
+            it.removeprefix(f"{owner}.") for it in (model, *kept) if it.startswith(f"{owner}.")
+        ]
+        if not places:
+            places = [
+                next((it for it in ("model", "net") if not names.members(self._project, it)), "")
+            ]
+            if not places[0]:
+                raise self._unknown(statement)
+            editor.before(statement, f"{owner}.{places[0]} = {model}")
+            self.changes_paths = True
+        if not self._is_new(target.attr, places[0]):
+            return
+        if file := self._project.outsider(rf"\.{target.attr}\b"):
+            raise Declined(f"{file}, which the run did not load, may use `{target.attr}`")
+        for node in self._project.attributes(target.attr):
+            is_setting = last_name(node.value) in ("args", "cfg", "config", "FLAGS")
+            if self._editor.source(node).imports(node) or is_setting:
+                continue
+            if is_target(node):
+                self._expected |= {} if self._is_none(node) else {node: self._project.quote(node)}
+            elif statements.is_stable(node):
+                self.follow(node, f"{ast.unparse(node.value)}.{places[0]}")
+            else:
+                raise self._unknown(node)
+
+    def _pass(self, node: ast.Call, argument: ast.expr, model: str) -> None:
+        project = self._project
+        function = calls.definition(
+            project, node if calls.partially_applied(project.source_of(node), node) else node.func
+        )
+        if isinstance(function, ast.ClassDef):
+            function = next(
+                (it for it in function.body if getattr(it, "name", "") == "__init__"), None
+            )
+        if not isinstance(function, Function):
+            raise self._unknown(node)
+        callers = calls.calls_of(project, function)
+        call = next((it for it in callers if it.node is node), None)
+        given = (
+            {name: call.argument(name) for name in calls.parameter_names(function)} if call else {}
+        )
+        every = (*parameters(function), *function.args.kwonlyargs)
+        parameter = next((it for it in every if given.get(it.arg) is argument), None)
+        if parameter is None:
+            raise self._unknown(node)
+        symbol = project.source_of(function).scopes.look_up(parameter.arg, function)
+        assert symbol is not None
+        inside = self._models.get(symbol) or self._among(given, model)
+        if inside is None:
+            inside = self._add_parameter(function, parameter, symbol, callers)
+        if symbol in self._added_parameters:
+            keyword = project.parent(argument)
+            is_named = isinstance(keyword, ast.keyword)
+            self._editor.insert_item(
+                keyword if is_named else argument, f"{inside}=" * is_named + model
+            )
+        elif inside != self._among(given, model):
+            raise self._unknown(node)
+        self._bound.add(argument)
+        for other in callers:
+            if passed := other.argument(parameter.arg):
+                self._expected[passed] = project.quote(passed)
+            elif Arguments.of(other.node).has_star:
+                raise self._unknown(other.node)
+        self._bind(parameter, inside)
+
+    def _among(self, given: dict[str, ast.expr | None], model: str) -> str | None:
+        """The parameter that the model is passed as."""
+        return next((name for name, it in given.items() if it and ast.unparse(it) == model), None)
+
+    def _add_parameter(
+        self, function: Function, before: ast.arg, symbol: Symbol, callers: list[Call]
+    ) -> str:
+        if default_of(function.args, before):
+            raise Declined(f"the parameter `{before.arg}` has a default")
+        name = self._name_for_model(symbol, symbol.scope)
+        self._editor.insert_item(before, name)
+        self._added_parameters.add(symbol)
+        position = [*parameters(function), before].index(before)
+        for transform in {it for call in callers for it in call.through}:
+            self._make_room(
+                transform, position - self._hidden(transform, callers), before.arg, name
+            )
+        return name
+
+    def _hidden(self, transform: Transform, callers: list[Call]) -> int:
+        """A method that is transformed after it is bound does not count `self`."""
+        call = next(it for it in callers if transform in it.through)
+        is_decorator = (
+            self._editor.source(transform.reference).statement(transform.reference) is call.function
+        )
+        is_method = isinstance(self._project.parent(call.function), ast.ClassDef)
+        return int(is_method and not is_decorator and call.bound > 0)
+
+    def _make_room(self, transform: Transform, position: int, optimizer: str, model: str) -> None:
+        """In the options that count arguments. What was donated with the optimizer still is."""
+        options = transform.options
+        if not transform.has_plain_options or any(
+            not isinstance(options[it], ast.Constant) for it in _BY_POSITION if it in options
+        ):
+            raise Declined(
+                f"the options of {self._project.quote(transform.reference)} go by position"
+            )
+        if "grad" in transform.name and position == 0 and "argnums" not in options:
+            raise Declined(
+                f"{self._project.quote(transform.reference)} differentiates the optimizer"
+            )
+        for name in (*_NUMBERS, "donate_argnames"):
+            option = options.get(name)
+            for entry in getattr(option, "elts", [option] if option else []):
+                if not isinstance(entry, ast.Constant):
+                    raise Declined(
+                        f"`{name}` of {self._project.quote(transform.reference)} is not written out"
+                    )
+                if name.startswith("donate") and entry.value in (position, optimizer):
+                    text = self._editor.text(entry)
+                    both = (
+                        f"{text.replace(optimizer, model)}, {text}"
+                        if entry.value == optimizer
+                        else f"{position}, {position + 1}"
+                    )
+                    self._editor.replace(entry, f"({both})" if entry is option else both)
+                elif type(entry.value) is int and entry.value >= position:
+                    self._editor.replace(entry, str(entry.value + 1))
+
+    def _name_for_model(self, optimizer: Symbol | None, scope: Scope) -> str:
+        """That of `model = optimizer.model`, or one that hides nothing and that nothing hides."""
+        source = self._project.source_of(scope)
+        reads = source.scopes.reads(optimizer) if optimizer else []
+        for read in reads:
+            use = source.parent(read)
+            alias = inference.bound_once(source, inference.assigned_target(source, use))
+            if getattr(use, "attr", "") == "model" and alias and alias.scope is scope:
+                return alias.name
+        taken = {
+            text for holder, text in self._models.items() if getattr(holder, "scope", None) is scope
+        }
+        for name in ("model", "net", f"{optimizer.name if optimizer else 'other'}_model"):
+            outer = source.scopes.look_up(name, scope)
+            is_used = any(
+                source.is_within(it, scope) and source.symbol(it) is outer
+                for it in source.names(name)
+            )
+            is_hidden = any(
+                source.scopes.look_up(name, source.scopes.scope(it)) is not outer for it in reads
+            )
+            if not (is_used or is_hidden or name in taken or (outer and outer.scope is scope)):
+                return name
+        raise Declined("no name is free for the model")
+
+    def _takes_apart(self, node: ast.expr) -> bool:
+        source, call = self._editor.source(node), self._project.parent(node)
+        is_first = isinstance(call, ast.Call) and call.args[:1] == [node]
+        return is_first and (source.api_name(vars(call)["func"]) or (None, ""))[1] in _TAKE_APART
+
+    def _hand_on(self, node: ast.expr, shape: _Shape) -> None:
+        source, user = self._editor.source(node), self._project.parent(node)
+        if self._takes_apart(node):
+            self._take_apart(user, shape)
+        elif isinstance(user, ast.Return):
+            function = source.scopes.scope(user)
+            assert isinstance(function, ast.FunctionDef)
+            self._return(function, user, shape)
+        else:
+            self._receive(node, shape)
+
+    def _take_apart(self, call: ast.AST, shape: _Shape) -> None:
+        if self._split not in (None, shape):
+            raise Declined("it is split in several ways")
+        self._split = shape
+        self.changes_paths |= shape.model is None or shape.model > (shape.optimizer or 0)
+        self._taken_apart.add(call)
+
+    def _return(self, function: ast.FunctionDef, statement: ast.Return, shape: _Shape) -> None:
+        self._bound.add(statement)
+        is_new = function not in self._results
+        if self._results.setdefault(function, shape) != shape:
+            raise self._unknown(statement)
+        if not is_new:
+            return
+        returns = statements.returns_of(self._editor.source(function), function)
+        self._expected |= dict.fromkeys(returns, f"the result of `{function.name}`")
+        if shape.model is None:
+            statements.drop_result_annotation(self._editor, function)
+        for call in calls.calls_of(self._project, function):
+            if shape.model is None and any(
+                key.startswith("out_") for it in call.through for key in it.options
+            ):
+                raise self._unknown(call.node)
+            if not call.is_partial:
+                self._hand_on(call.node, shape)
+
+    def _receive(self, node: ast.expr, shape: _Shape) -> None:
+        source = self._editor.source(node)
+        if isinstance(source.parent(node), ast.Expr):
+            return
+        if isinstance(source.parent(node), ast.Return):
+            return self._hand_on(node, shape)
+        whole = inference.assigned_target(source, node)
+        items = getattr(whole, "elts", [])
+        if (
+            whole is None
+            or ast.Starred in map(type, items)
+            or any(at is not None and at >= len(items) for at in shape)
+        ):
+            raise self._unknown(source.statement(node))
+        target = whole if shape.optimizer is None else items[shape.optimizer]
+        if shape.model is not None:
+            model = ast.unparse(items[shape.model])
+        else:
+            model = self._model_beside(target)
+            self._editor.insert_item(target, model)
+        if model == "_" and last_name(target) != "_":
+            raise self._unknown(source.statement(node))
+        return self._bind(target, model)
+
+    def _model_beside(self, target: ast.expr) -> str:
+        source = self._editor.source(target)
+        if isinstance(target, ast.Attribute):
+            return f"{ast.unparse(target.value)}.{self._models.get(target.attr, 'model')}"
+        symbol = source.symbol(target)
+        if symbol in self._models:
+            raise Declined(f"`{ast.unparse(target)}` comes to hold another model")
+        return (
+            "_"
+            if last_name(target) == "_"
+            else self._name_for_model(symbol, source.scopes.scope(target))
+        )
+
+    def _gives_optimizer(self, merge: ast.Call) -> bool:
+        """By the name of its graph, or by what is done with its result."""
+        assert self._split is not None
+        source = self._editor.source(merge)
+        target = inference.assigned_target(source, merge)
+        if self._split.optimizer is not None:
+            items = getattr(target, "elts", [])
+            target = items[self._split.optimizer] if len(items) > self._split.optimizer else None
+        symbol = source.symbol(target)
+        users = (source.parent(read) for read in (source.scopes.reads(symbol) if symbol else ()))
+        attributes = [it for it in users if isinstance(it, ast.Attribute)]
+        is_used_as_one = any(
+            it.attr == "opt_state" or uses.old_update_call(source, it) for it in attributes
+        )
+        makers = self._makers_of(last_name(Arguments.of(merge).get(0)))
+        is_ours = [call in self._taken_apart for call in makers]
+        if is_used_as_one or (is_ours and all(is_ours)):
+            return True
+        if (any(is_ours) or not makers) and not self._project.has_run(merge):
+            raise Declined(f"{self._project.quote(merge)} never ran, and may give an optimizer")
+        return False
+
+    def _makers_of(self, graphdef: str | None) -> list[ast.Call]:
+        """The calls whose graph gets this name."""
+        made = (site.call for site in self._project.sites("graphdef", "split") if site.call)
+        targets = (
+            (call, inference.assigned_target(self._editor.source(call), call)) for call in made
+        )
+        return [
+            call
+            for call, it in targets
+            if it and last_name(getattr(it, "elts", [it])[0]) == graphdef
+        ]

@@ -1,0 +1,185 @@
+"""What a function sows comes out with its result, and the caller puts it into the module."""
+
+import ast
+import functools
+import re
+from collections.abc import Iterator
+
+from compat._tools.findings.codes import Code
+from compat._tools.syntax import inference
+from compat._tools.syntax.arguments import Arguments
+from compat._tools.upgrade.code import calls, statements
+from compat._tools.upgrade.code.calls import Call, Function, Transform
+from compat._tools.upgrade.code.editor import Editor
+from compat._tools.upgrade.code.project import Declined, Mark, Project
+from compat._tools.upgrade.code.wrapper import editable_calls
+from compat._tools.upgrade.conversions.proposal import Affected, Proposal, functions_with
+
+_RESULT_OPTIONS = ("out_axes", "out_shardings", "out_specs")
+
+
+def propose(project: Project) -> Iterator[Proposal]:
+    for found in functions_with(project, Code.SOWN_VALUE):
+        proposal = None
+        for adds_to_earlier in (True, False):
+            apply = functools.partial(_convert, found, adds_to_earlier)
+            outcome = f"{found.name} returns what it sows"
+            proposal = Proposal(
+                found.marks[0], Code.SOWN_VALUE, outcome, apply, found.marks, proposal
+            )
+        assert proposal is not None
+        yield proposal
+
+
+def _convert(found: Affected, adds_to_earlier: bool, project: Project) -> Project:
+    """`pop` would also take what an earlier call has sown. Then the function works on a clone."""
+    mark, roots = found.marks[0], {re.split(r"[.\[]", path)[0] for path in found.paths}
+    if len(roots) > 1:
+        raise Declined("it sows into several arguments")
+    (name,) = roots
+    if adds_to_earlier:
+        project = _with_def(project, mark)
+    project, callers = editable_calls(project, mark, functools.partial(_suits, name))
+    function, editor = callers[0].function, Editor(project)
+    source = editor.source(function)
+    symbol = source.scopes.look_up(name, function)
+    if symbol is None or len(symbol.bindings) > 1:
+        raise Declined(f"`{name}` is assigned in the function")
+    sown = f"{editor.spell('compat', 'pop', function)}({name}, {_filter(editor, function, found)})"
+    if adds_to_earlier and isinstance(function, ast.FunctionDef):
+        clone = f"{editor.spell('compat', 'clone', function)}({name}, variables=False)"
+        first = function.body[ast.get_docstring(function) is not None]
+        editor.before(first, f"{name} = {clone}  # so that `sow` adds nothing to the argument")
+        sown = f"{sown.replace('.pop(', '.state(', 1)[:-1]}, copy=True)"
+    gradients = {
+        transform for call in callers for transform in call.through if "grad" in transform.name
+    }
+    has_aux = any(map(_has_aux, gradients))
+    has_result = _return_too(editor, function, sown, has_aux)
+    for transform in () if has_aux else gradients:
+        _turn_aux_on(editor, transform)
+    for call in callers:
+        _edit_caller(editor, call, name, has_result, has_aux)
+    return editor.done()
+
+
+def _with_def(project: Project, mark: Mark) -> Project:
+    function, editor = calls.function_at(project, mark), Editor(project)
+    if not isinstance(function, ast.Lambda):
+        return project
+    source = editor.source(function)
+    statement = source.statement(function)
+    if source.scopes.scope(function) is not source.scopes.scope(
+        statement
+    ) or source.comments_within(function):
+        raise Declined("the lambda cannot become a `def`")
+    name = editor.new_name(function, "forward", "sowing")
+    editor.before(
+        statement,
+        f"def {name}({ast.unparse(function.args)}):\n    return {ast.unparse(function.body)}\n",
+    )
+    editor.replace(function, name)
+    return editor.done()
+
+
+def _filter(editor: Editor, function: Function, found: Affected) -> str:
+    keys = sorted({path.rpartition(".")[2] for path in found.paths})
+    classes = set()
+    for source in editor.project.sources("sow"):
+        for call in inference.calls_named(source, "sow"):
+            cls, key = Arguments.of(call).get(0, "variable_type"), Arguments.of(call).get(1, "name")
+            if cls and getattr(key, "value", keys[0]) in keys:
+                classes.add(source.nnx_name(cls))
+    if classes == {"Intermediate"}:
+        return editor.spell("flax.nnx", "Intermediate", function)
+    filters = [f'{editor.spell("flax.nnx", "PathContains", function)}("{key}")' for key in keys]
+    if not all(map(str.isidentifier, keys)):
+        raise Declined("a sown value has no plain name")
+    return filters[0] if len(filters) == 1 else f"({', '.join(filters)})"
+
+
+def _has_aux(transform: Transform) -> bool:
+    return inference.is_constant(transform.options.get("has_aux"), True)
+
+
+def _turn_aux_on(editor: Editor, transform: Transform) -> None:
+    if given := transform.options.get("has_aux"):
+        editor.replace(given, "True")
+    elif transform.call:
+        editor.append_arguments(transform.call, "has_aux=True")
+    else:
+        raise Declined("the gradient takes no options here")
+
+
+def _return_too(editor: Editor, function: Function, sown: str, has_aux: bool) -> bool:
+    """Gives whether the function has another result."""
+    returns = statements.returns_of(editor.source(function), function)
+    values = [function.body] if isinstance(function, ast.Lambda) else [it.value for it in returns]
+    statements.drop_result_annotation(editor, function)
+    if isinstance(function, ast.FunctionDef) and not returns:
+        editor.after(function.body[-1], f"return {sown}")
+        return False
+    for value in values:
+        part = _part(value, [1] * has_aux)
+        if part is None:
+            raise Declined("a result is missing, or is no pair of a loss and its extras")
+        statements.pair_with(editor, part, sown)
+    return True
+
+
+def _part(node: ast.expr | None, path: list[int]) -> ast.expr | None:
+    for index in path:
+        is_pair = isinstance(node, ast.Tuple) and len(node.elts) == 2
+        node = node.elts[index] if is_pair and isinstance(node, ast.Tuple) else None
+    return node
+
+
+def _path(call: Call, has_aux: bool) -> list[int]:
+    """To the part of the call's result that gets the sown state beside it."""
+    names = [transform.name for transform in call.through]
+    return [0] * ("value_and_grad" in names) + [1] * has_aux
+
+
+def _suits(name: str, project: Project, call: Call) -> bool:
+    gradients = [it for it in call.through if "grad" in it.name]
+    options = [it.options.get(key) for it in call.through for key in (*_RESULT_OPTIONS, "has_aux")]
+    if (
+        len(gradients) > 1
+        or any(it.name in ("scan", "checkify") or not it.has_plain_options for it in call.through)
+        or any(option and not isinstance(option, ast.Constant) for option in options)
+        or not statements.is_stable(argument := call.argument(name))
+    ):
+        return False
+    holder = statements.holder_of(project.source_of(call.node), call.node)
+    path = _path(call, any(map(_has_aux, gradients)))
+    if not isinstance(holder, ast.Assign):
+        return holder is not None and not path
+    assigned = {it.id for it in statements.names_in(holder.targets[0]) if inference.is_target(it)}
+    is_kept = argument is not None and assigned.isdisjoint(
+        it.id for it in statements.names_in(argument)
+    )
+    return is_kept and _part(holder.targets[0], path) is not None
+
+
+def _edit_caller(editor: Editor, call: Call, name: str, has_result: bool, has_aux: bool) -> None:
+    statement, argument = (
+        statements.holder_of(editor.source(call.node), call.node),
+        call.argument(name),
+    )
+    assert statement is not None and argument is not None
+    update = f"{editor.spell('compat', 'update', call.node)}({ast.unparse(argument)}, "
+    if not has_result and isinstance(statement, ast.Expr):
+        editor.surround(call.node, update, ")")
+        return
+    sown, path = editor.new_name(statement, "sown"), _path(call, has_aux)
+    part = _part(statement.targets[0], path) if isinstance(statement, ast.Assign) else None
+    if not has_result or (part is None and path):
+        raise Declined(f"the result of {editor.project.quote(call.node)} is not taken apart")
+    after = f"{update}{sown})"
+    if part:
+        statements.pair_with(editor, part, sown)
+    else:
+        result = editor.new_name(statement, "result") if isinstance(statement, ast.Return) else "_"
+        statements.assign_instead(editor, statement, f"{result}, {sown}")
+        after += f"\nreturn {result}" * isinstance(statement, ast.Return)
+    editor.after(statement, after)
