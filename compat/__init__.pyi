@@ -65,6 +65,7 @@ from ._shims.optimizer import Optimizer as Optimizer
 from ._shims.sharding_constraint import with_sharding_constraint as with_sharding_constraint
 from ._shims.variables import (
     old_sharding as old_sharding,
+    pure as pure,
     set_metadata as set_metadata,
     state_leaf as state_leaf,
     to_variable as to_variable,

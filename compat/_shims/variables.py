@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from compat._core.call.public import user_facing
 from compat._graph.splitting import clone
+from compat._shims import stepping
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.adapters.flax import Variable
 from compat_engine.errors import ArgumentError
@@ -83,6 +84,27 @@ def state_leaf(type: object, value: object, **metadata: object) -> Any:
     variable = cast(Any, type).from_metadata(value, dict(Variable(0.0).get_metadata()))
     set_metadata(variable, **metadata)
     return flax_adapter.state_leaf(variable)
+
+
+@user_facing
+def pure(tree: object, /) -> Any:
+    """The tree with the bare value in place of each Variable, as `Optimizer` shows it to Optax.
+
+    Args:
+        tree: A `State`, or any pytree of them. What is no Variable stays.
+
+    Returns:
+        A tree of the same structure.
+
+    Modes:
+        Nothing differs.
+
+    Example:
+        >>> weights = compat.state(nnx.Linear(1, 1, rngs=nnx.Rngs(0)))
+        >>> compat.pure(jax.tree.map(lambda weight: weight.ndim > 1, weights))["bias"]
+        False
+    """
+    return stepping.pure(tree)
 
 
 @user_facing

@@ -1,39 +1,28 @@
 """Record, audit, migrate, convert and verify in memory, and only then write."""
 
 import contextlib
+import shlex
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from compat._tools.migrate.files.patches import unified_diff
-from compat._tools.output import count, say, writing_to
+from compat._tools.output import say, writing_to
 from compat._tools.running.program import UserProgram
 from compat._tools.upgrade import conversions, summary, writing
 from compat._tools.upgrade.conversions import needless_pin
 from compat._tools.upgrade.conversions.layer_rngs import new_masks
-from compat._tools.upgrade.conversions.proposal import Proposal
+from compat._tools.upgrade.runs.checks import LEGACY, TREE, Check, Failed
 from compat._tools.upgrade.runs.launching import Runs, flax_of
-from compat._tools.upgrade.search import Hopeless, Search
+from compat._tools.upgrade.search import Search
 from compat._tools.upgrade.start import Start, start
-from compat._tools.upgrade.trials import Failure, Trial, Trials
+from compat._tools.upgrade.summary import Outcome
+from compat._tools.upgrade.trials import Trials
 
 EXIT_NOT_VERIFIED = 1
-_WARNING = (
-    "compat upgrade will run `{}` several times, with its output hidden. Each run writes what the "
-    "program writes, such as checkpoints and logs. The source stays as it is until all is verified."
-)
-_OFFER = (
-    "--new-masks would give the layers that still share an Rngs a stream each, as today's Flax "
-    "does. That needs no shim and no pin, but changes the random numbers."
-)
-_NEW_MASKS = (
-    "That was before the new masks. They change the dropout masks, the weights that are made after "
-    "such a layer, and all that follows, and none of this could be compared with the original. With "
-    "them, tree mode agrees with legacy mode."
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,22 +33,12 @@ class Options:
     new_masks: bool
 
 
-@dataclass
-class _Outcome:
-    trial: Trial
-    kept: list[Proposal]
-    refused: dict[Proposal, str]
-    failure_there: Failure | None
-    """In the environment of `--python`."""
-    remarks: list[str] = field(default_factory=list)
-
-
 def upgrade(program: UserProgram, options: Options) -> int:
     """Returns the exit status."""
     if not program.is_module:
         program.require_script()
     other_flax = options.python and flax_of(options.python)
-    say(_WARNING.format(" ".join(program.command)), sys.stderr)
+    say(summary.WARNING.format(shlex.join(program.command)), sys.stderr)
     with _cleaning_up_on_sigterm(), tempfile.TemporaryDirectory(prefix="compat-") as folder:
         runs = Runs(program, options.calls, Path(folder))
         begun = start(program, runs)
@@ -67,96 +46,50 @@ def upgrade(program: UserProgram, options: Options) -> int:
             writing.require_writable(list(begun.changed(begun.migrated)))
         unpinnings = list(needless_pin.propose(begun.migrated))
         trials = Trials(begun, runs, unpinnings)
+        search = Search(trials, [*unpinnings, *conversions.proposals(begun.migrated)])
         try:
-            outcome = _prove(
-                trials, [*unpinnings, *conversions.proposals(begun.migrated)], options.python
-            )
-        except Hopeless as error:
-            _tell(_why_hopeless(begun, trials, error.failure), options)
+            outcome = _prove(trials, search, options)
+        except Failed as failure:
+            _tell(_why_not(begun, trials, failure), options)
             return EXIT_NOT_VERIFIED
-        verdict = list(_verdict(begun, outcome, other_flax, options))
-        _add_new_masks(trials, outcome, options)
-    project = outcome.trial.project
-    changes = {
-        name: (begun.original.contents[name], new) for name, new in begun.changed(project).items()
-    }
-    _carry_out(changes, options)
-    lines = [
-        *summary.changes(outcome.trial, outcome.kept, outcome.refused),
-        *summary.findings(begun, project),
-        *summary.unmigrated(begun.unmigrated),
-        _files_line(list(changes), options),
-        *verdict,
-        *outcome.remarks,
-    ]
-    _tell(iter(lines), options)
+    changed = begun.changed(outcome.trial.project)
+    _carry_out({name: (begun.original.contents[name], changed[name]) for name in changed}, options)
+    _tell(summary.lines(begun, outcome, other_flax, is_written=not options.diff), options)
     return EXIT_NOT_VERIFIED if outcome.failure_there else 0
 
 
-def _prove(trials: Trials, proposals: list[Proposal], python: str | None) -> _Outcome:
-    search = Search(trials, proposals, None)
-    refused, failure = search.refused, None
-    if python:
+def _prove(trials: Trials, search: Search, options: Options) -> Outcome:
+    search.require(TREE)
+    trial, failure_there = search.require(LEGACY), None
+    if options.python:
         try:
-            search = Search(trials, search.kept, python)
-        except Hopeless as error:
-            failure = error.failure
-    outcome = _Outcome(search.trial, search.kept, refused | search.refused, failure)
-    if lines := trials.misprint(search.trial, is_strict=True):
-        remark = "Check this, unless it is a time or the like: the program printed `{1}` in place of `{0}`."
-        outcome.remarks.append(remark.format(*lines))
+            trial = search.require(Check("tree", options.python))
+        except Failed as failure:
+            failure_there = failure
+    misprint = trials.misprint_of_migration(trial)
+    outcome = Outcome(trial, search.kept, search.refused, failure_there, misprint)
+    if proposal := new_masks.proposal(trial.project):
+        outcome.masks = "offered"
+        if options.new_masks:
+            try:
+                outcome.trial = trials.attempt_anew(proposal, trial, search.kept, "the new masks")
+            except Failed as failure:
+                outcome.masks = "kept"
+                outcome.refused[proposal] = f"the layers get no new masks: {failure.reason}"
+            else:
+                outcome.masks = "new"
+                outcome.kept.append(proposal)
+    elif options.new_masks:
+        outcome.masks = "needless"
     return outcome
 
 
-def _add_new_masks(trials: Trials, outcome: _Outcome, options: Options) -> None:
-    proposal = new_masks.proposal(outcome.trial.project)
-    if not options.new_masks or not proposal:
-        outcome.remarks += [_OFFER] * bool(proposal)
-        outcome.remarks += ["No layer needed new masks."] * options.new_masks
-        return
-    python = None if outcome.failure_there else options.python
-    trial = trials.attempt_anew(proposal, outcome.trial, outcome.kept, python)
-    if trial.failure:
-        outcome.refused[proposal] = f"the layers get no new masks: {trial.failure.reason}"
-        return
-    outcome.trial = trial
-    outcome.kept.append(proposal)
-    outcome.refused = {
-        it: why for it, why in outcome.refused.items() if it.code not in new_masks.CODES
-    }
-    outcome.remarks.append(_NEW_MASKS)
-
-
-def _verdict(
-    begun: Start, outcome: _Outcome, other_flax: str | None, options: Options
-) -> Iterator[str]:
-    releases = begun.original.audited.report.environment.flax, other_flax
-    for flax, verdict in zip(releases, outcome.trial.verdicts, strict=False):
-        yield f"Verified in tree mode on flax {flax}: {summary.compared(verdict)}."
-    if failure := outcome.failure_there:
-        yield (
-            f"Not verified on flax {other_flax}: {failure.reason}. The migrated program does that "
-            "without any conversion too, so the cause is a change of JAX or Flax."
-        )
-        yield failure.details
-    elif not options.python:
-        yield "To verify on a newer Flax too, pass --python with that environment's Python."
-
-
-def _why_hopeless(begun: Start, trials: Trials, failure: Failure) -> Iterator[str]:
-    if unsteady := trials.original_differs():
-        yield unsteady.details
-        yield (
-            f"Not verified, and nothing was changed: the program does not repeat its own run "
-            f"({unsteady.reason}). Fix its seeds, and keep it from reading what a run has written."
-        )
-        return
-    yield from summary.findings(begun, begun.original)
-    yield failure.details
-    yield (
-        f"Not verified, and nothing was changed: migrated, and without any conversion, "
-        f"{failure.reason}. Mend the cause, or go step by step with `compat migrate`."
-    )
+def _why_not(begun: Start, trials: Trials, failure: Failed) -> Iterator[str]:
+    try:
+        trials.attempt_original()
+    except Failed as unsteady:
+        return summary.of_unsteady_program(unsteady)
+    return summary.of_failed_migration(begun, failure)
 
 
 def _carry_out(changes: writing.Changes, options: Options) -> None:
@@ -168,16 +101,7 @@ def _carry_out(changes: writing.Changes, options: Options) -> None:
         writing.write_all(changes)
 
 
-def _files_line(names: list[str], options: Options) -> str:
-    verb = "Would rewrite" if options.diff else "Rewrote"
-    return (
-        f"{verb} {count(len(names), 'file')}: {', '.join(names)}"
-        if names
-        else "No file needs a change."
-    )
-
-
-def _tell(lines: Iterator[str], options: Options) -> None:
+def _tell(lines: Iterable[str], options: Options) -> None:
     """With `--diff`, stdout is only the patch."""
     say("\n".join(filter(None, lines)), sys.stderr if options.diff else sys.stdout)
 

@@ -3,52 +3,45 @@
 from collections.abc import Sequence
 
 from compat._tools.upgrade.conversions.proposal import Proposal
-from compat._tools.upgrade.trials import Failure, Trial, Trials
-
-
-class Hopeless(Exception):
-    """The migrated program fails without any proposal."""
-
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
+from compat._tools.upgrade.runs.checks import Check, Failed
+from compat._tools.upgrade.trials import Blamed, Trial, Trials
 
 
 class Search:
-    """Raises Hopeless. With `python`, each trial must verify in that environment too."""
-
-    def __init__(self, trials: Trials, proposals: Sequence[Proposal], python: str | None) -> None:
-        self._trials, self._python = trials, python
-        self._is_plain_proven = False
+    def __init__(self, trials: Trials, proposals: Sequence[Proposal]) -> None:
+        self._trials = trials
+        self._checks: list[Check] = []
+        self.kept = list(proposals)
         self.refused: dict[Proposal, str] = {}
         """Each with the reason."""
-        self.kept = self._settle([], list(proposals))
-        self.trial = self._attempt(self.kept) if self.kept else self._plain()
+
+    def require(self, check: Check) -> Trial:
+        """Takes back what fails it. Raises Failed, and takes back none, if the migration does."""
+        self._checks.append(check)
+        self._is_migration_proven = False
+        self.kept = self._settle([], self.kept)
+        return self._trials.attempt(self.kept, self._checks)
 
     def _settle(self, kept: list[Proposal], candidates: list[Proposal]) -> list[Proposal]:
-        while candidates:
-            trial = self._attempt([*kept, *candidates])
-            if not trial.failure:
-                break
-            blamed = {it: trial.blamed[it] for it in candidates if it in trial.blamed}
-            if not blamed and not self._is_plain_proven:
-                self._trials.trust(self._plain())
-                continue
+        while candidates and (failure := self._failure([*kept, *candidates])):
+            known = failure.reasons if isinstance(failure, Blamed) else {}
+            blamed = {it: known[it] for it in candidates if it in known}
+            if not blamed and not self._is_migration_proven:
+                self._trials.attempt([], self._checks)
+                self._is_migration_proven = True
+                continue  # It may have shown that a printed number varies anyway.
             if not blamed and len(candidates) > 1:
                 half = len(candidates) // 2
                 return self._settle(self._settle(kept, candidates[:half]), candidates[half:])
-            blamed = blamed or {candidates[0]: f"it was taken back: {trial.failure.reason}"}
+            blamed = blamed or {candidates[0]: f"it was taken back: {failure.reason}"}
             self.refused |= {it: reason for it, reason in blamed.items() if not it.fallback}
-            candidates = list(
-                filter(None, (it.fallback if it in blamed else it for it in candidates))
-            )
+            replaced = (it.fallback if it in blamed else it for it in candidates)
+            candidates = list(filter(None, replaced))
         return [*kept, *candidates]
 
-    def _attempt(self, chosen: list[Proposal]) -> Trial:
-        return self._trials.attempt(chosen, self._python)
-
-    def _plain(self) -> Trial:
-        trial = self._attempt([])
-        if trial.failure:
-            raise Hopeless(trial.failure)
-        self._is_plain_proven = True
-        return trial
+    def _failure(self, chosen: list[Proposal]) -> Failed | None:
+        try:
+            self._trials.attempt(chosen, self._checks)
+        except Failed as failure:
+            return failure
+        return None

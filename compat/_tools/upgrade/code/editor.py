@@ -64,12 +64,15 @@ def _lines_in_strings(source: Source, node: ast.AST) -> set[int]:
 
 def free_name(scope: Scope, *wishes: str) -> str:
     """One that nothing in the scope, or below it, uses or binds."""
-    taken = {
-        getattr(node, field, None)
-        for node in ast.walk(scope)
-        for field in ("id", "name", "asname", "arg")
-        if not isinstance(node, ast.keyword)
-    }
+    return _first_free(_words(scope), wishes)
+
+
+def _words(scope: ast.AST) -> set[str]:
+    nodes = (node for node in ast.walk(scope) if not isinstance(node, ast.keyword))
+    return {getattr(it, field, "") for it in nodes for field in ("id", "name", "asname", "arg")}
+
+
+def _first_free(taken: set[str], wishes: Sequence[str]) -> str:
     names = itertools.chain(wishes, (f"{wishes[0]}_{n}" for n in itertools.count(2)))
     return next(name for name in names if name not in taken)
 
@@ -221,7 +224,17 @@ class Editor:
 
     def new_name(self, beside: ast.AST, *wishes: str) -> str:
         """For a variable in the scope of `beside`."""
-        return free_name(self.source(beside).scopes.scope(beside), *wishes)
+        source = self.source(beside)
+        if (scope := source.scopes.scope(beside)) is not source.module:
+            return free_name(scope, *wishes)
+        # What a function has for itself is in no global's way.
+        local = {
+            name
+            for name in wishes
+            if not source.scopes.look_up(name, scope)
+            and all(map(source.symbol, source.names(name)))
+        }
+        return _first_free(_words(scope) - local, wishes)
 
     def spell(self, module: str, name: str, beside: Located) -> str:
         """`compat.NAME` or `nnx.NAME`. The import is added if it is missing."""

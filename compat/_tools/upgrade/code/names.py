@@ -22,13 +22,13 @@ def module_name(file: str) -> str:
 
 def origin(project: Project, node: ast.AST) -> Symbol | None:
     """Where a name, or a module's attribute, is bound other than by an import."""
+    if not isinstance(node, ast.Name | ast.Attribute):
+        return None
     source = project.source_of(node)
     if isinstance(node, ast.Attribute):
         imports = source.imports(node)
         path = getattr(node.value, "attr", None) or "".join(b.imported for b in imports[:1])
         return _exported(project, path.rpartition(".")[2], node.attr) if imports else None
-    if not isinstance(node, ast.Name):
-        return None
     return _beyond_imports(project, source, source.symbol(node), node.id)
 
 

@@ -75,7 +75,7 @@ def with_wrapper(project: Project, mark: Mark, *, is_outermost: bool = False) ->
 
 def _wrap_decorated(editor: Editor, function: ast.FunctionDef, first: ast.expr) -> None:
     """The decorators above `first` go to the wrapper."""
-    source, private = editor.source(function), _private_name(editor, function, function.name)
+    source, private = editor.source(function), _private_name(editor, function.name)
     start, indent = source.span(function).start, indent_of(source, function)
     if not (
         head := re.match(rf"def\s+({function.name})", source.lines[start.line - 1][start.offset :])
@@ -113,7 +113,7 @@ def _wrap_assigned(editor: Editor, applied: ast.Call, function: Function) -> Non
     target = inference.assigned_target(source, stack[-1])
     if not isinstance(target, ast.Name) or isinstance(source.scopes.scope(target), ast.ClassDef):
         raise Declined("the transformed function has no name of its own")
-    private, statement = _private_name(editor, target, target.id), source.statement(target)
+    private, statement = _private_name(editor, target.id), source.statement(target)
     shortened, arguments = _forwarding(function, list(stack))
     signature = shortened or f"({_without_annotations(function)})"
     line = _passing_on(editor.source(function), function, private, arguments)
@@ -129,10 +129,9 @@ def _wrap_assigned(editor: Editor, applied: ast.Call, function: Function) -> Non
     editor.after(statement, f"{gap}def {target.id}{signature}:\n    {line}{gap[blank:]}")
 
 
-def _private_name(editor: Editor, binder: ast.AST, name: str) -> str:
-    """`compat verify` knows these two for the function that was recorded."""
-    private = f"{name}_" if name.startswith("_") else f"_{name}"
-    if name.startswith("__") or re.search(rf"\b{private}\b", editor.source(binder).code):
+def _private_name(editor: Editor, name: str) -> str:
+    private = f"_{name.strip('_')}_inner" if name.startswith("_") else f"_{name}"
+    if any(re.search(rf"\b{private}\b", it.code) for it in editor.project.sources(private)):
         raise Declined(f"the name `{private}` is not free")
     return private
 

@@ -1,6 +1,8 @@
 """The conversions. Each has `propose(project)`, and is a local rule for the common spellings."""
 
-from compat._tools.upgrade.code.project import Project
+import contextlib
+
+from compat._tools.upgrade.code.project import Declined, Project
 from compat._tools.upgrade.conversions import (
     backward_rule,
     layer_rngs,
@@ -31,4 +33,8 @@ _CONVERSIONS = (
 
 
 def proposals(project: Project) -> list[Proposal]:
-    return [proposal for conversion in _CONVERSIONS for proposal in conversion.propose(project)]
+    found: list[Proposal] = []
+    for conversion in _CONVERSIONS:
+        with contextlib.suppress(Declined):
+            found += conversion.propose(project)
+    return found

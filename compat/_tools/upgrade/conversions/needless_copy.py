@@ -271,10 +271,17 @@ def _consumers_of_name(
                 if is_later or source.enclosing(read, ast.Lambda)
                 else _consumers(project, read)
             )
-        elif read not in source or source.scopes.scope(read) is not symbol.scope or (end is None and not any(
-            source.surely_precedes(it, read) and not source.surely_precedes(it, assignment)
-            for it in again
-        )):
+        elif (
+            read not in source
+            or source.scopes.scope(read) is not symbol.scope
+            or (
+                end is None
+                and not any(
+                    source.surely_precedes(it, read) and not source.surely_precedes(it, assignment)
+                    for it in again
+                )
+            )
+        ):
             yield None
 
 

@@ -48,15 +48,12 @@ def sites_with(project: Project, *codes: Code) -> Iterator[tuple[Mark, str, list
 
 
 def functions_with(project: Project, *codes: Code) -> Iterator[Affected]:
-    """Not those that replace a module too, since they stay in legacy mode anyway."""
     groups: dict[ast.AST | Mark, list[tuple[Mark, str, list[str]]]] = defaultdict(list)
-    hopeless = {mark for mark, _, _ in sites_with(project, Code.REPLACED_ATTRIBUTE)}
     for mark, name, paths in sites_with(project, *codes):
         key: ast.AST | Mark = mark
         with contextlib.suppress(Declined):
             key = calls.function_at(project, mark)
-        if mark not in hopeless:
-            groups[key].append((mark, name, paths))
+        groups[key].append((mark, name, paths))
     for group in groups.values():
         marks, names, paths_of_each = zip(*group, strict=True)
         name = "the lambda" if names[0] == "<lambda>" else f"`{names[0]}`"

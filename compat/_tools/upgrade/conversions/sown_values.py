@@ -10,7 +10,7 @@ from compat._tools.syntax import inference
 from compat._tools.syntax.arguments import Arguments
 from compat._tools.upgrade.code import calls, statements
 from compat._tools.upgrade.code.calls import Call, Function, Transform
-from compat._tools.upgrade.code.editor import Editor
+from compat._tools.upgrade.code.editor import Editor, has_own_lines
 from compat._tools.upgrade.code.project import Declined, Mark, Project
 from compat._tools.upgrade.code.wrapper import editable_calls
 from compat._tools.upgrade.conversions.proposal import Affected, Proposal, functions_with
@@ -37,8 +37,9 @@ def _convert(found: Affected, adds_to_earlier: bool, project: Project) -> Projec
     if len(roots) > 1:
         raise Declined("it sows into several arguments")
     (name,) = roots
-    if adds_to_earlier:
-        project = _with_def(project, mark)
+    if not (adds_to_earlier or _have_all_calls_run(project, mark)):
+        raise Declined("another caller may come with sown values")
+    project = _with_def(project, mark)
     project, callers = editable_calls(project, mark, functools.partial(_suits, name))
     function, editor = callers[0].function, Editor(project)
     source = editor.source(function)
@@ -46,7 +47,9 @@ def _convert(found: Affected, adds_to_earlier: bool, project: Project) -> Projec
     if symbol is None or len(symbol.bindings) > 1:
         raise Declined(f"`{name}` is assigned in the function")
     sown = f"{editor.spell('compat', 'pop', function)}({name}, {_filter(editor, function, found)})"
-    if adds_to_earlier and isinstance(function, ast.FunctionDef):
+    if adds_to_earlier:
+        if isinstance(function, ast.Lambda):
+            raise Declined("the lambda cannot become a `def`")
         clone = f"{editor.spell('compat', 'clone', function)}({name}, variables=False)"
         first = function.body[ast.get_docstring(function) is not None]
         editor.before(first, f"{name} = {clone}  # so that `sow` adds nothing to the argument")
@@ -63,21 +66,24 @@ def _convert(found: Affected, adds_to_earlier: bool, project: Project) -> Projec
     return editor.done()
 
 
+def _have_all_calls_run(project: Project, mark: Mark) -> bool:
+    found = calls.calls_of(project, calls.function_at(project, mark))
+    return all(project.has_run(call.node) for call in found)
+
+
 def _with_def(project: Project, mark: Mark) -> Project:
+    """A lambda would grow too long to read."""
     function, editor = calls.function_at(project, mark), Editor(project)
-    if not isinstance(function, ast.Lambda):
-        return project
     source = editor.source(function)
+    if not isinstance(function, ast.Lambda) or source.comments_within(function):
+        return project
     statement = source.statement(function)
-    if source.scopes.scope(function) is not source.scopes.scope(
-        statement
-    ) or source.comments_within(function):
-        raise Declined("the lambda cannot become a `def`")
+    is_own = source.scopes.scope(function) is source.scopes.scope(statement)
+    if not is_own or not has_own_lines(source, statement):
+        return project
     name = editor.new_name(function, "forward", "sowing")
-    editor.before(
-        statement,
-        f"def {name}({ast.unparse(function.args)}):\n    return {ast.unparse(function.body)}\n",
-    )
+    body = editor.one_line(function.body)
+    editor.before(statement, f"def {name}({ast.unparse(function.args)}):\n    return {body}\n")
     editor.replace(function, name)
     return editor.done()
 

@@ -22,7 +22,7 @@ from compat._tools.upgrade.conversions.proposal import (
 )
 
 _METHODS = frozenset({"eval", "init_cache", "set_attributes", "train"})
-_CODES = (Code.STATIC_WRITE, Code.ADDED_ATTRIBUTE)
+_CODES = (Code.STATIC_WRITE, Code.ADDED_ATTRIBUTE, Code.REPLACED_ATTRIBUTE)
 
 
 class _Moved(NamedTuple):
@@ -35,13 +35,12 @@ class _Moved(NamedTuple):
 
 
 def propose(project: Project) -> Iterator[Proposal]:
-    static = {mark for mark, _, _ in sites_with(project, Code.STATIC_WRITE)}
+    codes = {mark: code for code in _CODES[::-1] for mark, _, _ in sites_with(project, code)}
     for found in functions_with(project, *_CODES):
-        code = _CODES[found.marks[0] not in static]
+        mark, apply = found.marks[0], functools.partial(_convert, found)
         outcome = f"the module's attributes change outside {found.name}"
-        yield Proposal(
-            found.marks[0], code, outcome, functools.partial(_convert, found), found.marks
-        )
+        is_optional = codes[mark] is Code.REPLACED_ATTRIBUTE  # Few of those can move.
+        yield Proposal(mark, codes[mark], outcome, apply, found.marks, is_optional=is_optional)
 
 
 def _convert(found: Affected, project: Project) -> Project:

@@ -94,7 +94,7 @@ class Comparison:
 
     def expect(self, subject: Subject, inputs: Reading) -> None:
         self._started.pop(subject, None)
-        if not self._parting and (stored := self.baseline.next_for(subject)):
+        if not self._parting and (stored := self._counterpart(subject, inputs)):
             recorded = self.baseline.read(stored)
             paired = pair_up(recorded.inputs, inputs)
             ruling = self._judge.rule(subject, paired.pairs, is_input=True)
@@ -105,6 +105,14 @@ class Comparison:
                     f"data to {subject.name} in call {self._calls + 1}. To check the run up to "
                     f"there, pass --calls {self._calls}."
                 )
+
+    def _counterpart(self, subject: Subject, inputs: Reading) -> Stored | None:
+        """A function may have been renamed, and a lambda may have moved or been given a name."""
+        own, in_order = self.baseline.next_for(subject), self.baseline.next_in_place_of(subject)
+        if in_order is None or in_order is own:
+            return own
+        paired = pair_up(self.baseline.read(in_order).inputs, inputs)
+        return own if differences.one_sided(paired._replace(added=[])) else in_order
 
     def see(self, event: Event) -> None:
         self._calls += event.subject.kind is Kind.CALL

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from compat._tools.verify.comparing.pairs import Match, Pair
@@ -56,6 +57,9 @@ def _match(
                 for old, new in zip(olds[ending], group, strict=True):
                     paths[old, new] = current[new].names[0]
                     del missing[old], added[new]
+    for old, new in _repeated_in_result(recorded, current, list(added)):
+        paths[old, new] = current[new].names[0]
+        del added[new]
     matches = [
         Match(path, recorded[old], current[new], old, new) for (old, new), path in paths.items()
     ]
@@ -78,6 +82,17 @@ def _renumbered_results(recorded: tuple[Leaf, ...], current: tuple[Leaf, ...]) -
         and all(_outline(old) == _outline(new) for old, new in pairs)
     )
     return dict(zip(news, olds, strict=False)) if is_renumbered else {}
+
+
+def _repeated_in_result(
+    recorded: tuple[Leaf, ...], current: tuple[Leaf, ...], added: list[int]
+) -> Iterator[tuple[int, int]]:
+    """A function may now return state that its argument has too, as it does with what it sows."""
+    for new in added:
+        name = current[new].names[0]
+        if _IN_RESULT.match(name) and (ending := _POSITIONS.sub("", name)):
+            olds = [at for at, leaf in enumerate(recorded) if leaf.names[0].endswith(ending)]
+            yield from [(olds[0], new)] if len(olds) == 1 else []
 
 
 def _outline(leaf: Leaf) -> tuple[object, ...]:

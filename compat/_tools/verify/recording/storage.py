@@ -154,12 +154,6 @@ class Stored:
     environment: Environment
 
 
-def _public(name: str) -> str:
-    """A function may hand its transform on: `score` to `_score`, and that to `_score_`."""
-    owner, dot, last = name.rpartition(".")
-    return owner + dot + (last[:-1] if last.endswith("_") else last.removeprefix("_"))
-
-
 class Baseline:
     """A recording, checked whole. It keeps an index in memory, and no fingerprints."""
 
@@ -234,9 +228,15 @@ class Baseline:
         """The counterpart of a module, or of a function's next call."""
         if subject.kind is not Kind.CALL:
             return self._modules.get((subject, number))
-        namesakes = self._calls.get(subject.name) or self._calls.get(_public(subject.name), {})
+        namesakes = self._calls.get(subject.name, {})
         queues = [namesakes[subject.origin]] if subject.origin in namesakes else namesakes.values()
         return min((queue[0] for queue in queues if queue), key=_OFFSET, default=None)
+
+    def next_in_place_of(self, subject: Subject) -> Stored | None:
+        """The very next call, if the function's name does not say which it is."""
+        if subject.name in self._calls and not subject.name.endswith("<lambda>"):
+            return None
+        return min(self._next_calls(), key=_OFFSET, default=None)
 
     def take(self, stored: Stored) -> None:
         self._unused.pop(stored.offset, None)
@@ -247,9 +247,11 @@ class Baseline:
 
     def left(self) -> list[Stored]:
         """What has not been taken: the modules, and each function's next call."""
+        return sorted([*self._next_calls(), *self._modules.values()], key=_OFFSET)
+
+    def _next_calls(self) -> Iterator[Stored]:
         queues = (queue for namesakes in self._calls.values() for queue in namesakes.values())
-        calls = [queue[0] for queue in queues if queue]
-        return sorted([*calls, *self._modules.values()], key=_OFFSET)
+        return (queue[0] for queue in queues if queue)
 
     def read(self, stored: Stored) -> Event:
         """The calls of one function must be read in order."""

@@ -159,10 +159,8 @@ class _Threading:
         self._methods[cls] = set() if is_outermost else self._take_rngs(cls, users, needy)
         for call in needy:
             if (
-                (Arguments.of(call).hides_keywords
-                and not self._project.has_run(call))
-                or _RNGS in Arguments.of(call).named
-            ):
+                Arguments.of(call).hides_keywords and not self._project.has_run(call)
+            ) or _RNGS in Arguments.of(call).named:
                 raise Declined(f"{self._project.quote(call)} may pass rngs= already")
             editor.append_arguments(call, f"{_RNGS}={given if self._is_in_init(call) else rngs}")
         return self._methods[cls]
@@ -249,13 +247,14 @@ class _Threading:
             statement, user = source.statement(use), source.parent(use)
             value = inference.assigned_value(source, use)
             is_filled = getattr(user, "attr", "") == "append" or (
-                (value
-                and any(
-                    (isinstance(it, ast.Call) and it is not value) or isinstance(it, ast.Lambda)
-                    for it in ast.walk(value)
-                ))
-                or (isinstance(value, ast.Call)
-                and not member.is_item)
+                (
+                    value
+                    and any(
+                        (isinstance(it, ast.Call) and it is not value) or isinstance(it, ast.Lambda)
+                        for it in ast.walk(value)
+                    )
+                )
+                or (isinstance(value, ast.Call) and not member.is_item)
             )
             if is_filled and source.is_within(use, member.owner) and statement not in ours:
                 raise Declined(

@@ -22,11 +22,11 @@ def with_plain_masks(
             raise Declined(f"the mask {project.quote(mask)} never ran")
         function = calls.definition(project, mask)
         if function is None:
-            editor.surround(mask, f"{editor.spell('flax.nnx', 'pure', mask)}(", ")")
+            editor.surround(mask, f"{editor.spell('compat', 'pure', mask)}(", ")")
         elif any(word in ast.unparse(function) for word in _LOOKS_AT_VARIABLES):
             weights = _weights(editor, mask, constructors(project))
             opening, closing = ("(", ")") if isinstance(mask, ast.Lambda) else ("", "")
-            pure = editor.spell("flax.nnx", "pure", mask)
+            pure = editor.spell("compat", "pure", mask)
             editor.surround(mask, f"{pure}({opening}", f"{closing}({weights}))")
     return editor.done()
 
