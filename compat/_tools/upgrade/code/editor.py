@@ -132,8 +132,10 @@ class Editor:
     def insert_item(self, before: Item | ast.arg, text: str) -> None:
         """In a call, a tuple or a signature."""
         source = self.source(before)
-        is_parameter = isinstance(before, ast.arg)
-        start, _ = source.span(before) if is_parameter else arguments.argument_span(source, before)
+        if isinstance(before, ast.arg):
+            start, _ = source.span(before)
+        else:
+            start, _ = arguments.argument_span(source, before)
         is_alone = (
             source.indent_before(start) is not None
             and start.line != source.statement(before).lineno

@@ -3,7 +3,8 @@
 import ast
 from collections.abc import Iterator
 
-from compat._tools.migrate.editing.edits import Edit
+from compat._tools.migrate.editing.edits import Edit, insertion
+from compat._tools.syntax.arguments import parameters
 from compat._tools.syntax.positions import Span
 from compat._tools.syntax.source import Source
 from compat._tools.upgrade.code.calls import Function
@@ -111,3 +112,14 @@ def drop_result_annotation(editor: Editor, function: Function) -> None:
         start, end = source.outer_span(annotation)
         arrow = source.previous_character(start).moved(-1)
         editor.add(function, [Edit(Span(source.previous_character(arrow).moved(1), end), "")])
+
+
+def add_keyword_parameter(editor: Editor, function: ast.FunctionDef, text: str) -> None:
+    source, signature = editor.source(function), function.args
+    every = [*parameters(function), *filter(None, [signature.vararg]), *signature.kwonlyargs]
+    defaults = filter(None, (*signature.defaults, *signature.kw_defaults))
+    end = max([source.span(every[-1]).end, *(source.outer_span(it).end for it in defaults)])
+    indent = source.indent_before(source.span(every[-1]).start)
+    gap = ", " if indent is None else f",\n{indent}"
+    star = "" if signature.vararg or signature.kwonlyargs else f"{gap}*"
+    editor.add(function, [insertion(end, star + gap + text)])

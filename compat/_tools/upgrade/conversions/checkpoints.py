@@ -10,7 +10,7 @@ from compat._tools.upgrade.code.project import Declined, Project
 _LOADS = ("restore", "restore_checkpoint", "load_pytree", "from_bytes", "msgpack_restore")
 
 
-def fixed_loader(project: Project, *, trusts_saves: bool = True) -> str | None:
+def _fixed_loader(project: Project, trusts_saves: bool) -> str | None:
     """What loads state other than through `compat.restore`, which follows a change of paths.
 
     A load is harmless if the audit saw state saved or loaded, and none whose paths could change.
@@ -32,7 +32,7 @@ def fixed_loader(project: Project, *, trusts_saves: bool = True) -> str | None:
 
 
 def require_loadable(project: Project, what: str, *, trusts_saves: bool = True) -> None:
-    if loader := fixed_loader(project, trusts_saves=trusts_saves):
+    if loader := _fixed_loader(project, trusts_saves):
         raise Declined(
             f"{what} would change, and {loader} could not load old checkpoints. "
             "Load them with compat.restore, and upgrade again"

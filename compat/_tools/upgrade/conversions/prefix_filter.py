@@ -159,49 +159,42 @@ def _applied_later(project: Project, mark: Mark, pin: str) -> Project:
     filters = list(_filters(project, site))
     statement = _place_for(project, site, callers, filters)
     function = _take_off(editor, site, first)
-    lines, prefixes = [], {}
+    transform, prefix = editor.text(site.node), editor.spell("compat", "prefix", site.node)
+    lines: list[str] = []
+    prefixes: dict[ast.Call, str] = {}
     for it in filters:
         editor.drop(it.node.func)
         if it.option == "out_axes":
-            in_axes = [
-                text
-                for text in _options(editor, site, prefixes)
-                if text.startswith(("in_", "axis_"))
-            ]
-            mapped = f"{editor.text(site.node)}({', '.join([function, *in_axes])})"
-            given = ", ".join([mapped, *map(ast.unparse, first.node.args)])
             node, wish = editor.new_name(statement, "shapes"), "out_axes"
-            lines.append(f"{node} = {editor.spell('compat', 'eval_shape', site.node)}({given})")
+            lines.append(f"{node} = {_abstract_result(editor, site, function, first, prefixes)}")
         else:
-            node, kind = _argument(callers, it, statement, project), it.option.removeprefix("in_")
-            wish = (
-                f"{parameters(first.function)[it.position or 0].arg}_{kind}"
-                if filters[1:]
-                else kind
-            )
+            node, wish = _argument(callers, it, statement, project), it.option.removeprefix("in_")
+            if len(filters) > 1:
+                wish = f"{parameters(first.function)[it.position or 0].arg}_{wish}"
         name = editor.new_name(statement, wish)
-        prefixes[it.node] = (
-            f"({name},)" if it.position is None and it.option != "out_axes" else name
-        )
-        mapping = editor.one_line(it.mapping) + pin
-        lines.append(
-            bracketed(f"{name} = {editor.spell('compat', 'prefix', site.node)}", [node, mapping])
-        )
+        is_whole = it.position is None and it.option != "out_axes"
+        prefixes[it.node] = f"({name},)" if is_whole else name
+        lines.append(bracketed(f"{name} = {prefix}", [node, editor.one_line(it.mapping) + pin]))
+    stem = (inference.last_name(first.node.func) or "function").strip("_")
     name = editor.new_name(
-        statement,
-        f"{'sharded' if site.name in _COMPILING else 'mapped'}_{(inference.last_name(first.node.func) or '').strip('_')}",
+        statement, f"{'sharded' if site.name in _COMPILING else 'mapped'}_{stem}"
     )
-    lines.append(
-        bracketed(
-            f"{name} = {editor.text(site.node)}", [function, *_options(editor, site, prefixes)]
-        )
-    )
+    lines.append(bracketed(f"{name} = {transform}", [function, *_options(editor, site, prefixes)]))
     editor.before(statement, "\n".join(lines))
     for call in callers:
         editor.replace(call.node.func, name)
         if call.receiver:
             editor.prepend_argument(call.node, ast.unparse(call.receiver))
     return editor.done()
+
+
+def _abstract_result(
+    editor: Editor, site: SourceSite, function: str, call: Call, prefixes: dict[ast.Call, str]
+) -> str:
+    options = [it for it in _options(editor, site, prefixes) if it.startswith(("in_", "axis_"))]
+    mapped = f"{editor.text(site.node)}({', '.join([function, *options])})"
+    given = ", ".join([mapped, *map(ast.unparse, call.node.args)])
+    return f"{editor.spell('compat', 'eval_shape', site.node)}({given})"
 
 
 def _place_for(

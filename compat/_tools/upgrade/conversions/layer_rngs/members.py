@@ -9,7 +9,7 @@ from compat._tools.syntax.inference import is_target, last_name
 from compat._tools.syntax.source import Source
 from compat._tools.upgrade.code.project import Declined, Project
 
-_LISTS = ("List", "data", "list", "tuple")
+LISTS = ("List", "data", "list", "tuple")
 
 
 class Member(NamedTuple):
@@ -22,17 +22,19 @@ class Member(NamedTuple):
     maker: ast.Call
 
 
-def is_self(source: Source, node: ast.AST) -> bool:
+def is_self(node: ast.AST) -> bool:
     return isinstance(node, ast.Name) and node.id == "self"
 
 
-def method_of(source: Source, node: ast.AST) -> ast.FunctionDef | None:
+def method_of(project: Project, node: ast.AST) -> ast.FunctionDef | None:
+    source = project.source_of(node)
     functions = (it for it in source.ancestors(node) if isinstance(it, ast.FunctionDef))
     return next((it for it in functions if isinstance(source.parent(it), ast.ClassDef)), None)
 
 
-def as_member(source: Source, maker: ast.Call) -> Member | None:
+def as_member(project: Project, maker: ast.Call) -> Member | None:
     """A `Sequential` passes `rngs` on to its layers, so it counts as one of them."""
+    source = project.source_of(maker)
     node: ast.AST = maker
     is_item, target = False, None
     while not (target := target or inference.assigned_target(source, node)):
@@ -44,7 +46,7 @@ def as_member(source: Source, maker: ast.Call) -> Member | None:
                 is_item = False
             case ast.Call(ast.Attribute(holder, "append")) if not is_item:
                 is_item, target = True, holder
-            case ast.Call(function) if is_item and last_name(function) in _LISTS:
+            case ast.Call(function) if is_item and last_name(function) in LISTS:
                 pass
             case ast.IfExp() | ast.Starred():
                 pass
@@ -56,7 +58,7 @@ def as_member(source: Source, maker: ast.Call) -> Member | None:
     if (
         isinstance(owner, ast.ClassDef)
         and isinstance(target, ast.Attribute)
-        and is_self(source, target.value)
+        and is_self(target.value)
     ):
         return Member(owner, target.attr, is_item, maker)
     return None
@@ -70,7 +72,7 @@ def calls_of_member(project: Project, member: Member, methods: set[str]) -> Iter
         raise Declined(f"{file}, which the run did not load, may call `{member.attribute}`")
     for node in project.attributes(member.attribute):
         source = project.source_of(node)
-        cls = source.enclosing(node, ast.ClassDef) if is_self(source, node.value) else None
+        cls = source.enclosing(node, ast.ClassDef) if is_self(node.value) else None
         if is_target(node) or source.imports(node):
             continue
         if cls is member.owner:

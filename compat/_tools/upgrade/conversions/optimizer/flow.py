@@ -8,18 +8,17 @@ from typing import NamedTuple
 
 from compat._tools.migrate.rules.old_optimizer import uses
 from compat._tools.syntax import inference
-from compat._tools.syntax.arguments import Arguments, default_of, parameters
+from compat._tools.syntax.arguments import Arguments, parameters
 from compat._tools.syntax.inference import is_target, last_name
 from compat._tools.syntax.scopes import Scope, Symbol
 from compat._tools.upgrade.code import calls, names, statements
-from compat._tools.upgrade.code.calls import Call, Function, Transform
+from compat._tools.upgrade.code.calls import Function
 from compat._tools.upgrade.code.editor import Editor
 from compat._tools.upgrade.code.project import Declined
+from compat._tools.upgrade.conversions.optimizer.parameter import add_parameter, name_for_model
 
 _KEPT_ATTRIBUTES = frozenset({"opt_state", "step", "tx", "wrt"})
 _TAKE_APART = frozenset({"graphdef", "split", "state", "update"})
-_NUMBERS = ("argnums", "donate_argnums", "static_argnums")
-_BY_POSITION = ("in_axes", "in_shardings", "in_specs", "out_axes", "out_shardings", "out_specs")
 
 
 class _Shape(NamedTuple):
@@ -124,16 +123,17 @@ class Flow:
             it.node: f"`{symbol.name}`" for it in symbol.bindings if not self._is_none(it.node)
         }
         self._require_steady(symbol, model)
+        root = model.partition(".")[0].partition("[")[0]
+        meant = source.scopes.look_up(root, symbol.scope)
         for read in names.reads(self._project, symbol):
-            root = model.partition(".")[0].partition("[")[0]
-            there = (
-                source.scopes.look_up(root, source.scopes.scope(read)) if read in source else None
+            is_meant = read in source and meant is source.scopes.look_up(
+                root, source.scopes.scope(read)
             )
-            if there is not source.scopes.look_up(root, symbol.scope) or read not in source:
-                if getattr(self._project.parent(read), "attr", "") not in _KEPT_ATTRIBUTES:
-                    raise Declined(
-                        f"`{model}` means something else beside {self._project.quote(read)}"
-                    )
+            if (
+                not is_meant
+                and getattr(self._project.parent(read), "attr", "") not in _KEPT_ATTRIBUTES
+            ):
+                raise Declined(f"`{model}` means something else beside {self._project.quote(read)}")
             if not is_target(read):
                 self.follow(read, model)
         return None
@@ -201,13 +201,10 @@ class Flow:
 
     def _pass(self, node: ast.Call, argument: ast.expr, model: str) -> None:
         project = self._project
-        function = calls.definition(
-            project, node if calls.partially_applied(project.source_of(node), node) else node.func
-        )
+        is_partial = calls.partially_applied(project.source_of(node), node)
+        function: ast.AST | None = calls.definition(project, node if is_partial else node.func)
         if isinstance(function, ast.ClassDef):
-            function = next(
-                (it for it in function.body if getattr(it, "name", "") == "__init__"), None
-            )
+            function = {getattr(it, "name", ""): it for it in function.body}.get("__init__")
         if not isinstance(function, Function):
             raise self._unknown(node)
         callers = calls.calls_of(project, function)
@@ -223,13 +220,14 @@ class Flow:
         assert symbol is not None
         inside = self._models.get(symbol) or self._among(given, model)
         if inside is None:
-            inside = self._add_parameter(function, parameter, symbol, callers)
+            inside = self._name_for_model(symbol, function)
+            add_parameter(self._editor, inside, parameter, callers)
+            self._added_parameters.add(symbol)
         if symbol in self._added_parameters:
-            keyword = project.parent(argument)
-            is_named = isinstance(keyword, ast.keyword)
-            self._editor.insert_item(
-                keyword if is_named else argument, f"{inside}=" * is_named + model
-            )
+            if isinstance(keyword := project.parent(argument), ast.keyword):
+                self._editor.insert_item(keyword, f"{inside}={model}")
+            else:
+                self._editor.insert_item(argument, model)
         elif inside != self._among(given, model):
             raise self._unknown(node)
         self._bound.add(argument)
@@ -244,85 +242,9 @@ class Flow:
         """The parameter that the model is passed as."""
         return next((name for name, it in given.items() if it and ast.unparse(it) == model), None)
 
-    def _add_parameter(
-        self, function: Function, before: ast.arg, symbol: Symbol, callers: list[Call]
-    ) -> str:
-        if default_of(function.args, before):
-            raise Declined(f"the parameter `{before.arg}` has a default")
-        name = self._name_for_model(symbol, symbol.scope)
-        self._editor.insert_item(before, name)
-        self._added_parameters.add(symbol)
-        position = [*parameters(function), before].index(before)
-        for transform in {it for call in callers for it in call.through}:
-            self._make_room(
-                transform, position - self._hidden(transform, callers), before.arg, name
-            )
-        return name
-
-    def _hidden(self, transform: Transform, callers: list[Call]) -> int:
-        """A method that is transformed after it is bound does not count `self`."""
-        call = next(it for it in callers if transform in it.through)
-        is_decorator = (
-            self._editor.source(transform.reference).statement(transform.reference) is call.function
-        )
-        is_method = isinstance(self._project.parent(call.function), ast.ClassDef)
-        return int(is_method and not is_decorator and call.bound > 0)
-
-    def _make_room(self, transform: Transform, position: int, optimizer: str, model: str) -> None:
-        """In the options that count arguments. What was donated with the optimizer still is."""
-        options = transform.options
-        if not transform.has_plain_options or any(
-            not isinstance(options[it], ast.Constant) for it in _BY_POSITION if it in options
-        ):
-            raise Declined(
-                f"the options of {self._project.quote(transform.reference)} go by position"
-            )
-        if "grad" in transform.name and position == 0 and "argnums" not in options:
-            raise Declined(
-                f"{self._project.quote(transform.reference)} differentiates the optimizer"
-            )
-        for name in (*_NUMBERS, "donate_argnames"):
-            option = options.get(name)
-            for entry in getattr(option, "elts", [option] if option else []):
-                if not isinstance(entry, ast.Constant):
-                    raise Declined(
-                        f"`{name}` of {self._project.quote(transform.reference)} is not written out"
-                    )
-                if name.startswith("donate") and entry.value in (position, optimizer):
-                    text = self._editor.text(entry)
-                    both = (
-                        f"{text.replace(optimizer, model)}, {text}"
-                        if entry.value == optimizer
-                        else f"{position}, {position + 1}"
-                    )
-                    self._editor.replace(entry, f"({both})" if entry is option else both)
-                elif type(entry.value) is int and entry.value >= position:
-                    self._editor.replace(entry, str(entry.value + 1))
-
     def _name_for_model(self, optimizer: Symbol | None, scope: Scope) -> str:
-        """That of `model = optimizer.model`, or one that hides nothing and that nothing hides."""
-        source = self._project.source_of(scope)
-        reads = source.scopes.reads(optimizer) if optimizer else []
-        for read in reads:
-            use = source.parent(read)
-            alias = inference.bound_once(source, inference.assigned_target(source, use))
-            if getattr(use, "attr", "") == "model" and alias and alias.scope is scope:
-                return alias.name
-        taken = {
-            text for holder, text in self._models.items() if getattr(holder, "scope", None) is scope
-        }
-        for name in ("model", "net", f"{optimizer.name if optimizer else 'other'}_model"):
-            outer = source.scopes.look_up(name, scope)
-            is_used = any(
-                source.is_within(it, scope) and source.symbol(it) is outer
-                for it in source.names(name)
-            )
-            is_hidden = any(
-                source.scopes.look_up(name, source.scopes.scope(it)) is not outer for it in reads
-            )
-            if not (is_used or is_hidden or name in taken or (outer and outer.scope is scope)):
-                return name
-        raise Declined("no name is free for the model")
+        taken = [it for holder, it in self._models.items() if getattr(holder, "scope", 0) is scope]
+        return name_for_model(self._project.source_of(scope), optimizer, scope, taken)
 
     def _takes_apart(self, node: ast.expr) -> bool:
         source, call = self._editor.source(node), self._project.parent(node)

@@ -54,9 +54,8 @@ def _weights(editor: Editor, mask: ast.expr, constructors: list[ast.Call]) -> st
     ]
     model = Arguments.of(beside[0]).get(0, "model") if len(beside) == 1 else None
     if model is None or not statements.is_stable(model):
-        raise Declined(
-            f"the mask {editor.project.quote(mask)} looks at Variables, and is made apart from its model"
-        )
+        quoted = editor.project.quote(mask)
+        raise Declined(f"the mask {quoted} looks at Variables, and is made apart from its model")
     wrt = Arguments.of(beside[0]).get(2, "wrt")
     filters = editor.text(wrt) if wrt else editor.spell("flax.nnx", "Param", mask)
     return f"{editor.spell('compat', 'state', mask)}({ast.unparse(model)}, {filters})"
