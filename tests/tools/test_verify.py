@@ -285,6 +285,36 @@ NAMESAKES = """
 """
 
 
+CONVERTED = """
+    @compat.jit(graph=True, graph_updates=True)
+    def step(meter, x):
+        put(meter.calls, jnp.array(0))
+        return meter, meter(x).sum(), x
+    meter = Meter()
+    for count in range(3):
+        pass
+        step(meter, X * count)
+"""
+
+
+@pytest.mark.parametrize(
+    ("changes", "status"),
+    [
+        ({"step": "_step"}, 0),
+        ({"step": "_step", ".sum()": ".sum() + 1"}, 1),
+        ({"return meter, ": "return "}, 0),
+        ({"return meter, ": "return ", ".sum()": ".sum() + 1"}, 1),
+        ({"pass": "put(meter.calls, jnp.array(5))"}, 0),
+        ({"pass": "put(meter.calls, jnp.array(5))", "put(meter.calls, jnp.array(0))": "0"}, 1),
+    ],
+)
+def test_what_a_conversion_does_is_allowed_and_hides_no_fault(shell, changes, status):
+    shell.record(text := CONVERTED)
+    for old, new in changes.items():
+        text = text.replace(old, new)
+    assert shell.verify(text)["status"] == status
+
+
 def test_functions_of_one_name_are_told_apart(shell):
     shell.record(NAMESAKES)
     assert shell.verify("\n" + NAMESAKES.replace("in steps", "in steps[::-1]"))["status"] == 0

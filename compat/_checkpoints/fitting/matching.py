@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 
 from compat._checkpoints.contents import arrays, plain_values
 from compat._checkpoints.contents.keys import (
+    VALUE,
     Key,
     after,
     show,
@@ -42,6 +43,7 @@ class Matching:
         for key, rest in values.items():
             if key not in taken:
                 self._place(key, tree.follow(rest))
+        self._part_optimizers_in_two()
         self._move_models_out_of_optimizers()
         self._follow_ties()
         found = rng_streams.Streams(tree, source, at, self._loose)
@@ -99,6 +101,15 @@ class Matching:
             self.keys[part].append(key)
             if reached.is_renamed:
                 self.report.renamed[show(key)] = show(part.key)
+
+    def _part_optimizers_in_two(self) -> None:
+        """The pair `(model, optimizer)` stands where an optimizer that held its model stood."""
+        for key, (part, rest, _) in list(self._loose.items()):
+            is_optimizers = rest[:1] in (("model",), ("opt_state",), ("step",))
+            if is_optimizers and self._tree.follow(("1", "step", VALUE), part).leaf:
+                path = ("0", *rest[1:]) if rest[0] == "model" else ("1", *rest)
+                del self._loose[key]
+                self._place(key, self._tree.follow(path, part)._replace(is_renamed=True))
 
     def _move_models_out_of_optimizers(self) -> None:
         """On Flax 0.10 an optimizer held its model, which was stored there if that came first."""

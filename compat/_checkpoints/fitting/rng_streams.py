@@ -22,6 +22,7 @@ from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.adapters.flax import nnx
 
 _PARTS = ("key", "count")
+_LAYERS = (nnx.RngStream, *flax_adapter.KEPT_RNGS)
 
 
 def is_stream_part(key: Key) -> bool:
@@ -58,8 +59,8 @@ class Streams:
             for path, parts in self._saved.items()
             if all(part in loose for part in parts) and self._was_in_layer(loose[parts[0]])
         }
-        self.old_keys = [part for path in self._homeless for part in self._saved[path]]
-        """The stored paths that only the old layout has."""
+        self.old_keys: list[Key] = []
+        """The stored paths that only the old layout has, once it is settled."""
 
     def settle(self, keys: dict[Part, list[Key]], report: Report) -> list[Derivation]:
         """Adds to `keys` the streams that go on as they were. The others are to be derived."""
@@ -75,7 +76,10 @@ class Streams:
                 else:
                     report.derived["/".join(place)] = show(path)
                     derivations.append(Derivation(stream, self._saved[path], (*self._at, *place)))
-        for path in self._homeless:
+        for path, holder in self._homeless.items():
+            if path not in claims and not isinstance(holder.obj, _LAYERS):
+                continue
+            self.old_keys += self._saved[path]
             if path not in claims:
                 report.dropped[show(path)] = "the layer no longer keeps this stream"
         return derivations
@@ -84,7 +88,9 @@ class Streams:
         holder, steps = reached.part.obj, without_value(reached.rest)[:-1]
         if isinstance(holder, nnx.RngStream):
             return len(steps) == 1
-        return isinstance(holder, flax_adapter.KEPT_RNGS) and len(steps) == 2 and steps[0] == "rngs"
+        # A module of the user's may have left its `Rngs` to the one that holds it.
+        holders = _LAYERS if self._source.is_from_later_flax else (*_LAYERS, nnx.Module)
+        return isinstance(holder, holders) and len(steps) == 2 and steps[0] == "rngs"
 
     def _claims(self, keys: Mapping[Part, object]) -> dict[Key, list[Stream]]:
         claims: dict[Key, list[Stream]] = defaultdict(list)

@@ -78,13 +78,11 @@ def _first_free(taken: set[str], wishes: Sequence[str]) -> str:
 
 
 def bracketed(head: str, items: Sequence[str]) -> str:
-    """A call, with a line for each item if one line would be long."""
-    short = f"{head}({', '.join(items)})"
-    return (
-        short
-        if len(short) <= _WIDTH
-        else "".join([f"{head}(\n", *(f"    {it},\n" for it in items), ")"])
-    )
+    """A call, with a line for each item if one line would be long. Its pins are soon to go."""
+    lasting = [item for item in items if not item.startswith(("graph=", "graph_updates="))]
+    if len(f"{head}({', '.join(lasting)})") <= _WIDTH:
+        return f"{head}({', '.join(items)})"
+    return "".join([f"{head}(\n", *(f"    {item},\n" for item in items), ")"])
 
 
 class Editor:

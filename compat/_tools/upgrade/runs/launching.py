@@ -109,6 +109,7 @@ def _launch(python: str, job: Job, ran: Ran) -> Ran:
                 status = _wait(child)
             finally:
                 child.kill()
+                child.wait()
     if not os.path.exists(job.probes):
         return ran._replace(status=status or 1)
     return Ran(

@@ -34,6 +34,7 @@ from compat._tools.verify.twins.shadows import Shadows
 if TYPE_CHECKING:
     from compat._tools.verify.comparing.judge import Ruling
 
+_LAMBDA = "<lambda>"
 _UNRECORDED = "it is not in the recording"
 
 
@@ -107,12 +108,22 @@ class Comparison:
                 )
 
     def _counterpart(self, subject: Subject, inputs: Reading) -> Stored | None:
-        """A function may have been renamed, and a lambda may have moved or been given a name."""
-        own, in_order = self.baseline.next_for(subject), self.baseline.next_in_place_of(subject)
-        if in_order is None or in_order is own:
+        """A lambda may have moved or been named, and `score` may now only call `_score`."""
+        own = self.baseline.next_for(subject)
+        if own and (not subject.name.endswith(_LAMBDA) or self._fits(own, inputs)):
             return own
-        paired = pair_up(self.baseline.read(in_order).inputs, inputs)
-        return own if differences.one_sided(paired._replace(added=[])) else in_order
+        if following := self.baseline.next_call():
+            old, new = (
+                it.name.rpartition(".")[2].strip("_") for it in (following.subject, subject)
+            )
+            if old in (_LAMBDA, new, new.removesuffix("_inner")) and self._fits(following, inputs):
+                return following
+        return own
+
+    def _fits(self, stored: Stored, inputs: Reading) -> bool:
+        """Whether the call has all the arguments of that one."""
+        paired = pair_up(self.baseline.read(stored).inputs, inputs)
+        return not differences.one_sided(paired._replace(added=[]))
 
     def see(self, event: Event) -> None:
         self._calls += event.subject.kind is Kind.CALL

@@ -232,10 +232,7 @@ class Baseline:
         queues = [namesakes[subject.origin]] if subject.origin in namesakes else namesakes.values()
         return min((queue[0] for queue in queues if queue), key=_OFFSET, default=None)
 
-    def next_in_place_of(self, subject: Subject) -> Stored | None:
-        """The very next call, if the function's name does not say which it is."""
-        if subject.name in self._calls and not subject.name.endswith("<lambda>"):
-            return None
+    def next_call(self) -> Stored | None:
         return min(self._next_calls(), key=_OFFSET, default=None)
 
     def take(self, stored: Stored) -> None:

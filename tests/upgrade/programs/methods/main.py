@@ -39,7 +39,7 @@ class Net(nnx.Module):
 
 class Trainer:
     def __init__(self, model):
-        self.optimizer = nnx.Optimizer(model, optax.adam(0.05))
+        self.optimizer = nnx.Optimizer(model, optax.sgd(0.05, momentum=0.9))
 
     @staticmethod
     @functools.partial(nnx.jit, static_argnums=2)

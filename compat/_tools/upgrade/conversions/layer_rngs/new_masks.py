@@ -23,7 +23,7 @@ def proposal(project: Project) -> Proposal | None:
 
 def _convert(project: Project) -> Project:
     """Flax 0.10 forks nothing, so the source has to."""
-    checkpoints.require_loadable(project, "the paths of the Rngs")
+    checkpoints.require_loadable(project, "the paths of the Rngs", moves_streams=True)
     editor = Editor(project)
     for layer in layers(project):
         stream = getattr(

@@ -95,8 +95,7 @@ class Passing:
         if own and first.attribute > _RNGS:
             return None
         try:
-            is_audited = bool(project.audited.report.rng_layers)
-            checkpoints.require_loadable(project, "the path of the Rngs", trusts_saves=is_audited)
+            checkpoints.require_loadable(project, "the path of the Rngs", moves_streams=True)
         except Declined:
             layer = self._family.layers.get(first.maker)
             is_direct = inference.assigned_target(project.source_of(cls), first.maker)

@@ -48,6 +48,7 @@ def _convert(project: Project) -> Project:
     flow.finish()
     if flow.changes_paths:
         checkpoints.require_loadable(project, "the paths of its state")
+        _refuse_old_paths(project)
     references = project.references(OLD_OPTIMIZER)
     annotations = [it for it in references if inference.is_annotation(editor.source(it), it)]
     has_other_uses = len(references) > len(constructors) + len(annotations)
@@ -55,6 +56,18 @@ def _convert(project: Project) -> Project:
         editor.replace(node, editor.spell("compat", OPTIMIZER, node))
         editor.drop(node)
     return editor.done()
+
+
+def _refuse_old_paths(project: Project) -> None:
+    """Such as `state["model"]`, where no run would show it, or `at="model"` for a checkpoint."""
+    for word in ("model", "opt_state"):
+        for source in project.sources(word):
+            for text in source.nodes(ast.Constant):
+                user = source.parent(text)
+                is_unseen_key = isinstance(user, ast.Subscript) and not project.has_run(text)
+                is_path = is_unseen_key or getattr(user, "arg", "") == "at"
+                if is_path and str(text.value).partition("/")[0] == word:
+                    raise Declined(f"{project.quote(user)} may name a path that would change")
 
 
 def _with_names(project: Project) -> Project:

@@ -18,7 +18,8 @@ from compat._tools.upgrade.code.project import Declined
 from compat._tools.upgrade.conversions.optimizer.parameter import add_parameter, name_for_model
 
 _KEPT_ATTRIBUTES = frozenset({"opt_state", "step", "tx", "wrt"})
-_TAKE_APART = frozenset({"graphdef", "split", "state", "update"})
+_TAKE_APART = {"graphdef": 0, "restore": 1, "save": 1, "split": 0, "state": 0, "update": 0}
+"""Each with the position of its node."""
 
 
 class _Shape(NamedTuple):
@@ -248,8 +249,10 @@ class Flow:
 
     def _takes_apart(self, node: ast.expr) -> bool:
         source, call = self._editor.source(node), self._project.parent(node)
-        is_first = isinstance(call, ast.Call) and call.args[:1] == [node]
-        return is_first and (source.api_name(vars(call)["func"]) or (None, ""))[1] in _TAKE_APART
+        if not isinstance(call, ast.Call) or node not in call.args:
+            return False
+        _, name = source.api_name(call.func) or (None, "")
+        return _TAKE_APART.get(name) == call.args.index(node)
 
     def _hand_on(self, node: ast.expr, shape: _Shape) -> None:
         source, user = self._editor.source(node), self._project.parent(node)
