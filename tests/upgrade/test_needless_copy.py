@@ -15,11 +15,12 @@ from compat._tools.upgrade.conversions import needless_copy
 PRELUDE = """
 import compat, jax
 from flax import nnx
+from support import get, put
 class Holder(nnx.Module):
     def __init__(self, inner):
         self.inner = inner
 def grow(layer):
-    layer.bias[...] += 1
+    put(layer.bias, get(layer.bias) + 1)
 """
 NEEDLESS = [
     "return sum(x.size for x in jax.tree.leaves(compat.state(model, copy=True)))",
