@@ -6,6 +6,7 @@ from typing import Any
 from compat._core.call.public import public
 from compat._core.modes.choice import Flags
 from compat._transforms._shared import stored_layers
+from compat_engine.adapters.flax import nnx
 from compat_engine.backend import Backend
 from compat_engine.errors import PrefixError
 from compat_engine.objects.layout import Flat, Layout, Place, Slot
@@ -88,7 +89,8 @@ def prefix(
         filter_map: A mapping from filters to axes or shardings. Each Variable or array gets the
             value of the first filter that matches it, and one must. Or a function
             `(path, variable)` that returns the value. A filter is a type such as `nnx.Param`, a
-            tag, a function `(path, variable)`, a tuple of these, or `...` for all the rest.
+            tag, a function `(path, variable)`, a tuple of these, or `...` for all the rest. A
+            `State` of shardings, as from `nnx.get_named_sharding`, gives each path its own.
         graph: False for tree mode, True for a graph mode. None follows `set_graph_mode`.
 
     Returns:
@@ -115,6 +117,9 @@ def prefix(
         raise PrefixError(
             f"`prefix` takes a mapping or a function, not a {type(filter_map).__name__}."
         )
+    if isinstance(filter_map, nnx.State):
+        by_path = nnx.StateSharding(filter_map)
+        filter_map = dict(zip(by_path.filters, by_path.shardings, strict=True))
     rule = (
         FirstMatch(filter_map.items()) if isinstance(filter_map, Mapping) else _Function(filter_map)
     )

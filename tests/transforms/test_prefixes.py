@@ -1,5 +1,6 @@
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -49,6 +50,12 @@ def test_first_filter_wins_and_an_abstract_model_serves_for_out_axes(mode):
     model = compat.vmap(make, in_axes=(), out_axes=axes, axis_size=2)()
     close(get(model.w), 2.0)
     close(get(model.total), np.stack([X, X], 1))
+
+
+def test_a_state_gives_each_path_its_own(mode):
+    model = Box(w=nnx.Param(jnp.asarray(2.0)), total=Tally(X))
+    axes = jax.tree.map(lambda value: 0 if value.ndim else None, compat.state(model))
+    close(compat.vmap(step, in_axes=(compat.prefix(model, axes),))(model), 2 * X)
 
 
 def test_prefix_of_all_arguments(mode):

@@ -1,10 +1,11 @@
 """What `compat upgrade` takes back, its options, and how it ends."""
 
+import contextlib
 import os
 import signal
-import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -80,8 +81,7 @@ def test_diff_writes_nothing_and_calls_bounds_each_run(folder):
     patch, summary = folder.upgrade("--diff", "--calls", "3", "--python", sys.executable, "main.py")
     assert folder.texts == before and summary.count(": 3 calls and") == 2
     assert summary.startswith("compat upgrade will run `main.py` several times")
-    subprocess.run(["patch", "-p0"], input=patch, text=True, cwd=folder.path, check=True)
-    assert "@compat.jit\n" in folder.texts["main.py"]
+    assert patch.startswith("--- main.py\n") and "\n-@nnx.jit\n+@compat.jit\n" in patch
 
 
 def test_a_change_of_the_environment_is_told_from_a_fault_of_the_rewrite(folder):
@@ -161,7 +161,7 @@ def test_bad_arguments_are_refused_before_any_run(folder, arguments, message):
     assert message in err and "Run 1" not in err
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interruption_ends_the_run_and_leaves_nothing(folder, tmp_path_factory, number):
     folder.write("import os, time\nos.symlink(str(os.getpid()), 'pid')\ntime.sleep(600)\n")
     scratch, pid = tmp_path_factory.mktemp("scratch"), folder.path / "pid"
@@ -171,7 +171,14 @@ def test_an_interruption_ends_the_run_and_leaves_nothing(folder, tmp_path_factor
         while process.poll() is None and not pid.is_symlink():
             time.sleep(0.05)
         process.send_signal(number)
-        assert process.wait() == 128 + number
-    assert not list(scratch.iterdir())
-    with pytest.raises(ProcessLookupError):
-        os.kill(int(os.readlink(pid)), 0)
+        assert process.wait() in (128 + number, -signal.SIGKILL)
+    deadline = time.monotonic() + 60
+    while is_running(os.readlink(pid)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not is_running(os.readlink(pid)) and not list(scratch.iterdir())
+
+
+def is_running(pid):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
+    return False

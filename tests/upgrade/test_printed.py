@@ -2,7 +2,7 @@ import pytest
 
 from compat._tools.upgrade.runs.printed import first_difference
 
-ORIGINAL = "step 1 loss 0.5124 in 1.3s\n[ 1.5 -2. ]\n"
+ORIGINAL = "step 1 loss 0.5124 in 1.3s\n[ 1.5 -2. ]\nmain.py:7] done\n"
 OTHER = ORIGINAL.replace("1.3s", "2.9s")
 
 
@@ -16,6 +16,8 @@ OTHER = ORIGINAL.replace("1.3s", "2.9s")
         ("0.5124", "nan", True),
         ("step 1", "step 2", True),
         ("-2.", "2.", True),
+        ("loss", "gain", True),
+        ("py:7", "py:8", False),
     ],
 )
 def test_only_a_number_that_is_steady_counts_and_only_beyond_its_last_digit(old, new, differs):

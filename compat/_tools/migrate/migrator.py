@@ -94,14 +94,14 @@ class Migrator:
         content = _read(path)
         if self._is_stale(path, content):
             return None
-        document = _open(path, content)
+        document = open_document(path, content)
         if not self.audited_name(path) and not any(name in document.code for name in modules):
             return None
         return self._start(path, document, self._evidence(path), {})
 
     def work_out(self, path: Path, held_optimizers: Mapping[Location, str]) -> Migration:
         old = _read(path)
-        document = _open(path, old)
+        document = open_document(path, old)
         reads = self._neighbours.has_annotations and self._may_read_annotations(old)
         if self._report is None and not reads and not _MAY_USE_NNX.search(document.code):
             _check_size(document)
@@ -119,7 +119,7 @@ class Migrator:
         new = document.edited(edits) if edits else old
         if edits:
             try:
-                parse_quietly(_open(path, new).code)
+                parse_quietly(open_document(path, new).code)
             except SyntaxError as error:
                 cause = f"line {error.lineno} of the result would not parse: {error.msg}"
                 raise SourceError(f"was not rewritten, because {cause}") from error
@@ -129,7 +129,7 @@ class Migrator:
         """What the rules say of an audited file, whether they would mend it or not."""
         assert self._report is not None
         held = {place(record): "nothing is rewritten" for record in self._report.optimizers}
-        rewrite = self._start(path, _open(path, _read(path)), self._evidence(path), held)
+        rewrite = self._start(path, open_document(path, _read(path)), self._evidence(path), held)
         self._apply_rules(rewrite)
         return sorted(rewrite.notes | rewrite.mended)
 
@@ -185,5 +185,5 @@ def _check_size(document: Document) -> None:
         raise SourceError(f"has more code than the limit of {MAX_CODE_CHARACTERS:,} characters")
 
 
-def _open(path: Path, content: bytes) -> Document:
+def open_document(path: Path, content: bytes) -> Document:
     return Notebook(content) if path.suffix.lower() == ".ipynb" else PythonFile(content)

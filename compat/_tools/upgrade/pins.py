@@ -64,7 +64,7 @@ def pinned_to(site: SourceSite) -> ModeName:
 
 
 def pinned(project: Project) -> list[SourceSite]:
-    sites = (site for source in project.sources("graph") for site in sites_of(source))
+    sites = (site for source in project.own_sources("graph") for site in sites_of(source))
     return [site for site in sites if site.origin is Origin.COMPAT and pinned_to(site) != "tree"]
 
 

@@ -39,7 +39,7 @@ def upgrade(program: UserProgram, options: Options) -> int:
         program.require_script()
     other_flax = options.python and flax_of(options.python)
     say(summary.WARNING.format(shlex.join(program.command)), sys.stderr)
-    with _cleaning_up_on_sigterm(), tempfile.TemporaryDirectory(prefix="compat-") as folder:
+    with _interruptible(), tempfile.TemporaryDirectory(prefix="compat-") as folder:
         runs = Runs(program, options.calls, Path(folder))
         begun = start(program, runs)
         if not options.diff:
@@ -66,10 +66,10 @@ def _prove(trials: Trials, search: Search, options: Options) -> Outcome:
             trial = search.require(Check("tree", options.python))
         except Failed as failure:
             failure_there = failure
-    misprint = trials.misprint_of_migration(trial)
+    misprint = trials.misprint(trial)
     outcome = Outcome(trial, search.kept, search.refused, failure_there, misprint)
     if proposal := new_masks.proposal(trial.project):
-        outcome.masks = "offered"
+        outcome.masks = "offered" if new_masks.is_possible(proposal, trial.project) else "kept"
         if options.new_masks:
             try:
                 outcome.trial = trials.attempt_anew(proposal, trial, search.kept, "the new masks")
@@ -107,10 +107,17 @@ def _tell(lines: Iterable[str], options: Options) -> None:
 
 
 @contextlib.contextmanager
-def _cleaning_up_on_sigterm() -> Iterator[None]:
-    """Or the run would go on, and its recording would stay."""
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+def _interruptible() -> Iterator[None]:
+    """Or the run would go on after a signal, and its recording would stay."""
+    numbers = [it for it in signal.Signals if it.name in ("SIGHUP", "SIGTERM")]
+    fatal = [it for it in numbers if signal.getsignal(it) is signal.SIG_DFL]  # unlike under nohup
+    for number in fatal:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         yield
+    except (KeyboardInterrupt, SystemExit):
+        say("Interrupted. Nothing was changed.", sys.stderr)
+        raise
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)

@@ -9,11 +9,12 @@ from typing import NamedTuple
 from compat._tools.errors import ToolError
 from compat._tools.findings.report import Report, content_hash, read_report
 from compat._tools.migrate.files.discovery import find_files, project_folders
+from compat._tools.migrate.migrator import open_document
 from compat._tools.migrate.rewrite import Note
 from compat._tools.migrate.runner import work_out
 from compat._tools.running.program import UserProgram
 from compat._tools.syntax.positions import Position
-from compat._tools.syntax.tree import SourceError, decode
+from compat._tools.syntax.tree import SourceError, decode, parse
 from compat._tools.upgrade.code.names import module_name
 from compat._tools.upgrade.code.project import Audited, Mark, Project
 from compat._tools.upgrade.runs.job import Spot
@@ -88,8 +89,8 @@ def _outsiders(report: Report, roots: list[Path], contents: dict[str, bytes]) ->
     texts = {}
     for path in find_files([*roots, *map(Path, report.files)], lambda path, cause: None):
         if (name := Path(os.path.relpath(path.resolve())).as_posix()) not in contents:
-            with contextlib.suppress(OSError):
-                texts[name] = path.read_text(errors="replace").replace("\\n", "\n")  # a notebook's
+            with contextlib.suppress(OSError, SourceError):
+                texts[name] = open_document(path, path.read_bytes()).code
     found = {
         name: texts.pop(name)
         for name in list(texts)
@@ -101,7 +102,13 @@ def _outsiders(report: Report, roots: list[Path], contents: dict[str, bytes]) ->
         pattern = re.compile(rf"\b(from\s+[\w.]*|import\s+(\([^)]*|.*))\b({modules})\b")
         wanted = [name for name, text in texts.items() if pattern.search(text)]
         found |= {name: texts.pop(name) for name in wanted}
-    return found
+    return {name: code for name, code in found.items() if _parses(code)}
+
+
+def _parses(code: str) -> bool:
+    with contextlib.suppress(SourceError):
+        return bool(parse(code).body)
+    return False
 
 
 def _marks(spots: list[Spot], contents: dict[str, bytes]) -> list[Mark]:

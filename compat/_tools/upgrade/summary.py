@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from compat._tools.api_names import OLD_OPTIMIZER
 from compat._tools.findings.codes import Code, Severity
 from compat._tools.findings.report import Site
 from compat._tools.migrate import summary
@@ -102,13 +103,16 @@ def _pins(trial: Trial) -> Iterator[str]:
     for need in trial.needs:
         if (site := project.site_at(need.mark)) and site in pinned:
             pinned[site].append(need)
-    causes = ((project.mark(it.node), f"{it.name}: {_why(needs)}") for it, needs in pinned.items())
+    causes = (
+        (project.mark(it.node), f"{it.name}: {_why(project, needs)}")
+        for it, needs in pinned.items()
+    )
     yield from _section(project, "Left in graph mode", causes)
     if any(_FOR_GOOD & need.obstacles for needs in pinned.values() for need in needs):
         yield "Tied weights and cycles are what graph mode is for. Their pins are there to stay."
 
 
-def _why(needs: list[pins.Need]) -> str:
+def _why(project: Project, needs: list[pins.Need]) -> str:
     if not (runs := [run for need in needs for run in need.runs]):
         return f"{Code.NOT_EXERCISED.id} it never ran"
     causes = {
@@ -117,7 +121,7 @@ def _why(needs: list[pins.Need]) -> str:
         for it in run.findings
         if (code := pins.OBSTACLES.get(it.code))
     }
-    if any(run.optimizers for run in runs):
+    if any(run.optimizers for run in runs) and project.references(OLD_OPTIMIZER):
         causes[Code.OLD_OPTIMIZER] = "an optimizer holds its model"
     if not causes and any(isinstance(it, Site) and it.grad and it.grad.modules for it in runs):
         causes[Code.GRAD_WRT] = Code.GRAD_WRT.meaning
@@ -164,7 +168,8 @@ def _verdict(outcome: Outcome, flax: str, other_flax: str | None) -> Iterator[st
         yield failure.details
         yield (
             f"Not verified on flax {other_flax}: {failure.reason}. That is so without any "
-            "conversion too, so the cause is a change of JAX or Flax."
+            + "conversion too"
+            + (", so the cause is a change of JAX or Flax." if failure.is_sure else ".")
         )
 
 

@@ -11,7 +11,7 @@ from compat._tools.upgrade.code.project import Declined, Mark, Project
 from compat._tools.upgrade.conversions.proposal import Proposal
 from compat._tools.upgrade.runs import checks, printed
 from compat._tools.upgrade.runs.checks import LEGACY, TREE, Check, Failed, Passed
-from compat._tools.upgrade.runs.launching import Runs
+from compat._tools.upgrade.runs.launching import Printed, Runs
 from compat._tools.upgrade.start import Start
 
 
@@ -35,8 +35,9 @@ class Trials:
     def __init__(self, start: Start, runs: Runs, unpinnings: Collection[Proposal]) -> None:
         self._start, self._runs, self._unpinnings = start, runs, unpinnings
         self._needs = pins.needs(start.migrated, start.original.audited.report, is_current=False)
-        self._unconverted = [start.audited.stream("stdout")]
-        """What other runs printed. Where they differ from the recorded one, no proposal counts."""
+        self._original = [start.audited.printed]
+        """What the original printed in other runs than the recorded one."""
+        self._migrated: list[Printed] = []
 
     def attempt(self, chosen: Sequence[Proposal], wanted: Sequence[Check]) -> Trial:
         what = count(len(chosen), "change") if chosen else "the migration alone"
@@ -47,8 +48,8 @@ class Trials:
         passed = {it: checks.verify(self._runs, what, contents, it, recorded) for it in wanted}
         trial = trial._replace(passed=passed)
         if not chosen:
-            self._unconverted += _comparable_outputs(trial)
-        elif misprint := self._misprint(trial, self._unconverted):
+            self._migrated += _comparable_outputs(trial)
+        elif misprint := self.misprint(trial, self._migrated):
             raise Failed(misprint)
         return trial
 
@@ -67,13 +68,15 @@ class Trials:
     def attempt_original(self) -> None:
         checks.verify(self._runs, "the program as it is", {}, LEGACY, self._start.recorded)
 
-    def misprint_of_migration(self, trial: Trial) -> str | None:
-        return self._misprint(trial, self._unconverted[:1])
-
-    def _misprint(self, trial: Trial, others: list[str]) -> str | None:
-        original = self._start.recorded.stream("stdout")
+    def misprint(self, trial: Trial, others: Sequence[Printed] = ()) -> str | None:
+        """What varies in the original's runs or in `others` does not count."""
+        recorded = self._start.recorded
         for output in _comparable_outputs(trial):
-            if lines := printed.first_difference(original, others, output):
+            if _first_difference(recorded.printed, [*self._original, *others], output):
+                title = "running the program as it is, since it may print the time"
+                again = self._runs.run(title, "verify", {}, against=recorded, after=output)
+                self._original.append(again.printed)
+            if lines := _first_difference(recorded.printed, [*self._original, *others], output):
                 return "the program printed `{1}` in place of `{0}`".format(*lines)
         return None
 
@@ -87,6 +90,10 @@ class Trials:
         )
         if reasons := {it: reason for it in chosen if (reason := self._uncured(trial, it))}:
             raise Blamed(reasons)
+        known = {project.site_at(it.mark): it.obstacles for it in self._needs}
+        for need in trial.needs:
+            for code in need.obstacles - known.get(project.site_at(need.mark), need.obstacles):
+                raise Failed(f"it would bring {code.id}, since {code.meaning}")
         held = {project.site_at(it.mark) for it in self._unpinnings if it not in chosen}
         wanted = pins.changes(project, trial.needs)
         try:
@@ -102,7 +109,7 @@ class Trials:
         before = _obstacles(trial.project, self._needs, proposal.cures)
         now = _obstacles(trial.project, trial.needs, proposal.cures)
         left = now & {proposal.code} or (now - before if proposal.fallback else ())
-        return next((f"even then, {code.meaning}" for code in left), None)
+        return next((f"the rewrite would not be enough: {code.meaning}" for code in left), None)
 
 
 def _applied(project: Project, chosen: Sequence[Proposal]) -> Project:
@@ -124,7 +131,15 @@ def _obstacles(project: Project, needs: list[pins.Need], marks: Sequence[Mark]) 
     return {code for it in needs if project.site_at(it.mark) in sites for code in it.obstacles}
 
 
-def _comparable_outputs(trial: Trial) -> list[str]:
+def _first_difference(
+    original: Printed, others: list[Printed], candidate: Printed
+) -> tuple[str, str] | None:
+    streams = zip(original, candidate, *others, strict=True)
+    found = (printed.first_difference(old, rest, new) for old, new, *rest in streams)
+    return next(filter(None, found), None)
+
+
+def _comparable_outputs(trial: Trial) -> list[Printed]:
     """Of the runs on this JAX in which rounding did not grow."""
     own = filter(None, map(trial.passed.get, (TREE, LEGACY)))
     return [it.printed for it in own if it.verdict.outcome == "same"]

@@ -86,7 +86,7 @@ def applied_at(project: Project, mark: Mark) -> ast.FunctionDef | ast.Call:
     """The `def` that the transform there decorates, or else the call that applies it."""
     site = project.site_at(mark)
     if site is None or site.name not in WRAPPING_TRANSFORMS:
-        raise Declined("this kind of call has no conversion")
+        raise Declined("only a transform such as `jit` or `vmap` is converted in this way")
     source = project.source_of(site.node)
     if isinstance(site.decorated, ast.FunctionDef):
         return site.decorated
@@ -105,6 +105,11 @@ def function_at(project: Project, mark: Mark) -> Function:
 
 def parameter_names(function: Function) -> list[str]:
     return [parameter.arg for parameter in (*parameters(function), *function.args.kwonlyargs)]
+
+
+def initializer(cls: ast.ClassDef) -> ast.FunctionDef | None:
+    methods = (it for it in cls.body if isinstance(it, ast.FunctionDef))
+    return next((it for it in methods if it.name == "__init__"), None)
 
 
 def has_decorator(function: Function, name: str) -> bool:

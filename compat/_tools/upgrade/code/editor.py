@@ -92,6 +92,7 @@ class Editor:
         self._imports: dict[str, Imports] = {}
 
     def add(self, beside: ast.AST, edits: Iterable[Edit]) -> None:
+        self.project.require_own(beside)
         self._edits[self.project.file_of(beside)] += edits
 
     def source(self, node: ast.AST) -> Source:
@@ -222,11 +223,11 @@ class Editor:
         text = re.sub(r"(?<=[(\[{])\n\s*|,?\n\s*(?=[\]}])|\n\s*(?=\))", "", text)
         return re.sub(r"\s*\n\s*", " ", text)
 
-    def new_name(self, beside: ast.AST, *wishes: str) -> str:
-        """For a variable in the scope of `beside`."""
+    def new_name(self, beside: ast.AST, *wishes: str, moved: ast.AST | None = None) -> str:
+        """For a variable in the scope of `beside`, to which the code `moved` may come."""
         source = self.source(beside)
         if (scope := source.scopes.scope(beside)) is not source.module:
-            return free_name(scope, *wishes)
+            return _first_free(_words(scope) | _words(moved or scope), wishes)
         # What a function has for itself is in no global's way.
         local = {
             name
@@ -245,6 +246,7 @@ class Editor:
         self._imports_at(reference).drop(reference)
 
     def _imports_at(self, node: ast.AST) -> Imports:
+        self.project.require_own(node)
         file = self.project.file_of(node)
         if file not in self._imports:
             others_need_nnx = any(b"flax.nnx." in text for text in self.project.contents.values())

@@ -1,7 +1,6 @@
 """Follow a name across the program's files: to what it stands for, and to all of its uses."""
 
 import ast
-import re
 from collections.abc import Iterator
 
 from compat._tools.api_names import VALUE_NAMES
@@ -50,9 +49,13 @@ def _beyond_imports(
 
 
 def _exported(project: Project, module: str, name: str, depth: int = 0) -> Symbol | None:
-    if depth > len(project.contents):  # The imports go in a circle.
+    if depth > len(project.contents) + len(project.outsiders):  # The imports go in a circle.
         return None
-    sources = (project.source(file) for file in project.contents if module_name(file) == module)
+    own, others = (
+        [it for it in files if module_name(it) == module]
+        for files in (project.contents, project.outsiders)
+    )
+    sources = map(project.source, own or others)
     found = {
         _beyond_imports(project, source, source.scopes.look_up(name, source.module), name, depth)
         for source in sources
@@ -96,12 +99,7 @@ def reads(project: Project, symbol: Symbol) -> list[ast.expr]:
         return found
     names = [symbol.name]
     for name in names:
-        word = re.escape(name)
-        _refuse_hidden(
-            project,
-            name,
-            rf"\.{word}\b|\bimport\s+(\([^)]*|.*)\b{word}\b|import\s+\*[\s\S]*\b{word}\b",
-        )
+        _refuse_hidden(project, name)
         for other in project.sources(name):
             aliases = (alias for alias in other.unordered(ast.alias) if alias.name == name)
             names += {alias.asname for alias in aliases if alias.asname} - set(names)
@@ -135,7 +133,7 @@ def uses_of(project: Project, binder: Binder) -> list[ast.expr]:
 def _uses_of_member(project: Project, binder: Binder, name: str) -> Iterator[ast.expr]:
     if members(project, name) != [binder] or name.startswith("__"):
         raise Declined(f"the uses of `{name}` cannot be told from the source")
-    _refuse_hidden(project, name, rf"\.{re.escape(name)}\b")
+    _refuse_hidden(project, name)
     for node in project.attributes(name):
         source, use = project.source_of(node), project.parent(node)
         is_variable = isinstance(use, ast.Subscript) or getattr(use, "attr", "") in VALUE_NAMES
@@ -147,9 +145,7 @@ def _uses_of_member(project: Project, binder: Binder, name: str) -> Iterator[ast
         yield node
 
 
-def _refuse_hidden(project: Project, name: str, pattern: str) -> None:
-    if file := project.outsider(pattern):
-        raise Declined(f"{file}, which the run did not load, may use `{name}`")
+def _refuse_hidden(project: Project, name: str) -> None:
     for source in project.sources(name):
         for text in source.unordered(ast.Constant):
             if text.value == name and _is_looked_up(source, text):

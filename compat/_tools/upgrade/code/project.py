@@ -48,7 +48,7 @@ class Project:
         self.contents = dict(contents)
         """Of the files that the program loaded, by their names in the audit."""
         self.outsiders = outsiders
-        """The text of other files that import those. It is searched, and never changed."""
+        """The code of other files that import those. None of it has run, and none is changed."""
         self._history: list[Mapping[str, Sequence[Edit]]] = []
         self._sources: dict[str, Source] = {}
         self._positions: dict[Mark, Position] = {}
@@ -62,13 +62,23 @@ class Project:
 
     def source(self, file: str) -> Source:
         if file not in self._sources:
-            self._sources[file] = Source(PythonFile(self.contents[file]).code)
+            code = self.outsiders.get(file) or PythonFile(self.contents[file]).code
+            self._sources[file] = Source(code)
         return self._sources[file]
 
-    def sources(self, word: str) -> Iterator[Source]:
+    def own_sources(self, word: str) -> Iterator[Source]:
         """Those that have the word. The others need not be parsed."""
         files = (name for name, text in self.contents.items() if word.encode() in text)
         return map(self.source, self.contents if not word.isascii() else files)
+
+    def sources(self, word: str) -> Iterator[Source]:
+        """With the outsiders."""
+        yield from self.own_sources(word)
+        yield from (self.source(name) for name, code in self.outsiders.items() if word in code)
+
+    def require_own(self, node: ast.AST) -> None:
+        if (file := self.file_of(node)) in self.outsiders:
+            raise Declined(f"{file}, which the run did not load, would have to change too")
 
     def file_of(self, node: ast.AST) -> str:
         return next(name for name, source in self._sources.items() if node in source)
@@ -84,23 +94,17 @@ class Project:
 
     def sites(self, *names: str) -> list[SourceSite]:
         """Each use of these functions of `compat` or Flax."""
-        found = (site for name in names for it in self.sources(name) for site in sites_of(it))
+        found = (site for name in names for it in self.own_sources(name) for site in sites_of(it))
         return [site for site in dict.fromkeys(found) if site.name in names]
 
     def references(self, name: str) -> list[ast.expr]:
         """Each use of `compat.NAME` or `nnx.NAME`."""
         return [
             node
-            for source in self.sources(name)
+            for source in self.own_sources(name)
             for node in source.api_references
             if (source.api_name(node) or (None, ""))[1] == name
         ]
-
-    def outsider(self, pattern: str) -> str | None:
-        """The name of one in which the pattern is found."""
-        return next(
-            (name for name, text in self.outsiders.items() if re.search(pattern, text)), None
-        )
 
     def mark(self, node: Located) -> Mark:
         position = self.source_of(node).name_position(node)
@@ -122,7 +126,8 @@ class Project:
     def has_run(self, node: ast.AST) -> bool:
         """All of the statement that it is, or is in."""
         statement = self.source_of(node).statement(node)
-        return not self.has_within(statement, self.audited.unreached)
+        is_own = self.file_of(node) in self.contents
+        return is_own and not self.has_within(statement, self.audited.unreached)
 
     def has_within(self, node: Located, marks: Sequence[Mark]) -> bool:
         file, (start, end) = self.file_of(node), self.source_of(node).span(node)
@@ -141,4 +146,5 @@ class Project:
 
     def quote(self, node: ast.AST) -> str:
         """For a message. Lines would have moved by the time that it is read."""
-        return f"`{ast.unparse(node)}` in {self.file_of(node)}"
+        text = re.sub(r", graph(_updates)?=\w+", "", ast.unparse(node))  # which migrate has added
+        return f"`{text}` in {self.file_of(node)}"

@@ -20,6 +20,9 @@ from compat._tools.upgrade.code.editor import Editor, indent_of, start_of
 from compat._tools.upgrade.code.project import Declined, Mark, Project
 from compat._tools.upgrade.code.statements import returns_of
 
+_OF_TRANSFORMED = {"__wrapped__", "clear_cache", "defjvp", "defjvps", "defvjp", "eval_shape"}
+_OF_TRANSFORMED |= {"fun", "jitted_fn", "lower", "trace"}
+
 Suits = Callable[[Project, Call], bool]
 
 
@@ -49,6 +52,7 @@ def _suitable(project: Project, mark: Mark, suits: Suits) -> list[Call]:
     if not found:
         raise Declined("no call of the function is in sight")
     for call in found:
+        project.require_own(call.node)
         if not suits(project, call):
             raise Declined(
                 f"the call {project.quote(call.node)} is not in a form that can be edited"
@@ -130,6 +134,11 @@ def _wrap_assigned(editor: Editor, applied: ast.Call, function: Function) -> Non
 
 
 def _private_name(editor: Editor, name: str) -> str:
+    """Raises Declined if the wrapper would lack something, such as `step.lower`."""
+    for source in editor.project.sources(name):
+        for use in map(source.parent, (*source.names(name), *source.attributes(name))):
+            if isinstance(use, ast.Attribute) and use.attr in _OF_TRANSFORMED:
+                raise Declined(f"{editor.project.quote(use)} needs the transformed function")
     private = f"_{name.strip('_')}_inner" if name.startswith("_") else f"_{name}"
     if any(re.search(rf"\b{private}\b", it.code) for it in editor.project.sources(private)):
         raise Declined(f"the name `{private}` is not free")

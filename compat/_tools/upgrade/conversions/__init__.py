@@ -1,8 +1,9 @@
 """The conversions. Each has `propose(project)`, and is a local rule for the common spellings."""
 
-import contextlib
+import sys
 
-from compat._tools.upgrade.code.project import Declined, Project
+from compat._tools.output import say
+from compat._tools.upgrade.code.project import Project
 from compat._tools.upgrade.conversions import (
     backward_rule,
     layer_rngs,
@@ -35,6 +36,8 @@ _CONVERSIONS = (
 def proposals(project: Project) -> list[Proposal]:
     found: list[Proposal] = []
     for conversion in _CONVERSIONS:
-        with contextlib.suppress(Declined):
+        try:
             found += conversion.propose(project)
+        except Exception as error:  # The runs so far may have taken hours.
+            say(f"warning: {conversion.__name__} proposes nothing: {error!r}", sys.stderr)
     return found

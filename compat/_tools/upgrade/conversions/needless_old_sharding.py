@@ -44,7 +44,7 @@ def _is_needless(project: Project, call: ast.Call) -> bool:
     mentions = (
         node for it in project.sources(name) for node in (*it.names(name), *it.attributes(name))
     )
-    return all(map(project.has_run, (function, *mentions))) and not project.outsider(rf"\b{name}\b")
+    return all(map(project.has_run, (function, *mentions)))
 
 
 def _convert(marks: list[Mark], project: Project) -> Project:

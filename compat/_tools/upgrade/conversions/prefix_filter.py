@@ -156,6 +156,8 @@ def _applied_later(project: Project, mark: Mark, pin: str) -> Project:
         raise Declined("another transform is applied to it")
     if not first.through[-1].has_plain_options or source.comments_within(site.call):
         raise Declined("its options cannot move")
+    if not all(statements.is_stable(call.node.func) for call in callers):
+        raise Declined("it is called on the result of another call")
     filters = list(_filters(project, site))
     statement = _place_for(project, site, callers, filters)
     function = _take_off(editor, site, first)
@@ -171,7 +173,7 @@ def _applied_later(project: Project, mark: Mark, pin: str) -> Project:
             node, wish = _argument(callers, it, statement, project), it.option.removeprefix("in_")
             if len(filters) > 1:
                 wish = f"{parameters(first.function)[it.position or 0].arg}_{wish}"
-        name = editor.new_name(statement, wish)
+        name = editor.new_name(statement, wish, f"{wish}_prefix", moved=site.call)
         is_whole = it.position is None and it.option != "out_axes"
         prefixes[it.node] = f"({name},)" if is_whole else name
         lines.append(bracketed(f"{name} = {prefix}", [node, editor.one_line(it.mapping) + pin]))

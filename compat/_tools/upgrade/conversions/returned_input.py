@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from compat._tools.findings.codes import Code
+from compat._tools.migrate.editing.edits import Edit
 from compat._tools.syntax import inference
+from compat._tools.syntax.positions import Span
 from compat._tools.upgrade.code import calls, statements
 from compat._tools.upgrade.code.calls import Call, Function
 from compat._tools.upgrade.code.editor import Editor
@@ -146,6 +148,11 @@ def _drop_items(editor: Editor, holder: ast.expr, result: _Result) -> None:
     kept = [item for at, item in enumerate(holder.elts) if at not in result.inputs]
     if len(kept) > 1:
         editor.remove_items(holder, [item for item in holder.elts if item not in kept])
+    elif editor.source(holder).comments_within(holder):
+        editor.remove_items(holder, [item for item in holder.elts if item not in kept])
+        comma = editor.source(holder).next_token(editor.source(holder).outer_span(kept[0]).end)
+        if editor.source(holder).character(comma) == ",":
+            editor.add(holder, [Edit(Span(comma, comma.moved(1)), "")])
     else:
         is_long = "\n" in editor.text(kept[0]) and not isinstance(kept[0], ast.Call)
         editor.unwrap(holder, kept[0], "(" * is_long, ")" * is_long)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from compat._tools.findings.codes import Code
 from compat._tools.syntax import inference
 from compat._tools.syntax.arguments import Arguments
-from compat._tools.upgrade.code import calls, statements
+from compat._tools.upgrade.code import calls, names, statements
 from compat._tools.upgrade.code.calls import Call, Function, Transform
 from compat._tools.upgrade.code.editor import Editor, has_own_lines
 from compat._tools.upgrade.code.project import Declined, Mark, Project
@@ -46,7 +46,7 @@ def _convert(found: Affected, adds_to_earlier: bool, project: Project) -> Projec
     symbol = source.scopes.look_up(name, function)
     if symbol is None or len(symbol.bindings) > 1:
         raise Declined(f"`{name}` is assigned in the function")
-    sown = f"{editor.spell('compat', 'pop', function)}({name}, {_filter(editor, function, found)})"
+    sown = f"{editor.spell('compat', 'pop', function)}({name}, {_filter(editor, function)})"
     if adds_to_earlier:
         if isinstance(function, ast.Lambda):
             raise Declined("the lambda cannot become a `def`")
@@ -88,19 +88,28 @@ def _with_def(project: Project, mark: Mark) -> Project:
     return editor.done()
 
 
-def _filter(editor: Editor, function: Function, found: Affected) -> str:
-    keys = sorted({path.rpartition(".")[2] for path in found.paths})
-    classes = set()
-    for source in editor.project.sources("sow"):
-        for call in inference.calls_named(source, "sow"):
-            cls, key = Arguments.of(call).get(0, "variable_type"), Arguments.of(call).get(1, "name")
-            if cls and getattr(key, "value", keys[0]) in keys:
-                classes.add(source.nnx_name(cls))
-    if classes == {"Intermediate"}:
+def _filter(editor: Editor, function: Function) -> str:
+    """For all that the program may sow, also where the run did not."""
+    project, home = editor.project, editor.source(function)
+    sows = [
+        Arguments.of(call)
+        for it in project.sources("sow")
+        for call in inference.calls_named(it, "sow")
+    ]
+    classes = [cls for it in sows if (cls := it.get(0, "variable_type"))]
+    if {project.source_of(cls).nnx_name(cls) for cls in classes} == {"Intermediate"}:
         return editor.spell("flax.nnx", "Intermediate", function)
-    filters = [f'{editor.spell("flax.nnx", "PathContains", function)}("{key}")' for key in keys]
-    if not all(map(str.isidentifier, keys)):
-        raise Declined("a sown value has no plain name")
+    symbols = {names.origin(project, cls) for cls in classes}
+    if all(it and it is home.scopes.look_up(it.name, function) for it in symbols):
+        filters = sorted(it.name for it in symbols if it)
+    else:
+        keys = {getattr(it.get(1, "name"), "value", None) for it in sows}
+        if not all(isinstance(key, str) and key.isidentifier() for key in keys):
+            raise Declined("the sown values have neither one class nor plain names")
+        contains = editor.spell("flax.nnx", "PathContains", function)
+        filters = sorted(f'{contains}("{key}")' for key in keys)
+    if not filters:
+        raise Declined("no call of `sow` is in sight")
     return filters[0] if len(filters) == 1 else f"({', '.join(filters)})"
 
 

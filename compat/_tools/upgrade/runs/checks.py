@@ -7,14 +7,14 @@ from typing import NamedTuple
 import msgspec
 
 from compat._tools.findings.report import ModeName
-from compat._tools.upgrade.runs.launching import Ran, Runs
+from compat._tools.upgrade.runs.launching import Printed, Ran, Runs
 from compat._tools.verify.comparing import rendering
 from compat._tools.verify.comparing.verdict import Verdict
 
 
 class Failed(Exception):
-    def __init__(self, reason: str, details: str = "") -> None:
-        self.reason, self.details = reason, details
+    def __init__(self, reason: str, details: str = "", *, is_sure: bool = True) -> None:
+        self.reason, self.details, self.is_sure = reason, details, is_sure
 
 
 class Check(NamedTuple):
@@ -35,7 +35,7 @@ TREE, LEGACY = Check("tree"), Check("legacy")
 
 class Passed(NamedTuple):
     verdict: Verdict
-    printed: str
+    printed: Printed
 
 
 def record(runs: Runs, what: str, contents: Mapping[str, bytes], check: Check) -> Ran:
@@ -57,12 +57,13 @@ def verify(
         raise check.crash(ran)
     verdict = msgspec.json.decode(ran.result.read_bytes(), type=Verdict)
     if ran.status and verdict.outcome in ("different", "unknown"):
-        raise Failed(f"{check}, {_difference(verdict)}", rendering.to_text(verdict))
+        reason, is_sure = f"{check}, {_difference(verdict)}", verdict.outcome == "different"
+        raise Failed(reason, rendering.to_text(verdict), is_sure=is_sure)
     if ran.status:
         raise check.crash(ran)
     for name in ran.unloaded(contents):
         raise Failed(f"{name} is not imported in the usual way, so no change to it can be tried")
-    return Passed(verdict, ran.stream("stdout"))
+    return Passed(verdict, ran.printed)
 
 
 def _difference(verdict: Verdict) -> str:

@@ -2,7 +2,10 @@
 
 import importlib
 import os
+import shutil
 import sys
+import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -56,5 +59,22 @@ def _limit(calls: int | None) -> None:
         importlib.import_module("compat._tools.upgrade.runs.limit").install(calls)
 
 
+def _end_with_the_command(folder: Path) -> None:
+    """Its end, also by a kill, closes the pipe on stdin. The program gets an empty stdin."""
+    pipe = os.dup(0)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+
+    def wait(exit_now: Callable[[int], object]) -> None:
+        if not os.read(pipe, 1):  # The script behind `--python` has not passed the pipe on.
+            return
+        os.read(pipe, 1)
+        shutil.rmtree(folder, ignore_errors=True)
+        exit_now(1)
+
+    threading.Thread(target=wait, args=[os._exit], daemon=True).start()
+
+
 if __name__ == "__main__":
+    _end_with_the_command(Path(sys.argv[1]).parents[1])
     sys.exit(main(msgspec.msgpack.decode(Path(sys.argv[1]).read_bytes(), type=Job)))

@@ -22,7 +22,11 @@ from compat._tools.upgrade.runs.job import Command, Job, Probed
 HEARTBEAT_SECONDS = 30
 _CHILD = "compat._tools.upgrade.runs.child"
 _SHOWN_LINES = 20
-_EXCEPTION = re.compile(r"(?m)^Traceback .*\n(?: .*\n)+(\S.*)")
+_EXCEPTION = re.compile(r"(?m)^Traceback .*\n(?: .*\n)+(\S.*(?:(?<=:)\n.*)?)")
+
+
+Printed = tuple[str, str]
+"""On stdout and on stderr."""
 
 
 class Ran(NamedTuple):
@@ -46,6 +50,11 @@ class Ran(NamedTuple):
         return (self.folder / name).read_text(errors="replace")
 
     @property
+    def printed(self) -> Printed:
+        """By the program."""
+        return self.stream("stdout"), re.sub(r"(?m)^compat \w+: .*\n", "", self.stream("stderr"))
+
+    @property
     def last_lines(self) -> str:
         """pytest tells of a failure on stdout."""
         streams = (self.stream(name).splitlines() for name in ("stdout", "stderr"))
@@ -56,7 +65,9 @@ class Ran(NamedTuple):
         """Of a failure, in one line."""
         errors = self.stream("stderr")
         found = _EXCEPTION.findall(errors) or re.findall(r"(?m)^error: (.*)", errors)
-        return str(found[-1]) if found else f"the process ended with status {self.status}"
+        return (
+            " ".join(found[-1].split()) if found else f"the process ended with status {self.status}"
+        )
 
 
 class Runs:
@@ -73,10 +84,11 @@ class Runs:
         mode: ModeName = "legacy",
         python: str = sys.executable,
         against: Ran | None = None,
+        after: object = None,
     ) -> Ran:
-        """`contents` has the files that are not to be as on disk."""
+        """`contents` has the files that are not to be as on disk. Another `after` repeats a run."""
         hashes = frozenset((name, content_hash(content)) for name, content in contents.items())
-        key = command, hashes, mode, python, against and against.folder
+        key = command, hashes, mode, python, against and against.folder, after
         if key not in self._done:
             folder = self._folder / str(len(self._done) + 1)
             folder.mkdir()
@@ -102,10 +114,10 @@ def _launch(python: str, job: Job, ran: Ran) -> Ran:
     (ran.folder / "job").write_bytes(msgspec.msgpack.encode(job))
     with (ran.folder / "stdout").open("wb") as out, (ran.folder / "stderr").open("wb") as errors:
         command = [python, "-m", _CHILD, str(ran.folder / "job")]
-        with subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=out, stderr=errors
-        ) as child:
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=out, stderr=errors) as child:
             try:
+                assert child.stdin is not None
+                os.write(child.stdin.fileno(), b"\n")
                 status = _wait(child)
             finally:
                 child.kill()

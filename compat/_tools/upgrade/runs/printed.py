@@ -1,4 +1,4 @@
-"""Compare the numbers that two runs printed. `verify` sees none that is computed eagerly."""
+"""Compare what two runs printed. `verify` sees nothing that is computed eagerly."""
 
 import math
 import re
@@ -9,17 +9,23 @@ from decimal import Decimal
 from compat._tools.verify.options import ATOL, RTOL
 
 _NUMBER = re.compile(r"(?<![\w.])(-?(?:\d+\.?\d*(?:e[-+]?\d{1,3})?|nan\b|inf\b))")
+_PLACE = re.compile(r"(?<=\.py):\d+")
+_WARNING = re.compile(r"(?m)^.*\.py:\d+: \w*Warning: .*\n(  .*\n)?")
+"""An edit moves the lines that a log names, and changes the one that a warning quotes."""
 
 Column = tuple[str, int]
 """The words of a line, and the position of a number among them."""
+_WORDS: Column = ("", -1)
+"""This one has the words of each line."""
 
 
 def columns(printed: str) -> dict[Column, list[tuple[str, str]]]:
     """Each number with its line."""
     found = defaultdict(list)
-    for line in printed.splitlines():
-        parts = _NUMBER.split(line)
+    for line in _WARNING.sub("", printed).splitlines():
+        parts = _NUMBER.split(_PLACE.sub("", line))
         words = "#".join("".join(part.split()) for part in parts[::2])  # NumPy pads its numbers.
+        found[_WORDS].append((words, line))
         for at, number in enumerate(parts[1::2]):
             found[words, at].append((number, line))
     return found
@@ -50,7 +56,7 @@ def _differing(olds: list[tuple[str, str]], news: list[tuple[str, str]]) -> tupl
 
 def _is_close(old: str, new: str) -> bool:
     """A fraction may have been rounded the other way."""
-    if old == new or "." not in old or "." not in new:
+    if old == new or not all("." in it and _NUMBER.fullmatch(it) for it in (old, new)):
         return old == new
     last_digit = 10.0 ** min(int(Decimal(text).as_tuple().exponent) for text in (old, new))
     return math.isclose(float(old), float(new), rel_tol=RTOL, abs_tol=max(ATOL, 1.5 * last_digit))

@@ -29,8 +29,8 @@ class Gate(nnx.Module):
         return y
 
 
-AXES = nnx.StateAxes({nnx.Param: 0, ...: None})
-predict = nnx.vmap(lambda members, x: members(x), in_axes=(AXES, None))
+axes = nnx.StateAxes({nnx.Param: 0, ...: None})
+predict = nnx.vmap(lambda members, x: members(x), in_axes=(axes, None))
 pair = nnx.jit(lambda model, x: (model, model(x).sum()))
 
 

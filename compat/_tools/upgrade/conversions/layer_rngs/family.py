@@ -5,6 +5,7 @@ import contextlib
 from collections import defaultdict
 
 from compat._tools.syntax import inference
+from compat._tools.syntax.inference import is_target
 from compat._tools.upgrade.code import calls
 from compat._tools.upgrade.code.project import Declined, Project
 from compat._tools.upgrade.conversions.layer_rngs import members
@@ -91,21 +92,31 @@ class Family:
         source = self._project.source_of(member.owner)
         namesakes = (it for it in self.members[member.owner] if it.attribute == member.attribute)
         ours = {source.statement(it.maker) for it in namesakes}
-        uses = (
+        uses: list[ast.expr] = [
             it for it in source.attributes(member.attribute) if source.is_within(it, member.owner)
-        )
+        ]
+        if member.local:  # The attribute gets that list, so what else that gets is what counts.
+            names = [
+                it for it in source.names(member.local.name) if source.symbol(it) is member.local
+            ]
+            ours |= {
+                source.statement(it) for it in names if not self._fills(it) and not is_target(it)
+            }
+            uses += names if member.is_item else []
         is_mixed = any(self._fills(use) and source.statement(use) not in ours for use in uses)
         if is_mixed or not all(map(self._is_member_or_none, self._alternatives(member))):
             raise Declined(f"`{member.attribute}` of `{member.owner.name}` may hold something else")
 
-    def _fills(self, use: ast.Attribute) -> bool:
+    def _fills(self, use: ast.expr) -> bool:
         """`None` and an empty list do not."""
         source = self._project.source_of(use)
         value = inference.assigned_value(source, use)
         while isinstance(value, ast.Call) and inference.last_name(value.func) in members.LISTS:
             value = value.args[0] if value.args else None
         is_empty = value is None or ast.unparse(value) in ("None", "[]")
-        return getattr(source.parent(use), "attr", "") == "append" or not is_empty
+        user = source.parent(use)
+        is_added_to = getattr(user, "attr", "") in members.ADDING or isinstance(user, ast.AugAssign)
+        return is_added_to or not is_empty
 
     def _alternatives(self, member: Member) -> list[ast.expr]:
         """The other items of its list, and the other sides of its conditions."""

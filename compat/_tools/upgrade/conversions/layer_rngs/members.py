@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 from compat._tools.syntax import inference
 from compat._tools.syntax.inference import is_target, last_name
+from compat._tools.syntax.scopes import Symbol
 from compat._tools.syntax.source import Source
 from compat._tools.upgrade.code.project import Declined, Project
+from compat._tools.upgrade.conversions.layer_rngs.escapes import may_be_called
 
+ADDING = ("append", "extend")
 LISTS = ("List", "data", "list", "tuple")
 
 
@@ -20,6 +23,8 @@ class Member(NamedTuple):
     is_item: bool
     """Of a list, and not the attribute itself."""
     maker: ast.Call
+    local: Symbol | None
+    """The list in which it is collected first."""
 
 
 def is_self(node: ast.AST) -> bool:
@@ -36,16 +41,24 @@ def as_member(project: Project, maker: ast.Call) -> Member | None:
     """A `Sequential` passes `rngs` on to its layers, so it counts as one of them."""
     source = project.source_of(maker)
     node: ast.AST = maker
-    is_item, target = False, None
-    while not (target := target or inference.assigned_target(source, node)):
+    is_item, target, local = False, None, None
+    while not isinstance(
+        target := target or inference.assigned_target(source, node), ast.Attribute
+    ):
         user = source.parent(node)
         match user:
+            case _ if target:
+                if local or not is_item or not (handing := _only_handing(source, target)):
+                    return None
+                user, local, target = handing, source.symbol(target), None
             case ast.List() | ast.Tuple() | ast.ListComp() | ast.GeneratorExp() if not is_item:
                 is_item = True
             case ast.Call(function) if function is not node and last_name(function) == "Sequential":
                 is_item = False
             case ast.Call(ast.Attribute(holder, "append")) if not is_item:
                 is_item, target = True, holder
+            case ast.Call(ast.Attribute(holder, "extend")) | ast.AugAssign(holder) if is_item:
+                target = holder
             case ast.Call(function) if is_item and last_name(function) in LISTS:
                 pass
             case ast.IfExp() | ast.Starred():
@@ -55,61 +68,48 @@ def as_member(project: Project, maker: ast.Call) -> Member | None:
         node = user
     method = source.enclosing(maker, ast.FunctionDef)
     owner = source.parent(method) if method and method.name == "__init__" else None
-    if (
-        isinstance(owner, ast.ClassDef)
-        and isinstance(target, ast.Attribute)
-        and is_self(target.value)
-    ):
-        return Member(owner, target.attr, is_item, maker)
-    return None
+    if not (isinstance(owner, ast.ClassDef) and is_self(target.value)):
+        return None
+    return Member(owner, target.attr, is_item, maker, local)
+
+
+def _only_handing(source: Source, local: ast.expr) -> ast.Name | None:
+    """The one use of a local list, besides those that add to it."""
+    symbol = source.symbol(local)
+    reads = source.scopes.reads(symbol) if symbol else []
+    found = [it for it in reads if getattr(source.parent(it), "attr", "") not in ADDING]
+    return found[0] if len(found) == 1 else None
 
 
 def calls_of_member(project: Project, member: Member, methods: set[str]) -> Iterator[ast.Call]:
     """Those of its `methods` that the owner makes. Raises Declined if others may make some."""
-    if file := project.outsider(
-        rf"\.{member.attribute}(\[[^]]*\])?(\.({'|'.join(methods)}))?\((?!\))"
-    ):
-        raise Declined(f"{file}, which the run did not load, may call `{member.attribute}`")
+    heirs = subclasses(project, member.owner)
     for node in project.attributes(member.attribute):
         source = project.source_of(node)
         cls = source.enclosing(node, ast.ClassDef) if is_self(node.value) else None
-        if is_target(node) or source.imports(node):
-            continue
+        is_anothers = cls and cls not in heirs and _stores(source, cls, member.attribute)
         if cls is member.owner:
-            for instance in _instances(source, node, member.is_item):
+            for instance in () if is_target(node) else _instances(source, node, member.is_item):
                 yield from _calls(project, instance, methods)
-        elif not (cls and _stores(source, cls, member.attribute)):
-            _refuse_if_called(project, node, member, methods)
+        elif is_anothers or source.imports(node):
+            continue
+        elif isinstance(inference.assigned_value(source, node), ast.Call | ast.Lambda):
+            raise Declined(f"{project.quote(node)} may replace a module that would take an Rngs")
+        elif not is_target(node) and may_be_called(project, node, methods):
+            raise Declined(f"{project.quote(node)} may be called from outside its module")
+
+
+def subclasses(project: Project, cls: ast.ClassDef) -> list[ast.ClassDef]:
+    """By name, and with the class itself."""
+    found = [cls]
+    for base in found:
+        classes = (it for source in project.sources(base.name) for it in source.nodes(ast.ClassDef))
+        found += (it for it in classes if base.name in map(last_name, it.bases) and it not in found)
+    return found
 
 
 def _stores(source: Source, cls: ast.ClassDef, name: str) -> bool:
     return any(is_target(it) and source.is_within(it, cls) for it in source.attributes(name))
-
-
-def _refuse_if_called(
-    project: Project, node: ast.Attribute, member: Member, methods: set[str]
-) -> None:
-    """Any object may have an attribute of this name, as `config.dropout` and `rngs.dropout()`."""
-    source = project.source_of(node)
-    try:
-        found = [
-            call
-            for it in _instances(source, node, member.is_item)
-            for call in _calls(project, it, methods)
-        ]
-    except Declined:
-        if project.has_run(node) or not _may_be_module(source, node):
-            return
-        raise
-    if any(call.args or call.keywords for call in found):
-        raise Declined(f"{project.quote(node)} may be called from outside its module")
-
-
-def _may_be_module(source: Source, node: ast.Attribute) -> bool:
-    return not any(
-        word in ast.unparse(node.value).lower()
-        for word in ("args", "cfg", "conf", "flags", "hparams")
-    )
 
 
 def _instances(source: Source, node: ast.expr, is_list: bool) -> Iterator[ast.expr]:
@@ -120,7 +120,7 @@ def _instances(source: Source, node: ast.expr, is_list: bool) -> Iterator[ast.ex
     match user := source.parent(node):
         case ast.Subscript(_, index) if user.value is node:
             yield from _instances(source, user, isinstance(index, ast.Slice))
-        case ast.Attribute(_, "append") | ast.Call(ast.Name("len")):
+        case ast.Attribute(_, "append" | "extend") | ast.Call(ast.Name("len")):
             pass
         case ast.Call(ast.Name("reversed")):
             yield from _instances(source, user, True)
@@ -165,7 +165,7 @@ def _calls(project: Project, instance: ast.expr, methods: set[str]) -> Iterator[
     if call := inference.call_of(source, user if is_method else instance):
         if is_method or "__call__" in methods:
             yield call
-    elif isinstance(user, ast.Attribute) and not is_method and user.attr != "rngs":
+    elif isinstance(user, ast.Attribute) and not is_method and user.attr not in ("layers", "rngs"):
         return
     elif not (isinstance(user, ast.Compare) or getattr(user, "test", None) is instance):
         raise Declined(

@@ -6,7 +6,7 @@ from compat._tools.findings.codes import Code
 from compat._tools.syntax.arguments import Arguments
 from compat._tools.upgrade.code import statements
 from compat._tools.upgrade.code.editor import Editor
-from compat._tools.upgrade.code.project import Project
+from compat._tools.upgrade.code.project import Declined, Project
 from compat._tools.upgrade.conversions import checkpoints
 from compat._tools.upgrade.conversions.layer_rngs.layers import ATTENTION, layers, take_shim_off
 from compat._tools.upgrade.conversions.proposal import Proposal
@@ -19,6 +19,14 @@ def proposal(project: Project) -> Proposal | None:
         return None
     outcome = "each layer has a stream of its own, and so other masks"
     return Proposal(project.mark(found[0].shim.args[0]), Code.LAYER_RNGS, outcome, _convert)
+
+
+def is_possible(proposal: Proposal, project: Project) -> bool:
+    try:
+        proposal.apply(project)
+    except Declined:
+        return False
+    return True
 
 
 def _convert(project: Project) -> Project:

@@ -26,9 +26,23 @@ class Passing:
         """Those that now take `rngs`."""
 
     def done(self) -> Project:
+        self._refuse_unseen_streams()
         for cls in self._family.members:
             self._edit(cls)
         return self._editor.done()
+
+    def _refuse_unseen_streams(self) -> None:
+        """Layers and modules lose or gain an `rngs`. No run showed what this code makes of that."""
+        project, classes = self._project, self._family.members
+        heirs = {it for cls in classes for it in members.subclasses(project, cls)}.difference(
+            classes
+        )
+        for node in project.attributes(_RNGS):
+            cls = project.source_of(node).enclosing(node, ast.ClassDef)
+            if (cls in heirs or not is_self(node.value)) and not project.has_run(node):
+                raise Declined(
+                    f"{project.quote(node)} never ran, and may be an Rngs that would move"
+                )
 
     def _edit(self, cls: ast.ClassDef) -> set[str]:
         """Once. Gives its methods that need `rngs`."""
@@ -41,6 +55,9 @@ class Passing:
         needy = dict.fromkeys(call for member in others for call in self._edit_member(member))
         rngs = _OWN if is_outermost else _RNGS
         rngs = f"self.{keeper.attribute}.{_RNGS}" if keeper else rngs
+        if keeper:
+            statement = self._project.source_of(cls).statement(keeper.maker)
+            self._editor.before(statement, "# Old checkpoints have the Rngs at this layer's path.")
         users: list[ast.expr] = [*needy]
         if rngs != _OWN:
             users += self._give_up(own, rngs, given)
@@ -106,10 +123,6 @@ class Passing:
 
     def _give_up(self, own: list[ast.Attribute], rngs: str, given: str) -> list[ast.Attribute]:
         """The class no longer keeps `self.rngs`. Gives the places that used it."""
-        for other in self._project.attributes(_RNGS) if own else ():
-            if not is_self(other.value) and not self._project.has_run(other):
-                use = self._project.quote(other)
-                raise Declined(f"{use} never ran, and may need an attribute that would go")
         for node in own:
             if is_target(node):
                 self._editor.remove(self._project.source_of(node).statement(node))

@@ -22,7 +22,7 @@ def propose(project: Project) -> Iterator[Proposal]:
     sites = project.sites(*sorted(COPYING_FUNCTIONS))
     if marks := [project.mark(site.node) for site in sites if _is_needless(project, site)]:
         outcome, apply = (
-            "no `copy=True` where nobody could tell",
+            "its Variables are shared, not copied, since nothing could tell",
             functools.partial(_convert, marks),
         )
         yield Proposal(

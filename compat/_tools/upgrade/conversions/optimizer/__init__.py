@@ -24,6 +24,13 @@ def propose(project: Project) -> Iterator[Proposal]:
     if made := _constructors(project):
         outcome = "the optimizer no longer holds its model"
         yield Proposal(project.mark(made[0].func), Code.OLD_OPTIMIZER, outcome, _convert)
+    for node in project.references(OLD_OPTIMIZER):
+        if isinstance(project.parent(node), ast.ClassDef):
+            yield Proposal(project.mark(node), Code.OLD_OPTIMIZER, "", _keep_subclass)
+
+
+def _keep_subclass(project: Project) -> Project:
+    raise Declined("a subclass of the optimizer goes on holding its model, as an OldOptimizer")
 
 
 def _constructors(project: Project) -> list[ast.Call]:
@@ -59,15 +66,18 @@ def _convert(project: Project) -> Project:
 
 
 def _refuse_old_paths(project: Project) -> None:
-    """Such as `state["model"]`, where no run would show it, or `at="model"` for a checkpoint."""
+    """`state["model"]` or `state.model` where no run would show it, and `at="model"`."""
     for word in ("model", "opt_state"):
         for source in project.sources(word):
-            for text in source.nodes(ast.Constant):
-                user = source.parent(text)
-                is_unseen_key = isinstance(user, ast.Subscript) and not project.has_run(text)
-                is_path = is_unseen_key or getattr(user, "arg", "") == "at"
-                if is_path and str(text.value).partition("/")[0] == word:
-                    raise Declined(f"{project.quote(user)} may name a path that would change")
+            texts = (
+                it for it in source.nodes(ast.Constant) if str(it.value).partition("/")[0] == word
+            )
+            for use in (*map(source.parent, texts), *source.attributes(word)):
+                is_key = isinstance(use, ast.Subscript) or (
+                    isinstance(use, ast.Attribute) and checkpoints.is_state(source, use.value)
+                )
+                if getattr(use, "arg", "") == "at" or (is_key and not project.has_run(use)):
+                    raise Declined(f"{project.quote(use)} may name a path that would change")
 
 
 def _with_names(project: Project) -> Project:

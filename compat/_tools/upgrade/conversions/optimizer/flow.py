@@ -16,8 +16,14 @@ from compat._tools.upgrade.code.calls import Function
 from compat._tools.upgrade.code.editor import Editor
 from compat._tools.upgrade.code.project import Declined
 from compat._tools.upgrade.conversions.optimizer.parameter import add_parameter, name_for_model
+from compat._tools.upgrade.conversions.optimizer.steadiness import (
+    require_steady,
+    require_steady_attribute,
+)
 
 _KEPT_ATTRIBUTES = frozenset({"opt_state", "step", "tx", "wrt"})
+_SETTINGS = ("FLAGS", "args", "cfg", "config")
+"""If such an `optimizer` is one after all, a function that gets it declines the conversion."""
 _TAKE_APART = {"graphdef": 0, "restore": 1, "save": 1, "split": 0, "state": 0, "update": 0}
 """Each with the position of its node."""
 
@@ -42,7 +48,9 @@ class Flow:
         self._expected: dict[ast.AST, str] = {}
         """Those that must be, and what each is."""
         self._added_parameters: set[Symbol] = set()
-        self._results: dict[Function, _Shape] = {}
+        self._results: dict[tuple[Function, int | None], object] = {}
+        self._lengthened: set[Function] = set()
+        """Those whose result gains a model."""
         self._split: _Shape | None = None
         self._taken_apart: set[ast.AST] = set()
 
@@ -54,6 +62,8 @@ class Flow:
                 if site.call and site.call not in self._bound and self._gives_optimizer(site.call):
                     self._bound.add(site.call)
                     self._receive(site.call, self._split)
+        for function in self._lengthened:
+            statements.drop_result_annotation(self._editor, function)
         for node, what in self._expected.items():
             if node not in self._bound:
                 raise Declined(f"{what} is not always such an optimizer")
@@ -71,6 +81,8 @@ class Flow:
             if not beside:
                 self._editor.insert_item(node, model)
             self._hand_on(user, _Shape(user.elts.index(node), min(beside, default=None)))
+        elif isinstance(user, ast.Return) and self._return_alone(user, model):
+            pass
         elif isinstance(user, ast.Return) or self._takes_apart(node):
             self._editor.surround(
                 node,
@@ -123,7 +135,7 @@ class Flow:
         self._expected |= {
             it.node: f"`{symbol.name}`" for it in symbol.bindings if not self._is_none(it.node)
         }
-        self._require_steady(symbol, model)
+        require_steady(self._project, symbol, model)
         root = model.partition(".")[0].partition("[")[0]
         meant = source.scopes.look_up(root, symbol.scope)
         for read in names.reads(self._project, symbol):
@@ -152,19 +164,6 @@ class Flow:
             )
         return is_new
 
-    def _require_steady(self, optimizer: Symbol, model: str) -> None:
-        """The name must not move on to another model while the optimizer stays."""
-        source = self._project.source_of(optimizer.scope)
-        symbol = source.scopes.look_up(model, optimizer.scope)
-        together = {source.statement(it.node) for it in optimizer.bindings}
-        last = max(it.since for it in optimizer.bindings)
-        for binding in symbol.bindings if symbol and len(symbol.bindings) > 1 else ():
-            statement = source.statement(binding.node)
-            is_alias = last_name(getattr(statement, "value", None)) == "model"
-            is_earlier = binding.since <= last and len(optimizer.bindings) == 1
-            if not (statement in together or is_alias or is_earlier):
-                raise Declined(f"`{model}` is assigned again while `{optimizer.name}` holds it")
-
     def _bind_attribute(self, target: ast.Attribute, model: str) -> None:
         """The model is then the attribute beside it."""
         editor, source, owner = self._editor, self._editor.source(target), ast.unparse(target.value)
@@ -187,10 +186,11 @@ class Flow:
             self.changes_paths = True
         if not self._is_new(target.attr, places[0]):
             return
-        if file := self._project.outsider(rf"\.{target.attr}\b"):
-            raise Declined(f"{file}, which the run did not load, may use `{target.attr}`")
-        for node in self._project.attributes(target.attr):
-            is_setting = last_name(node.value) in ("args", "cfg", "config", "FLAGS")
+        found = self._project.attributes(target.attr)
+        require_steady_attribute(self._project, places[0], list(filter(is_target, found)))
+        for node in found:
+            is_old_use = getattr(self._project.parent(node), "attr", "") in ("model", "update")
+            is_setting = last_name(node.value) in _SETTINGS and not is_old_use
             if self._editor.source(node).imports(node) or is_setting:
                 continue
             if is_target(node):
@@ -205,7 +205,7 @@ class Flow:
         is_partial = calls.partially_applied(project.source_of(node), node)
         function: ast.AST | None = calls.definition(project, node if is_partial else node.func)
         if isinstance(function, ast.ClassDef):
-            function = {getattr(it, "name", ""): it for it in function.body}.get("__init__")
+            function = calls.initializer(function)
         if not isinstance(function, Function):
             raise self._unknown(node)
         callers = calls.calls_of(project, function)
@@ -272,17 +272,42 @@ class Flow:
         self.changes_paths |= shape.model is None or shape.model > (shape.optimizer or 0)
         self._taken_apart.add(call)
 
-    def _return(self, function: ast.FunctionDef, statement: ast.Return, shape: _Shape) -> None:
+    def _is_new_result(
+        self, function: ast.FunctionDef, statement: ast.Return, position: int | None, model: object
+    ) -> bool:
+        """Every `return` must give it in the same way."""
         self._bound.add(statement)
-        is_new = function not in self._results
-        if self._results.setdefault(function, shape) != shape:
+        is_new = (function, position) not in self._results
+        if self._results.setdefault((function, position), model) != model:
             raise self._unknown(statement)
-        if not is_new:
-            return
         returns = statements.returns_of(self._editor.source(function), function)
         self._expected |= dict.fromkeys(returns, f"the result of `{function.name}`")
+        return is_new
+
+    def _return_alone(self, statement: ast.Return, model: str) -> bool:
+        """If the callers have the model already, since they pass it."""
+        source = self._editor.source(statement)
+        function = source.scopes.scope(statement)
+        symbol = source.scopes.look_up(model, function)
+        if not (isinstance(function, ast.FunctionDef) and symbol and symbol.scope is function):
+            return False
+        if [type(binding.node) for binding in symbol.bindings] != [ast.arg]:
+            return False
+        callers = [it for it in calls.calls_of(self._project, function) if not it.is_partial]
+        given = {call.node: call.argument(model) for call in callers}
+        if not all(map(statements.is_stable, given.values())):
+            return False
+        if self._is_new_result(function, statement, None, model):
+            for call, argument in given.items():
+                assert argument is not None
+                self.follow(call, ast.unparse(argument))
+        return True
+
+    def _return(self, function: ast.FunctionDef, statement: ast.Return, shape: _Shape) -> None:
+        if not self._is_new_result(function, statement, *shape):
+            return
         if shape.model is None:
-            statements.drop_result_annotation(self._editor, function)
+            self._lengthened.add(function)
         for call in calls.calls_of(self._project, function):
             if shape.model is None and any(
                 key.startswith("out_") for it in call.through for key in it.options

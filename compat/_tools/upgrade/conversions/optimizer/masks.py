@@ -32,7 +32,7 @@ def with_plain_masks(
 
 
 def _masks(project: Project) -> Iterator[ast.expr]:
-    for source in project.sources("optax"):
+    for source in project.own_sources("optax"):
         for call in source.nodes(ast.Call):
             made_by = call.func.func if isinstance(call.func, ast.Call) else call.func
             if not any(path.startswith("optax.") for path in source.paths(made_by)):
