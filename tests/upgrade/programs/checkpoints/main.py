@@ -13,8 +13,8 @@ import compat
 class Block(nnx.Module):
     def __init__(self, rngs):
         self.rngs = rngs
-        self.linear = nnx.Linear(8, 8, rngs=rngs)
-        self.thin = nnx.Dropout(0.25, rngs=rngs)
+        self.linear = nnx.Linear(8, 8, rngs=self.rngs)
+        self.thin = nnx.Dropout(0.25, rngs=self.rngs)
 
     def __call__(self, x):
         return self.thin(self.linear(x)) + jax.random.normal(self.rngs(), x.shape)

@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from compat._tools.syntax import inference
 from compat._tools.syntax.inference import is_target
+from compat._tools.syntax.source import Source
 from compat._tools.upgrade.code import calls
 from compat._tools.upgrade.code.project import Declined, Project
 from compat._tools.upgrade.conversions.layer_rngs import members
@@ -46,6 +47,14 @@ def _parents(project: Project, cls: ast.ClassDef) -> list[Member]:
     return []
 
 
+def _before_self(source: Source, cls: ast.ClassDef, node: ast.expr | None) -> ast.expr | None:
+    """`rngs`, for `self.rngs` after `self.rngs = rngs`."""
+    if node is None or ast.unparse(node) != "self.rngs":
+        return node
+    stores = [it for it in source.attributes("rngs") if is_target(it) and source.is_within(it, cls)]
+    return inference.assigned_value(source, stores[0]) if len(stores) == 1 else None
+
+
 class Family:
     """Unless it `climbs`, each class that has layers counts as an outermost one."""
 
@@ -71,7 +80,8 @@ class Family:
     def given_rngs(self, cls: ast.ClassDef) -> str:
         """The one name by which `__init__` hands the same `Rngs` to all members."""
         source = self._project.source_of(cls)
-        symbols = {inference.bound_once(source, self._rngs_of(it)) for it in self.members[cls]}
+        given = (_before_self(source, cls, self._rngs_of(it)) for it in self.members[cls])
+        symbols = {inference.bound_once(source, it) for it in given}
         symbol = symbols.pop()
         if symbols or symbol is None or not isinstance(symbol.scope, ast.FunctionDef):
             raise Declined(f"the layers of `{cls.name}` are not plainly given one Rngs")

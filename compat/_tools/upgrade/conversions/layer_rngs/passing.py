@@ -56,6 +56,8 @@ class Passing:
         rngs = _OWN if is_outermost else _RNGS
         rngs = f"self.{keeper.attribute}.{_RNGS}" if keeper else rngs
         if keeper:
+            if (kept := self._family.layers[keeper.maker].rngs) in own:
+                self._editor.replace(kept, given)
             statement = self._project.source_of(cls).statement(keeper.maker)
             self._editor.before(statement, "# Old checkpoints have the Rngs at this layer's path.")
         users: list[ast.expr] = [*needy]
@@ -123,6 +125,8 @@ class Passing:
 
     def _give_up(self, own: list[ast.Attribute], rngs: str, given: str) -> list[ast.Attribute]:
         """The class no longer keeps `self.rngs`. Gives the places that used it."""
+        layers = self._family.layers.values()
+        own = [node for node in own if node not in (it.rngs for it in layers if it.name == DROPOUT)]
         for node in own:
             if is_target(node):
                 self._editor.remove(self._project.source_of(node).statement(node))
