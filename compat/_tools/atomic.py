@@ -34,6 +34,12 @@ def write_atomically(path: Path, content: bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
+def is_replaceable(path: Path) -> bool:
+    """Whether the permissions of the file and of its folder let `write_atomically` do it."""
+    target = path.resolve()
+    return all(os.access(each, os.W_OK) for each in (target, target.parent))
+
+
 def _copy_owner_and_mode(source: Path, destination: Path) -> None:
     if hasattr(os, "chown"):
         status = source.stat()

@@ -20,12 +20,13 @@ from compat._tools.migrate.written_for import WrittenFor
 from compat._tools.syntax import inference
 from compat._tools.syntax.positions import Position, Span
 from compat._tools.syntax.sites import Form, SourceSite, find_sites
-from compat._tools.syntax.source import Source
+from compat._tools.syntax.source import Source, remembered
 from compat._tools.syntax.tree import Located
 
 _IGNORE = re.compile(r"#\s*compat:\s*ignore\b")
 
 
+@remembered
 def ignored_lines(source: Source) -> set[int]:
     """Those with `# compat: ignore`."""
     marked = (number for number, line in enumerate(source.lines, 1) if _IGNORE.search(line))

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from compat._tools.atomic import write_atomically
+from compat._tools.atomic import is_replaceable, write_atomically
 from compat._tools.errors import EXIT_ERROR
 from compat._tools.findings.codes import Code
 from compat._tools.findings.report import Location, read_report
@@ -161,12 +160,7 @@ class _Run:
                 yield path, result
 
     def _is_writable(self, migration: Migration) -> bool:
-        target = migration.path.resolve()
-        if (
-            self._options.writes
-            and migration.edits
-            and not all(os.access(p, os.W_OK) for p in (target, target.parent))
-        ):
+        if self._options.writes and migration.edits and not is_replaceable(migration.path):
             self.fail(migration.path, "cannot be written: the file or its folder is read-only")
         return migration.path not in self.failures
 

@@ -85,6 +85,11 @@ class Source(PlacedTree):
         may_be = getattr(root_name(node), "id", None) in self._from_api
         return _api_name(self.paths(node)) if may_be else None
 
+    def api_member(self, node: ast.AST) -> str:
+        """`X`, if `node` surely is `flax.nnx.X` or `compat.X`. Empty if not."""
+        name = self.api_name(node)
+        return name[1] if name else ""
+
     def nnx_name(self, node: ast.AST) -> str | None:
         """`X`, if `node` surely is `flax.nnx.X`."""
         name = self.api_name(node)

@@ -9,7 +9,6 @@ from compat._tools.findings.report import MODES, GraphCall, ModeName, Report, Si
 from compat._tools.migrate.rewrite import ignored_lines
 from compat._tools.syntax.inference import is_constant
 from compat._tools.syntax.sites import Form, SourceSite
-from compat._tools.syntax.source import remembered
 from compat._tools.upgrade.code.editor import Editor
 from compat._tools.upgrade.code.project import Mark, Project, sites_of
 
@@ -19,7 +18,6 @@ OBSTACLES = {
 """The findings that keep a call out of tree mode."""
 _KEYWORDS = ("graph", "graph_updates")
 _DERIVATIVES = GRAD_TRANSFORMS | JACOBIANS | {"vjp"}
-_ignored_lines = remembered(ignored_lines)
 
 
 class Need(NamedTuple):
@@ -74,7 +72,7 @@ def changes(project: Project, audited: list[Need]) -> Iterator[Need]:
         site = project.site_at(need.mark)
         if site is None or site.call is None or site.arguments.hides_keywords:
             continue
-        if not _ignored_lines(project.source_of(site.node)).isdisjoint(
+        if not ignored_lines(project.source_of(site.node)).isdisjoint(
             site.span[i].line for i in (0, 1)
         ):
             continue

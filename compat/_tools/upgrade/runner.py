@@ -68,19 +68,19 @@ def _prove(trials: Trials, search: Search, options: Options) -> Outcome:
             failure_there = failure
     misprint = trials.misprint(trial)
     outcome = Outcome(trial, search.kept, search.refused, failure_there, misprint)
-    if proposal := new_masks.proposal(trial.project):
-        outcome.masks = "offered" if new_masks.is_possible(proposal, trial.project) else "kept"
-        if options.new_masks:
-            try:
-                outcome.trial = trials.attempt_anew(proposal, trial, search.kept, "the new masks")
-            except Failed as failure:
-                outcome.masks = "kept"
-                outcome.refused[proposal] = f"the layers get no new masks: {failure.reason}"
-            else:
-                outcome.masks = "new"
-                outcome.kept.append(proposal)
+    proposal = new_masks.proposal(trial.project)
+    if proposal and options.new_masks:
+        try:
+            outcome.trial = trials.attempt_anew(proposal, trial, search.kept, "the new masks")
+        except Failed as failure:
+            outcome.refused[proposal] = f"the layers get no new masks: {failure.reason}"
+        else:
+            outcome.masks = "new"
+            outcome.kept.append(proposal)
     elif options.new_masks:
         outcome.masks = "needless"
+    elif proposal and new_masks.is_possible(proposal, trial.project):
+        outcome.masks = "offered"
     return outcome
 
 

@@ -41,7 +41,7 @@ def start(program: UserProgram, runs: Runs) -> Start:
     audited = _required(runs.run("auditing it", "audit", {}), "audited")
     report = read_report(audited.result)
     folders = [Path()] if program.is_module else [Path(), Path(program.target).resolve().parent]
-    roots = [project_folders(folder, folder)[-1] for folder in folders]
+    roots = list(dict.fromkeys(project_folders(folder, folder)[-1] for folder in folders))
     contents = _loaded(report, roots)
     outsiders = _outsiders(report, roots, contents)
     migrations, failures = work_out([*map(Path, contents), *map(Path, outsiders)], audited.result)

@@ -72,10 +72,11 @@ class Trials:
         """What varies in the original's runs or in `others` does not count."""
         recorded = self._start.recorded
         for output in _comparable_outputs(trial):
-            if _first_difference(recorded.printed, [*self._original, *others], output):
-                title = "running the program as it is, since it may print the time"
-                again = self._runs.run(title, "verify", {}, against=recorded, after=output)
-                self._original.append(again.printed)
+            if not _first_difference(recorded.printed, [*self._original, *others], output):
+                continue
+            title = "running the program as it is, since it may print the time"
+            again = self._runs.run(title, "verify", {}, against=recorded, after=output)
+            self._original.append(again.printed)
             if lines := _first_difference(recorded.printed, [*self._original, *others], output):
                 return "the program printed `{1}` in place of `{0}`".format(*lines)
         return None

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from compat._tools.atomic import write_atomically
+from compat._tools.atomic import is_replaceable, write_atomically
 from compat._tools.errors import ToolError
 from compat._tools.migrate.files.interrupts import uninterrupted
 
@@ -21,8 +21,7 @@ Changes = dict[str, tuple[bytes, bytes]]
 
 def require_writable(names: list[str]) -> None:
     for name in names:
-        target = Path(name).resolve()
-        if not all(os.access(path, os.W_OK) for path in (target, target.parent)):
+        if not is_replaceable(Path(name)):
             raise ToolError(f"{name} cannot be written: the file or its folder is read-only")
 
 

@@ -13,6 +13,7 @@ from compat._tools.upgrade.code.project import Declined, Mark, Project
 
 Function = ast.FunctionDef | ast.Lambda
 
+RESULT_OPTIONS = ("out_axes", "out_shardings", "out_specs")
 _KEEP_THE_SIGNATURE = WRAPPING_TRANSFORMS | {
     "fork_rngs",
     "split_rngs",
@@ -45,7 +46,7 @@ def as_decorator(source: Source, node: ast.expr) -> Transform | None:
     reference = inference.bound_by_partial(source, node) or (call.func if call else node)
     if call and call.args and reference is call.func:
         return None
-    _, name = source.api_name(reference) or (None, "")
+    name = source.api_member(reference)
     if source.is_surely(reference, *_OF_JAX):
         name = min(source.paths(reference)).removeprefix("jax.").replace("checkpoint", "remat")
     return Transform(name, reference, call) if name in _KEEP_THE_SIGNATURE else None
@@ -183,8 +184,7 @@ def constructions(project: Project, cls: ast.ClassDef) -> list[ast.Call]:
 
 
 def _follow(project: Project, node: ast.expr, route: Call) -> Iterator[Call]:
-    source, user = project.source_of(node), project.parent(node)
-    user = source.parent(user) if isinstance(user, ast.keyword) else user
+    source, user = project.source_of(node), project.user_of(node)
     applied, target = application(source, user), inference.assigned_target(source, node)
     if call := inference.call_of(source, node):
         yield route._replace(node=call)

@@ -227,7 +227,7 @@ class Editor:
         """For a variable in the scope of `beside`, to which the code `moved` may come."""
         source = self.source(beside)
         if (scope := source.scopes.scope(beside)) is not source.module:
-            return _first_free(_words(scope) | _words(moved or scope), wishes)
+            return _first_free(_words(scope) | (_words(moved) if moved else set()), wishes)
         # What a function has for itself is in no global's way.
         local = {
             name

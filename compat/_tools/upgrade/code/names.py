@@ -76,14 +76,18 @@ def members(project: Project, name: str) -> list[ast.FunctionDef | ast.Attribute
     return [*methods, *filter(is_target, project.attributes(name))]
 
 
-def value_of(project: Project, node: ast.AST) -> ast.AST | None:
-    """The one value, `def` or `class` that a name stands for. An attribute goes by its name."""
-    binders: list[ast.AST] = []
+def binders(project: Project, node: ast.AST) -> list[ast.AST]:
+    """Of a name. An attribute goes by its name, whatever has it."""
     if symbol := origin(project, node):
-        binders += (binding.node for binding in symbol.bindings)
-    elif isinstance(node, ast.Attribute) and not project.source_of(node).imports(node):
-        binders += members(project, node.attr)
-    match binders:
+        return [binding.node for binding in symbol.bindings]
+    if isinstance(node, ast.Attribute) and not project.source_of(node).imports(node):
+        return list(members(project, node.attr))
+    return []
+
+
+def value_of(project: Project, node: ast.AST) -> ast.AST | None:
+    """The one value, `def` or `class` that a name stands for."""
+    match binders(project, node):
         case [ast.Name() | ast.Attribute() as target]:
             return inference.assigned_value(project.source_of(target), target)
         case [binder]:

@@ -89,6 +89,17 @@ class Project:
     def parent(self, node: ast.AST) -> ast.AST:
         return self.source_of(node).parent(node)
 
+    def user_of(self, node: ast.AST) -> ast.AST:
+        """Its parent. For a keyword's value, that is the call."""
+        parent = self.parent(node)
+        return self.parent(parent) if isinstance(parent, ast.keyword) else parent
+
+    def mentions(self, name: str) -> list[ast.expr]:
+        """Each `name` and `x.name`."""
+        return [
+            node for it in self.sources(name) for node in (*it.names(name), *it.attributes(name))
+        ]
+
     def attributes(self, name: str) -> list[ast.Attribute]:
         return [node for source in self.sources(name) for node in source.attributes(name)]
 
@@ -103,7 +114,7 @@ class Project:
             node
             for source in self.own_sources(name)
             for node in source.api_references
-            if (source.api_name(node) or (None, ""))[1] == name
+            if source.api_member(node) == name
         ]
 
     def mark(self, node: Located) -> Mark:
@@ -140,8 +151,7 @@ class Project:
         spans = ((site, source.span(site.node)) for site in sites_of(source))
         return next((site for site, (start, end) in spans if start <= position < end), None)
 
-    def place(self, at: Mark | Located) -> str:
-        mark = at if isinstance(at, Mark) else self.mark(at)
+    def place(self, mark: Mark) -> str:
         return f"{mark.file}:{self.now(mark).line}"
 
     def quote(self, node: ast.AST) -> str:

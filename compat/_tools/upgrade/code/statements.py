@@ -6,20 +6,13 @@ from collections.abc import Iterator
 from compat._tools.migrate.editing.edits import Edit, insertion
 from compat._tools.syntax.arguments import parameters
 from compat._tools.syntax.positions import Span
+from compat._tools.syntax.scopes import Comprehension
 from compat._tools.syntax.source import Source
 from compat._tools.upgrade.code.calls import Function
 from compat._tools.upgrade.code.editor import Editor, has_own_lines
 
 Holder = ast.Assign | ast.Expr | ast.Return
-_CONDITIONAL = (
-    ast.BoolOp
-    | ast.IfExp
-    | ast.Lambda
-    | ast.ListComp
-    | ast.SetComp
-    | ast.DictComp
-    | ast.GeneratorExp
-)
+_CONDITIONAL = ast.BoolOp | ast.IfExp | ast.Lambda | Comprehension
 
 
 def is_stable(node: ast.AST | None) -> bool:
@@ -53,6 +46,13 @@ def calls_in(node: ast.AST) -> Iterator[ast.Call]:
 def returns_of(source: Source, function: Function) -> list[ast.Return]:
     found = (node for node in ast.walk(function) if isinstance(node, ast.Return))
     return [node for node in found if source.scopes.scope(node) is function]
+
+
+def results_of(source: Source, function: Function) -> list[ast.expr | None]:
+    """None stands for a bare `return`."""
+    if isinstance(function, ast.Lambda):
+        return [function.body]
+    return [statement.value for statement in returns_of(source, function)]
 
 
 def holder_of(source: Source, call: ast.expr) -> Holder | None:

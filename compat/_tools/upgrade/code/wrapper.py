@@ -18,7 +18,7 @@ from compat._tools.upgrade.code import calls
 from compat._tools.upgrade.code.calls import Call, Function
 from compat._tools.upgrade.code.editor import Editor, indent_of, start_of
 from compat._tools.upgrade.code.project import Declined, Mark, Project
-from compat._tools.upgrade.code.statements import returns_of
+from compat._tools.upgrade.code.statements import results_of
 
 _OF_TRANSFORMED = {"__wrapped__", "clear_cache", "defjvp", "defjvps", "defvjp", "eval_shape"}
 _OF_TRANSFORMED |= {"fun", "jitted_fn", "lower", "trace"}
@@ -135,10 +135,9 @@ def _wrap_assigned(editor: Editor, applied: ast.Call, function: Function) -> Non
 
 def _private_name(editor: Editor, name: str) -> str:
     """Raises Declined if the wrapper would lack something, such as `step.lower`."""
-    for source in editor.project.sources(name):
-        for use in map(source.parent, (*source.names(name), *source.attributes(name))):
-            if isinstance(use, ast.Attribute) and use.attr in _OF_TRANSFORMED:
-                raise Declined(f"{editor.project.quote(use)} needs the transformed function")
+    for use in map(editor.project.parent, editor.project.mentions(name)):
+        if isinstance(use, ast.Attribute) and use.attr in _OF_TRANSFORMED:
+            raise Declined(f"{editor.project.quote(use)} needs the transformed function")
     private = f"_{name.strip('_')}_inner" if name.startswith("_") else f"_{name}"
     if any(re.search(rf"\b{private}\b", it.code) for it in editor.project.sources(private)):
         raise Declined(f"the name `{private}` is not free")
@@ -146,9 +145,7 @@ def _private_name(editor: Editor, name: str) -> str:
 
 
 def _passing_on(source: Source, function: Function, private: str, arguments: list[str]) -> str:
-    has_result = isinstance(function, ast.Lambda) or any(
-        r.value for r in returns_of(source, function)
-    )
+    has_result = any(results_of(source, function))
     return "return " * has_result + f"{private}({', '.join(arguments)})"
 
 

@@ -51,7 +51,8 @@ def _rule(project: Project, binder: ast.AST | None) -> Function:
         Arguments.of(call).get(1, "bwd")
         for source in project.sources("defvjp")
         for call in inference.calls_named(source, "defvjp")
-        if isinstance(call.func, ast.Attribute) and binder in _binders(project, call.func.value)
+        if isinstance(call.func, ast.Attribute)
+        and binder in names.binders(project, call.func.value)
     ]
     rule = calls.definition(project, given[0]) if len(given) == 1 else None
     if not isinstance(rule, Function) or not parameters(rule):
@@ -59,12 +60,6 @@ def _rule(project: Project, binder: ast.AST | None) -> Function:
     if isinstance(rule, ast.FunctionDef) and len(names.uses_of(project, rule)) > 1:
         raise Declined(f"`{rule.name}` has other uses")
     return rule
-
-
-def _binders(project: Project, node: ast.expr) -> list[ast.AST]:
-    if symbol := names.origin(project, node):
-        return [binding.node for binding in symbol.bindings]
-    return list(names.members(project, node.attr)) if isinstance(node, ast.Attribute) else []
 
 
 def _take_second(editor: Editor, pair: ast.arg, read: ast.Name, is_only_use: bool) -> bool:

@@ -61,4 +61,4 @@ def is_state(source: Source, node: ast.expr) -> bool:
     made = (
         call for part in parts if not isinstance(part, ast.FunctionDef) for call in calls_in(part)
     )
-    return any((source.api_name(it.func) or (None, ""))[1] in ("split", "state") for it in made)
+    return any(source.api_member(it.func) in ("split", "state") for it in made)

@@ -40,11 +40,7 @@ def _is_needless(project: Project, call: ast.Call) -> bool:
     function = project.source_of(call).enclosing(call, ast.FunctionDef)
     if function is None:
         return project.has_run(call)
-    name = function.name
-    mentions = (
-        node for it in project.sources(name) for node in (*it.names(name), *it.attributes(name))
-    )
-    return all(map(project.has_run, (function, *mentions)))
+    return all(map(project.has_run, (function, *project.mentions(function.name))))
 
 
 def _convert(marks: list[Mark], project: Project) -> Project:

@@ -69,7 +69,7 @@ def _site(project: Project, mark: Mark) -> SourceSite:
 def _is_filter(project: Project, node: ast.AST | None) -> bool:
     if not isinstance(node, ast.Call) or len(Arguments.of(node).values) != 1:
         return False
-    return (project.source_of(node).api_name(node.func) or (None, ""))[1] in _CLASSES
+    return project.source_of(node).api_member(node.func) in _CLASSES
 
 
 def _with_inline_filters(project: Project, mark: Mark) -> Project:
@@ -82,7 +82,7 @@ def _with_inline_filters(project: Project, mark: Mark) -> Project:
             target = inference.assigned_target(source, made)
             if not isinstance(target, ast.Name | ast.Attribute):
                 continue
-            _, cls = source.api_name(made.func) or (None, "")
+            cls = source.api_member(made.func)
             editor.unwrap(made, Arguments.of(made).values[0])
             editor.drop(made.func)
             for use in names.uses_of(project, target):

@@ -17,8 +17,6 @@ from compat._tools.upgrade.code.statements import is_same
 from compat._tools.upgrade.code.wrapper import editable_calls
 from compat._tools.upgrade.conversions.proposal import Affected, Proposal, functions_with
 
-_RESULT_OPTIONS = ("out_axes", "out_shardings", "out_specs")
-
 
 class _Result(NamedTuple):
     values: list[ast.expr]
@@ -53,7 +51,7 @@ def _convert(found: Affected, project: Project) -> Project:
             _drop_return(editor, function, editor.source(value).statement(value))
     _drop_annotation(editor, function, result)
     for transform in {transform for call in callers for transform in call.through}:
-        for option in filter(None, map(transform.options.get, _RESULT_OPTIONS)):
+        for option in filter(None, map(transform.options.get, calls.RESULT_OPTIONS)):
             if isinstance(option, ast.Tuple) and len(option.elts) == len(result.items) > len(
                 result.inputs
             ):
@@ -65,8 +63,7 @@ def _convert(found: Affected, project: Project) -> Project:
 
 def _result(project: Project, function: Function, found: Affected) -> _Result:
     source = project.source_of(function)
-    returns = statements.returns_of(source, function)
-    values = [function.body] if isinstance(function, ast.Lambda) else [r.value for r in returns]
+    values = statements.results_of(source, function)
     rows = [value.elts if isinstance(value, ast.Tuple) else [value] for value in values if value]
 
     def is_input(node: ast.expr) -> bool:
@@ -146,16 +143,15 @@ def _edit_caller(editor: Editor, call: Call, result: _Result) -> None:
 def _drop_items(editor: Editor, holder: ast.expr, result: _Result) -> None:
     assert isinstance(holder, ast.Tuple | ast.List)
     kept = [item for at, item in enumerate(holder.elts) if at not in result.inputs]
-    if len(kept) > 1:
-        editor.remove_items(holder, [item for item in holder.elts if item not in kept])
-    elif editor.source(holder).comments_within(holder):
-        editor.remove_items(holder, [item for item in holder.elts if item not in kept])
-        comma = editor.source(holder).next_token(editor.source(holder).outer_span(kept[0]).end)
-        if editor.source(holder).character(comma) == ",":
-            editor.add(holder, [Edit(Span(comma, comma.moved(1)), "")])
-    else:
+    source = editor.source(holder)
+    if len(kept) == 1 and not source.comments_within(holder):
         is_long = "\n" in editor.text(kept[0]) and not isinstance(kept[0], ast.Call)
-        editor.unwrap(holder, kept[0], "(" * is_long, ")" * is_long)
+        return editor.unwrap(holder, kept[0], "(" * is_long, ")" * is_long)
+    editor.remove_items(holder, [item for item in holder.elts if item not in kept])
+    if len(kept) == 1:  # It must not stay a tuple.
+        comma = source.next_token(source.outer_span(kept[0]).end)
+        if source.character(comma) == ",":
+            editor.add(holder, [Edit(Span(comma, comma.moved(1)), "")])
 
 
 def _drop_return(editor: Editor, function: ast.FunctionDef, statement: ast.stmt) -> None:

@@ -60,7 +60,7 @@ def _restoring(editor: Editor, statement: ast.stmt, backups: ast.Name) -> ast.st
     for later in block[block.index(statement) + 1 :]:
         match later:
             case ast.Expr(ast.Call(function, [given])) if statements.is_same(given, backups):
-                if (source.api_name(function) or (None, ""))[1] == "restore_rngs":
+                if source.api_member(function) == "restore_rngs":
                     editor.drop(function)
                     return later
         if backups.id in (name.id for name in statements.names_in(later)):

@@ -15,8 +15,6 @@ from compat._tools.upgrade.code.project import Declined, Mark, Project
 from compat._tools.upgrade.code.wrapper import editable_calls
 from compat._tools.upgrade.conversions.proposal import Affected, Proposal, functions_with
 
-_RESULT_OPTIONS = ("out_axes", "out_shardings", "out_specs")
-
 
 def propose(project: Project) -> Iterator[Proposal]:
     for found in functions_with(project, Code.SOWN_VALUE):
@@ -46,14 +44,16 @@ def _convert(found: Affected, adds_to_earlier: bool, project: Project) -> Projec
     symbol = source.scopes.look_up(name, function)
     if symbol is None or len(symbol.bindings) > 1:
         raise Declined(f"`{name}` is assigned in the function")
-    sown = f"{editor.spell('compat', 'pop', function)}({name}, {_filter(editor, function)})"
+    selection = f"{name}, {_filter(editor, function)}"
     if adds_to_earlier:
         if isinstance(function, ast.Lambda):
             raise Declined("the lambda cannot become a `def`")
         clone = f"{editor.spell('compat', 'clone', function)}({name}, variables=False)"
         first = function.body[ast.get_docstring(function) is not None]
         editor.before(first, f"{name} = {clone}  # so that `sow` adds nothing to the argument")
-        sown = f"{sown.replace('.pop(', '.state(', 1)[:-1]}, copy=True)"
+        sown = f"{editor.spell('compat', 'state', function)}({selection}, copy=True)"
+    else:
+        sown = f"{editor.spell('compat', 'pop', function)}({selection})"
     gradients = {
         transform for call in callers for transform in call.through if "grad" in transform.name
     }
@@ -128,10 +128,9 @@ def _turn_aux_on(editor: Editor, transform: Transform) -> None:
 
 def _return_too(editor: Editor, function: Function, sown: str, has_aux: bool) -> bool:
     """Gives whether the function has another result."""
-    returns = statements.returns_of(editor.source(function), function)
-    values = [function.body] if isinstance(function, ast.Lambda) else [it.value for it in returns]
+    values = statements.results_of(editor.source(function), function)
     statements.drop_result_annotation(editor, function)
-    if isinstance(function, ast.FunctionDef) and not returns:
+    if isinstance(function, ast.FunctionDef) and not values:
         editor.after(function.body[-1], f"return {sown}")
         return False
     for value in values:
@@ -157,7 +156,9 @@ def _path(call: Call, has_aux: bool) -> list[int]:
 
 def _suits(name: str, project: Project, call: Call) -> bool:
     gradients = [it for it in call.through if "grad" in it.name]
-    options = [it.options.get(key) for it in call.through for key in (*_RESULT_OPTIONS, "has_aux")]
+    options = [
+        it.options.get(key) for it in call.through for key in (*calls.RESULT_OPTIONS, "has_aux")
+    ]
     if (
         len(gradients) > 1
         or any(it.name in ("scan", "checkify") or not it.has_plain_options for it in call.through)

@@ -1,4 +1,4 @@
-"""Start each run, show that it goes on, and read what it found. No run is made twice."""
+"""Start each run, show that it goes on, and read what it found. Runs are remembered."""
 
 import datetime
 import os

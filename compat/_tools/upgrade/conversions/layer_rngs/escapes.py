@@ -30,9 +30,7 @@ def may_be_called(project: Project, node: ast.expr, methods: Collection[str]) ->
 
 def _next_holders(project: Project, node: ast.expr, methods: Collection[str]) -> Iterator[ast.expr]:
     """Raises Declined if this use calls it, or takes it out of sight."""
-    user = project.parent(node)
-    user = project.parent(user) if isinstance(user, ast.keyword) else user
-    match user:
+    match user := project.user_of(node):
         case ast.Call(function, given, named) if function is node:
             if "__call__" in methods and (given or named):  # `rngs.dropout()` has none.
                 raise Declined

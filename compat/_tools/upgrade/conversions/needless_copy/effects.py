@@ -58,7 +58,7 @@ def is_fresh(project: Project, node: ast.expr) -> bool:
     """Whether it makes Variables that nothing else has."""
     if not isinstance(node, ast.Call):
         return False
-    _, name = project.source_of(node).api_name(node.func) or (None, "")
+    name = project.source_of(node).api_member(node.func)
     if (
         isinstance(names.value_of(project, node.func), ast.ClassDef)
         or name in inference.MODULE_CLASSES

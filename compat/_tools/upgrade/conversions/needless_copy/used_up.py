@@ -39,8 +39,7 @@ def _index(project: Project, block: list[ast.stmt], node: ast.AST) -> int:
 
 def _ends(project: Project, node: ast.expr, *, is_split: bool = False) -> Iterator[ast.AST]:
     """Where the Variables that `node` holds are last seen."""
-    source, user = project.source_of(node), project.parent(node)
-    user = source.parent(user) if isinstance(user, ast.keyword) else user
+    source, user = project.source_of(node), project.user_of(node)
     if is_target(user):
         raise Declined
     match user:

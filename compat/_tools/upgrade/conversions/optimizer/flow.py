@@ -70,8 +70,7 @@ class Flow:
 
     def follow(self, node: ast.expr, model: str) -> None:
         """`node` is an optimizer, and `model` is its model there."""
-        source, user = self._editor.source(node), self._project.parent(node)
-        call = source.parent(user) if isinstance(user, ast.keyword) else user
+        source, user = self._editor.source(node), self._project.user_of(node)
         if target := inference.assigned_target(source, node):
             self._bind(target, model)
         elif isinstance(user, ast.Attribute):
@@ -89,8 +88,8 @@ class Flow:
                 *((f"{model}, ", "") if isinstance(user, ast.Return) else (f"({model}, ", ")")),
             )
             self._hand_on(node, _Shape(None, None))
-        elif isinstance(call, ast.Call) and call.func is not node:
-            self._pass(call, node, model)
+        elif isinstance(user, ast.Call) and user.func is not node:
+            self._pass(user, node, model)
         elif not (isinstance(user, ast.Compare | ast.Expr) or getattr(user, "test", None) is node):
             raise self._unknown(user)
 
@@ -251,8 +250,7 @@ class Flow:
         source, call = self._editor.source(node), self._project.parent(node)
         if not isinstance(call, ast.Call) or node not in call.args:
             return False
-        _, name = source.api_name(call.func) or (None, "")
-        return _TAKE_APART.get(name) == call.args.index(node)
+        return _TAKE_APART.get(source.api_member(call.func)) == call.args.index(node)
 
     def _hand_on(self, node: ast.expr, shape: _Shape) -> None:
         source, user = self._editor.source(node), self._project.parent(node)

@@ -7,12 +7,12 @@ from compat._tools.syntax import inference
 from compat._tools.syntax.arguments import default_of, parameters
 from compat._tools.syntax.scopes import Scope, Symbol
 from compat._tools.syntax.source import Source
-from compat._tools.upgrade.code.calls import Call, Transform
+from compat._tools.upgrade.code.calls import RESULT_OPTIONS, Call, Transform
 from compat._tools.upgrade.code.editor import Editor
 from compat._tools.upgrade.code.project import Declined
 
 _COUNTING = ("argnums", "donate_argnames", "donate_argnums", "static_argnums")
-_BY_POSITION = ("in_axes", "in_shardings", "in_specs", "out_axes", "out_shardings", "out_specs")
+_BY_POSITION = ("in_axes", "in_shardings", "in_specs", *RESULT_OPTIONS)
 
 
 def name_for_model(
