@@ -16,6 +16,7 @@ MODES = {
     "tree": {"graph": False, "graph_updates": False},
 }
 FLAX_MODES = MODES if "graph_updates" in inspect.signature(nnx.jit).parameters else {"legacy": {}}
+LIBRARIES = (compat, "compat", MODES), (nnx, "nnx", FLAX_MODES)
 HAS_EQUINOX = importlib.util.find_spec("equinox") is not None
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import models
 import numpy as np
 import peers
+import uncached
 from flax import nnx
 from measuring import peak_bytes
 
@@ -79,17 +80,15 @@ def call_memory(kind, arrays, timer):
     return {name: peak_bytes(call) for name, call in calls.items()}
 
 
-def _unjitted(name, function, options, kind, arrays, timer):
-    """The function uses one layer, so that the transform's own cost shows."""
-    model = models.make_model(kind, arrays)
+def kept_scan(kind, arrays, timer):
+    """One wrapper is called again, outside `jit`."""
+    model, x = models.make_model(kind, arrays), models.make_input()
     model.eval()
-    if name == "grad":  # without graph updates Flax differentiates everything, keys too
-        compat.pop(model, nnx.RngState)
     calls = {}
-    for library, label, modes in ((compat, "compat", peers.MODES), (nnx, "nnx", peers.FLAX_MODES)):
+    for library, label, modes in peers.LIBRARIES:
         for mode, flags in modes.items():
-            transformed = getattr(library, name)(function, **options, **flags)
-            calls[f"{label} {mode}"] = functools.partial(transformed, model, models.make_input())
+            scanned = library.scan(_one_layer, **_MAPPED, **flags)
+            calls[f"{label} {mode}"] = functools.partial(scanned, model, x)
     return timer(calls)
 
 
@@ -120,27 +119,16 @@ def _inline(run, kind, arrays, timer):
     """Control flow outside `jit`, on functions that are made anew at each call."""
     model, x = models.make_model(kind, arrays), models.make_input()
     calls = {}
-    for library, label, modes in ((compat, "compat", peers.MODES), (nnx, "nnx", peers.FLAX_MODES)):
+    for library, label, modes in peers.LIBRARIES:
         for mode, flags in modes.items():
             calls[f"{label} {mode}"] = functools.partial(run, library, flags, model, x)
     return timer(calls)
 
 
-def first_trace(kind, arrays, timer):
-    """Tracing a new function that runs the whole model, without compiling it."""
-    objects, x = _objects(kind, arrays), models.make_input()
-
-    def trace(jit):
-        return jit(lambda *args: models.train_step(*args)).trace(*objects, x)
-
-    calls = {name: functools.partial(trace, jit) for name, jit in peers.jits().items()}
-    return timer(calls, most_rounds=5)
-
-
 def _graph_function(name, kind, arrays, timer):
     """Each peer gets its own copy, and the states that its own library makes of another."""
     objects, calls = _objects(kind, arrays), {}
-    for library, label, modes in ((compat, "compat", peers.MODES), (nnx, "nnx", peers.FLAX_MODES)):
+    for library, label, modes in peers.LIBRARIES:
         for mode, flags in modes.items():
             flags = {"graph": flags["graph"]} if flags else {}
             own, (graphdef, state) = compat.clone(objects), library.split(objects, **flags)
@@ -207,7 +195,7 @@ TIMES = {
     "train": functools.partial(_step, models.train_step, writes=True),
     "train-donated": functools.partial(_step, models.train_step, writes=True, donate=True),
     "first-call": first_call,
-    "first-trace": first_trace,
+    "first-trace": uncached.first_trace,
     "captured": captured,
     "captured-tables": functools.partial(captured_tables, False),
     "fixed-tables": functools.partial(captured_tables, True),
@@ -217,9 +205,9 @@ TIMES = {
     **{n: functools.partial(_graph_function, n) for n in ("split", "state", "merge", "update")},
     "inline-cond": functools.partial(_inline, _inline_cond),
     "inline-scan": functools.partial(_inline, _inline_scan),
-    "vmap": functools.partial(_unjitted, "vmap", _one_layer, _MAPPED),
-    "grad": functools.partial(_unjitted, "grad", _one_layer, {}),
-    "scan": functools.partial(_unjitted, "scan", _one_layer, _MAPPED),
+    "vmap": functools.partial(uncached.eager, "vmap", _MAPPED),
+    "grad": functools.partial(uncached.eager, "grad", {}),
+    "scan": kept_scan,
 }
 BYTES = {
     "call-memory": call_memory,
