@@ -30,8 +30,7 @@ def interleaved(calls, rounds, burst=0.01):
         repeats[name] = max(1, round(burst / _seconds(call, 3)))
 
     def sample(name):
-        if repeats[name] > 1:
-            _seconds(calls[name], 1)  # the last peer has filled the processor's caches
+        _seconds(calls[name], 1)  # the last peer has filled the caches, and may have left a hook on
         return _seconds(calls[name], repeats[name])
 
     first, *others = calls

@@ -20,6 +20,13 @@ import compat
 PLAIN = "jax, dicts"
 
 
+def _model(kind, arrays):
+    model = models.make_model(kind, arrays)
+    if compat.pop(model, nnx.RngState):  # without graph updates Flax would differentiate the keys
+        model.eval()
+    return model
+
+
 def _as_dicts(state):
     return jax.tree.map(jnp.asarray, state.to_pure_dict())["layers"]
 
@@ -37,20 +44,19 @@ def _plain_block(weights, mean, var, x, is_training):
     return jax.nn.relu(x), kept
 
 
-def _first_block(model, x):
-    return model.layers[0](x).sum()
+def _first_layer(model, x):
+    return model.layers[0].linear(x).sum()
 
 
-def _plain_first_block(layers, x):
-    norm = layers[0]["norm"]
-    return _plain_block(layers[0], norm["mean"], norm["var"], x, False)[0].sum()
+def _plain_first_layer(layers, x):
+    linear = layers[0]["linear"]
+    return (x @ linear["kernel"] + linear["bias"]).sum()
 
 
 def eager(name, options, kind, arrays, timer):
     """The function reads one block, so that the transform's own cost shows."""
-    model, x = models.make_model(kind, arrays), models.make_input()
+    model, x = _model(kind, arrays), models.make_input()
     model.eval()
-    compat.pop(model, nnx.RngState)  # without graph updates Flax would differentiate the keys
 
     def call(library, function, argument, flags):
         return getattr(library, name)(function, **options, **flags)(argument, x)
@@ -58,11 +64,11 @@ def eager(name, options, kind, arrays, timer):
     calls = {}
     if kind == "mlp":
         layers = _as_dicts(compat.state(model))
-        np.testing.assert_allclose(_plain_first_block(layers, x), _first_block(model, x), 1e-5)
-        calls[PLAIN] = functools.partial(call, jax, _plain_first_block, layers, {})
+        np.testing.assert_allclose(_plain_first_layer(layers, x), _first_layer(model, x), 1e-5)
+        calls[PLAIN] = functools.partial(call, jax, _plain_first_layer, layers, {})
     for library, label, modes in peers.LIBRARIES:
         for mode, flags in modes.items():
-            calls[f"{label} {mode}"] = functools.partial(call, library, _first_block, model, flags)
+            calls[f"{label} {mode}"] = functools.partial(call, library, _first_layer, model, flags)
     return timer(calls)
 
 
@@ -89,7 +95,7 @@ def first_trace(kind, arrays, timer):
     x, serial_numbers, calls = models.make_input(), itertools.count(), {}
 
     def trace(library, flags, model, optimizer):
-        model.serial_number = next(serial_numbers)
+        model.serial_number = 0 * next(serial_numbers)
         step = library.jit(lambda *args: _train_step(library, flags, *args), **flags)
         step.trace(model, optimizer, x)
 
@@ -102,9 +108,7 @@ def first_trace(kind, arrays, timer):
         calls[PLAIN] = functools.partial(trace_plain, params, stats, models.ADAM.init(params))
     for library, label, modes in peers.LIBRARIES:
         for mode, flags in modes.items():
-            model = models.make_model(kind, arrays)
-            if compat.pop(model, nnx.RngState):
-                model.eval()
+            model = _model(kind, arrays)
             # Before Flax 0.11 its optimizer holds the model, and is called in another way.
             is_alike = "model" in inspect.signature(library.Optimizer.update).parameters
             options = {"graph": flags["graph"]} if flags else {}

@@ -4,17 +4,18 @@ from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from typing import Any
 
 from compat._core.modes.choice import Flags
-from compat._graph.plans.planned_flatten import Flattened
+from compat._graph.planned_flatten import Flattened
 from compat_engine.adapters import access, flax as flax_adapter, jax_adapter
 from compat_engine.errors import ArgumentError
 from compat_engine.objects import kinds
-from compat_engine.objects.layout import ATTRIBUTE, Flat
+from compat_engine.objects.layout import ATTRIBUTE, ROOT, Flat
 from compat_engine.objects.paths import Path
-from compat_engine.objects.walk import SCALAR_TYPES, describe, walk
+from compat_engine.objects.walk import SCALAR_TYPES, describe
+from compat_engine.plan import shared
 
 
 def checked_walk(node: object, graph: bool | None, name: str = "node") -> Flat:
-    flat = walk([node], [name])
+    flat = shared.flatten([node], [name], [ROOT])
     Flags(graph).mode().backend.check_inputs(flat.layout)
     return flat
 

@@ -10,10 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from compat._core.call.public import public
-from compat._core.modes.choice import Flags
 from compat._graph import flax_graphs, nodes
-from compat._graph.plans import planned_merge
-from compat._graph.plans.planned_flatten import Flattened
+from compat._graph.planned_flatten import Flattened
 from compat._transforms._shared import stored_layers
 from compat._transforms.eval_shape import eval_shape
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
@@ -304,7 +302,7 @@ def merge(
     if not states and not isinstance(graphdef, Mapping):
         raise ArgumentError("`merge` needs the states too: call `merge(graphdef, *states)`.")
     try:
-        node, layout = planned_merge.merge(graphdef, states, recreate_variables)
+        node = flax_graphs.merge(graphdef, states, recreate_variables)
     except ValueError as error:
         raise StructureError(
             f"The states do not fit the GraphDef: {str(error).rstrip('.')}. "
@@ -312,7 +310,7 @@ def merge(
         ) from None
     if copy:
         return _copy(nodes.checked_walk(node, graph))
-    Flags(graph).mode().backend.check_node(lambda: layout or Flattened(node).layout())
+    nodes.check_aliases(node, graph)
     return node
 
 

@@ -6,10 +6,9 @@ from typing import Any, overload
 
 from compat._core.call.public import public
 from compat._graph import flax_graphs, nodes
-from compat._graph.plans import planned_update
 from compat_engine.adapters import access, flax as flax_adapter, jax_adapter
 from compat_engine.adapters.flax import AnyState
-from compat_engine.changes.targets import check_trace_level
+from compat_engine.changes.targets import are_from_this_trace, check_trace_level
 from compat_engine.changes.write_back import despite_interrupts
 from compat_engine.errors import ArgumentError, StructureError
 from compat_engine.objects import kinds
@@ -59,14 +58,15 @@ class Writes:
         """`place` gets a Variable and its new value, and may move that to other devices."""
         self._name, self._place = name, place
         self._steps: list[Callable[[], None]] = []
-        self._targets: set[int] = set()
+        self._targets: dict[int, object] = {}
         self._lengths: dict[int, int] = {}
         for state in states:
             if isinstance(node, flax_adapter.Variable):
                 self._add_variable(node, state, ())
             else:
                 self._add_container(node, state, ())
-        if jax_adapter.is_tracing() or access.thread.listener:
+        is_watched = jax_adapter.is_tracing() or access.thread.listener
+        if is_watched and not are_from_this_trace(list(self._targets.values())):
             flat = walk([node], [name])
             indices = [i for i, obj in enumerate(flat.objects) if id(obj) in self._targets]
             check_trace_level(flat, indices)
@@ -79,9 +79,6 @@ class Writes:
 
         steps = self._steps[::-1]
         despite_interrupts(finish)
-
-    def __len__(self) -> int:
-        return len(self._steps)
 
     def _mismatch(self, path: Path, problem: str) -> StructureError:
         return StructureError(
@@ -96,7 +93,7 @@ class Writes:
             if jax_adapter.is_array_like(nodes.plain_value(variable)):
                 raise self._mismatch(path, f"it holds an array, not the keys {list(leaf)}")
         if not jax_adapter.is_ref(flax_adapter.raw_value(variable)):
-            self._targets.add(id(variable))
+            self._targets[id(variable)] = variable
         placed = self._place(variable, nodes.plain_value(leaf)) if self._place else None
         self._steps.append(functools.partial(_write_variable, variable, leaf, placed))
 
@@ -115,10 +112,10 @@ class Writes:
                 key = int(key)  # checkpoints store positions as text
             child: Any = present.get(key)
             below = (*path, key)
-            if isinstance(child, flax_adapter.Variable):
-                self._add_variable(child, value, below)
-            elif nodes.container_kind(child):
+            if nodes.container_kind(child):
                 self._add_container(child, value, below)
+            elif flax_adapter.is_variable(child):
+                self._add_variable(child, value, below)
             elif jax_adapter.is_ref(child):
                 self._steps.append(functools.partial(child.__setitem__, ..., value))
             else:
@@ -132,7 +129,7 @@ class Writes:
         key, is_new_item = path[-1], isinstance(node, Sequence) and not exists
         if not nodes.is_assignable(node) or (is_new_item and not self._add_item(node, key)):
             raise self._mismatch(path, f"Cannot set key {key!r} on a {type(node).__name__}")
-        self._targets.add(id(node))
+        self._targets[id(node)] = node
         value = value if isinstance(node, flax_adapter.State) else _own_variable(value)
         write = _set_item if is_new_item else nodes.set_child
         self._steps.append(functools.partial(write, node, key, value))
@@ -169,12 +166,8 @@ def update(node: object, state: object, /, *states: object, graph: bool | None =
         >>> layer(jnp.zeros(2)).tolist()
         [0.0, 1.0, 2.0]
     """
-    flattened = nodes.check_aliases(node, graph)
-    if not planned_update.update(flattened, [state, *states]):
-        writes = Writes(node, [state, *states])
-        writes.apply()
-        if flattened.planned() is None:
-            flattened.missed(len(writes))
+    nodes.check_aliases(node, graph)
+    Writes(node, [state, *states]).apply()
 
 
 @overload

@@ -25,7 +25,6 @@ from compat_engine.objects.paths import Path, path_name, state_paths
 
 Model = TypeVar("Model", default=Any)
 _MISSING: Any = Omitted.OMITTED
-_STATE_CLASSES = (flax_adapter.Variable, *jax_adapter.ARRAY_CLASSES)
 
 
 def _optimizer_variable(leaf: Any, is_like_parameter: bool) -> object:
@@ -151,8 +150,12 @@ class Optimizer(flax_adapter.Optimizer, Generic[Model]):  # type: ignore[misc]
         own_paths = stored_layers.check_filter(flat, layout.roots[0], position)
         paths = {
             index: path
-            for index, path in state_paths(layout, layout.roots[0]).items()
-            if isinstance(objects[index], _STATE_CLASSES) and position(path, objects[index]) == 0
+            for index, path in layout.derived(state_paths, layout.roots[0]).items()
+            if (
+                layout.entries[index].kind.is_node
+                or isinstance(objects[index], jax_adapter.ARRAY_CLASSES)
+            )
+            and position(path, objects[index]) == 0
         }
         if not paths:
             raise ArgumentError(nothing_to_train(model, self.wrt))

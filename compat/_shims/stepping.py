@@ -104,7 +104,9 @@ def placed_like(variable: Any, value: object) -> object:
         is_moved = jax_adapter.explicit_sharding(value) != sharding
         return jax_adapter.with_sharding(value, sharding) if is_moved else value
     # On automatic axes a trace does not show where an array lies, so the annotation decides.
-    if flax_adapter.is_state_leaf(variable) and "optimizer_sharding" in variable.get_metadata():
+    if flax_adapter.is_variable(variable) and "optimizer_sharding" in flax_adapter.metadata(
+        variable
+    ):
         return as_annotated(value, variable, unannotated=jax.sharding.PartitionSpec())
     return value
 

@@ -134,7 +134,7 @@ class Jit(Cached[_Executable]):
         program, traces = self._program(call)
         if is_given_copies:
             _, traced = program.trace(call)
-            _refuse_lost_edits(traced.out_info[0].changes)
+            _refuse_lost_edits(jax_adapter.without_arrays(traced)[0].changes)
         if jax_adapter.jit_is_disabled():  # with no trace cache, a retry would run it twice
             return call.finish(*self._body(call)(*call.flat.leaves))
         compiled, placement = program
@@ -159,9 +159,10 @@ class Jit(Cached[_Executable]):
         call = self._enter(args, kwargs, only_traces=True)
         program, traces = self._program(call)
         variant, traced = boundary.with_arguments(call.flat, program.trace, call)
-        call.report(traced.out_info[0])
+        outcome, _ = jax_adapter.without_arrays(traced)
+        call.report(outcome)
         execute = stages.Execution(self._enter, self._callee, traces, call, program.call, variant)
-        return stages.Traced(traced, execute, traced.out_info)
+        return stages.Traced(traced, execute, stages.Result(call.flat, outcome, traced))
 
     @user_facing
     def lower(self, /, *args: object, **kwargs: object) -> stages.Lowered:

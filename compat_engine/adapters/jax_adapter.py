@@ -65,12 +65,24 @@ def is_ref(value: object) -> bool:
     return _Ref is not None and issubclass(type(value), _Ref)  # its `isinstance` is slow
 
 
+def refs_among(values: Sequence[object]) -> list[int]:
+    """Their positions."""
+    doubtful = {cls for cls in set(map(type, values)) if _Ref and issubclass(cls, (Tracer, _Ref))}
+    return [at for at, value in enumerate(values) if type(value) in doubtful and is_ref(value)]
+
+
 def written_refs(jaxpr: Any) -> list[int]:
     """The positions of the inputs that are refs and that the jaxpr writes to."""
     writes = (vars(effect) for effect in jaxpr.effects if isinstance(effect, _WRITE_EFFECTS))
     targets = {fields.get("input", fields.get("input_index")) for fields in writes}
     inputs = enumerate(jaxpr.invars)
     return [at for at, var in inputs if var in targets or at + len(jaxpr.constvars) in targets]
+
+
+def without_arrays(traced: Any) -> Any:
+    """The output of a traced stage with None for each array. `out_info` describes them all."""
+    tree = traced.out_tree if hasattr(traced, "out_tree") else traced._out_tree
+    return tree.unflatten([None] * tree.num_leaves)
 
 
 def is_array_like(value: object) -> bool:

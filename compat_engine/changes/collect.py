@@ -51,10 +51,8 @@ class _Collector:
                 self.touched.add(index := parent)
         self.repeated = {index for index, _ in self.before.repeats}
         self.walker = walk.Walker(self.before.copy(), list(self.inner), unwrap_refs=True)
-        self.walker.known = {id(self.inner[index]): index for index in self.before.identities}
-        for index in self.before.leaves if jax_adapter.new_ref else ():
-            if jax_adapter.is_ref(self.inner[index]):
-                self.walker.known[id(self.inner[index])] = index
+        unique = self.before.identities + _refs(snapshot.flat)
+        self.walker.known = {id(self.inner[index]): index for index in unique}
         self.edits: dict[int, list[object]] = {}
 
     def _is_part(self, index: int) -> bool:
@@ -198,6 +196,10 @@ class _Collector:
             "preserved across iterations, and so must the containers' types and keys and all "
             "static values. Update each object in place and return it where it came in."
         )
+
+
+def _refs(flat: Flat) -> list[int]:
+    return [flat.layout.leaves[at] for at in jax_adapter.refs_among(flat.leaves)]
 
 
 def _same_shape(old: Entry, new: Entry) -> bool:

@@ -1,12 +1,16 @@
 """Noticing which objects a function touched."""
 
 import functools
+import operator
 from collections.abc import Iterable, Sequence
+from itertools import compress, count
 from typing import Any
 
 from compat_engine.adapters import flax as flax_adapter, jax_adapter
 from compat_engine.objects import kinds, statics
-from compat_engine.objects.layout import Entry, Flat
+from compat_engine.objects.layout import Entry, Flat, Layout
+from compat_engine.objects.rebuild import roots_of
+from compat_engine.plan import shared
 
 
 class Snapshot:
@@ -16,15 +20,32 @@ class Snapshot:
         self.flat = flat
         self._pytrees = {
             index: (*kinds.PYTREE.peek(flat.objects[index]), _attribute_values(flat.objects[index]))
-            for index, entry in enumerate(flat.layout.entries)
-            if entry.kind is kinds.PYTREE
+            for index in flat.layout.pytrees
         }
+        self._planner = shared.planner_for_copies(flat.layout)
+        if self._planner and not self._replanned():
+            self._planner.learn(roots_of(flat), flat)
+
+    def _replanned(self) -> Flat | None:
+        planner = self._planner
+        return planner.recognise(roots_of(self.flat), is_read=False) if planner else None
+
+    def _suspects(self) -> Iterable[int]:
+        """Where the plan still holds, only what has given way to another, and its holders."""
+        layout, objects, *_ = self.flat
+        if (now := self._replanned()) is None:
+            return range(len(objects))
+        moved = set(compress(count(), map(operator.is_not, objects, now.objects)))
+        places = [layout.places[index] for index in moved]
+        places += [place for index, place in layout.repeats if index in moved]
+        return sorted(moved.union(place.parent for place in places) - {-1})
 
     def touched(self) -> list[int]:
         """The entries whose own contents are no longer the same objects."""
         layout, objects, *_ = self.flat
         found = []
-        for index, (entry, obj) in enumerate(zip(layout.entries, objects, strict=True)):
+        for index in self._suspects():
+            entry, obj = layout.entries[index], objects[index]
             kind = entry.kind
             if kind is kinds.VARIABLE:
                 same = flax_adapter.raw_value(obj) is layout.value(entry.slots[0], objects)
@@ -93,14 +114,10 @@ def _same_pytree(
 class OpaqueGuard:
     """Static objects are the caller's own inside a trace, so a tracer can be stored in them."""
 
-    def __init__(self, values: list[object]) -> None:
-        classes = set(map(type, values)) - statics.ATOMS
-        instances = {
-            id(v): v for v in values if type(v) in classes and statics.is_users_instance(v)
-        }
+    def __init__(self, layout: Layout) -> None:
         self._saved = [
             (obj, kind, kind.split(obj))
-            for value in instances.values()
+            for value in layout.derived(_users_instances)
             for obj in (value, *statics.attributes(value).values())
             if (kind := _editable_kind(obj))
         ]
@@ -116,6 +133,11 @@ class OpaqueGuard:
                     kind.fill(obj, aux, keys, values)
                     leaked = obj
         return leaked
+
+
+def _users_instances(layout: Layout) -> list[object]:
+    distinct = dict(zip(map(id, layout.statics), layout.statics, strict=True))
+    return list(filter(statics.is_users_instance, distinct.values()))
 
 
 def _editable_kind(obj: object) -> kinds.Kind | None:

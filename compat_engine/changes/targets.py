@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from compat_engine.adapters import access, flax as flax_adapter, jax_adapter
 from compat_engine.errors import AliasError, CompatError
+from compat_engine.objects import statics
 from compat_engine.objects.layout import Flat, Layout
 
 
@@ -75,6 +76,14 @@ def check_trace_level(flat: Flat, targets: Sequence[int]) -> None:
             error.target = flat.objects[node]
             raise error
         accepted = made
+
+
+def are_from_this_trace(objects: Sequence[object]) -> bool:
+    """Whether they are all modules or Variables to which `check_trace_level` would allow writes."""
+    if not all(map(statics.is_node, objects)):
+        return False
+    level, states = flax_adapter.TraceState(), map(flax_adapter.created_at, objects)
+    return all(made == level for made in {id(state): state for state in states}.values())
 
 
 def _enclosing_node(layout: Layout, index: int) -> int:

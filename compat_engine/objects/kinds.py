@@ -124,7 +124,7 @@ class _Variable(Kind[object, Metadata]):
             _set_attributes(obj, flax_adapter.own_attributes(obj), keys[1:], values[1:])
 
     def tag(self, aux: Metadata, keys: Items) -> Hashable:
-        return frozenset(zip(aux, map(statics.fingerprint, aux.values()), strict=True))
+        return frozenset(zip(aux, statics.fingerprints(aux.values()), strict=True))
 
 
 class _List(Kind[list[object] | deque[object], int | None]):
@@ -311,18 +311,20 @@ _BY_TYPE: dict[type, Kind] = {
     tuple: TUPLE,
     set: SET,
 }
+OF_NODE_CLASS: dict[type, Kind] = {}
+"""For the classes of modules and Variables that were met so far."""
 
 
 def kind_of(value: object) -> Kind | None:
     """None for what has no children."""
     cls = type(value)
-    if kind := _BY_TYPE.get(cls):
+    if kind := OF_NODE_CLASS.get(cls) or _BY_TYPE.get(cls):
         return kind
     if issubclass(cls, flax_adapter.Node):
-        return _BY_TYPE.setdefault(cls, MODULE)
+        return OF_NODE_CLASS.setdefault(cls, MODULE)
     if issubclass(cls, flax_adapter.Variable):
         extended = flax_adapter.has_own_attributes(cls)
-        return _BY_TYPE.setdefault(cls, EXTENDED_VARIABLE if extended else VARIABLE)
+        return OF_NODE_CLASS.setdefault(cls, EXTENDED_VARIABLE if extended else VARIABLE)
     if jax_adapter.is_pytree_node(value):
         return PYTREE
     if cls is types.MethodType or issubclass(cls, functools.partial):

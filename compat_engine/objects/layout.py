@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.objects import kinds, statics
 from compat_engine.objects.recipes import Recipe
+
+T = TypeVar("T")
 
 Slot = int
 """Points at an entry, or if negative at the static value `statics[~slot]`."""
@@ -162,6 +164,13 @@ class Layout:
     repeats: list[tuple[int, Place]] = dataclasses.field(default_factory=list)
     """Each later reference to an entry."""
 
+    def derived(self, work_out: Callable[..., T], *args: Hashable) -> T:
+        """`work_out(self, *args)`, kept for as long as the layout."""
+        known: dict[Hashable, T] = vars(self).setdefault("_derived", {})
+        if (key := (work_out, *args)) not in known:
+            known[key] = work_out(self, *args)
+        return known[key]
+
     def copy(self) -> "Layout":
         return Layout(*(list(getattr(self, field.name)) for field in dataclasses.fields(self)))
 
@@ -169,7 +178,7 @@ class Layout:
     def skeleton(self) -> Skeleton:
         """Equal for layouts whose leaves correspond, even if their dicts are ordered otherwise."""
         entries = tuple(entry.skeleton() for entry in self.entries)
-        return Skeleton(tuple(self.roots), entries, tuple(map(statics.fingerprint, self.statics)))
+        return Skeleton(tuple(self.roots), entries, tuple(statics.fingerprints(self.statics)))
 
     @functools.cached_property
     def _key(self) -> Hashable:
@@ -199,15 +208,22 @@ class Layout:
     @functools.cached_property
     def configs(self) -> list[int]:
         """The static values that can change, so that an equal object is not as good as this one."""
-        is_fixed = by_identity(statics.is_frozen)
-        return [at for at, value in enumerate(self.statics) if not is_fixed(value)]
+        is_fixed, atoms = by_identity(statics.is_frozen), statics.ATOMS
+        return [at for at, x in enumerate(self.statics) if type(x) not in atoms and not is_fixed(x)]
 
     @functools.cached_property
     def configured_entries(self) -> list[int]:
         """The entries that have such a value in their metadata or auxiliary data."""
         is_fixed = by_identity(lambda value: type(value) is not Recipe and statics.is_frozen(value))
-        entries = enumerate(self.entries)
-        return [index for index, entry in entries if not all(map(is_fixed, entry.aux_values()))]
+        return [index for index, values in self._aux_objects if not all(map(is_fixed, values))]
+
+    @functools.cached_property
+    def _aux_objects(self) -> list[tuple[int, Iterable[object]]]:
+        """The entries whose metadata or auxiliary data is more than text and numbers."""
+        found = (
+            (i, entry.aux_values()) for i, entry in enumerate(self.entries) if entry.aux is not None
+        )
+        return [pair for pair in found if not statics.BARREN.issuperset(map(type, pair[1]))]
 
     @functools.cached_property
     def static_objects(self) -> list[tuple[str, object]]:
@@ -218,13 +234,16 @@ class Layout:
             if type(value) not in statics.BARREN and id(value) not in found:
                 found[id(value)] = self.name_at(*place), value
 
+        wanted = {id(x) for x in self.statics if type(x) not in statics.BARREN}
         for index, slots in enumerate([self.roots, *(entry.slots for entry in self.entries)], -1):
+            if len(found) == len(wanted):
+                break
             for at, slot in enumerate(slots):
-                if slot < 0 and type(self.statics[~slot]) not in statics.BARREN:
+                if slot < 0 and id(self.statics[~slot]) in wanted:
                     add(self.statics[~slot], Place(index, at))
-        for entry, place in zip(self.entries, self.places, strict=True):
-            for value in entry.aux_values():
-                add(value, place)
+        for index, values in self._aux_objects:
+            for value in values:
+                add(value, self.places[index])
         classes = dict.fromkeys(entry.cls for entry in self.entries)
         return [*found.values(), *((cls.__name__, cls) for cls in classes)]
 
@@ -235,6 +254,10 @@ class Layout:
     @functools.cached_property
     def modules(self) -> list[int]:
         return [index for index in self.nodes if self.entries[index].kind is kinds.MODULE]
+
+    @functools.cached_property
+    def pytrees(self) -> list[int]:
+        return [index for index, entry in enumerate(self.entries) if entry.kind is kinds.PYTREE]
 
     @functools.cached_property
     def copies(self) -> list[int]:

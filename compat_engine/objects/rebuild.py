@@ -1,12 +1,86 @@
 """Making objects from a layout and leaves."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from compat_engine.adapters import flax as flax_adapter
-from compat_engine.objects import kinds
-from compat_engine.objects.layout import Flat, Layout, Slot
+from compat_engine.objects import kinds, statics
+from compat_engine.objects.layout import Entry, Flat, Layout, Slot
 from compat_engine.objects.walk import walk
+
+
+class _Blueprint:
+    """How to make the objects of some entries, given in ascending order. It can be used again."""
+
+    def __init__(self, layout: Layout, indices: Iterable[int]) -> None:
+        entries, self._statics = layout.entries, layout.statics
+        variables: list[tuple[int, Slot, type, dict[str, object]]] = []
+        self._modules: list[tuple[int, flax_adapter.ModuleMaker]] = []
+        self._others: list[tuple[int, Entry]] = []
+        self._fillings: list[tuple[int, Entry, list[tuple[object, Slot]] | None]] = []
+        for index in indices:
+            if (kind := (entry := entries[index]).kind) is kinds.LEAF:
+                continue
+            slots = entry.ordered_slots
+            if kind is kinds.MODULE:
+                values = [self._statics[~slot] if slot < 0 else None for slot in slots]
+                items = zip(entry.order, values, strict=True)
+                self._modules.append(
+                    (index, flax_adapter.module_maker(entry.cls, entry.aux, items))
+                )
+                children = [pair for pair in zip(entry.order, slots, strict=True) if pair[1] >= 0]
+                self._fillings.append((index, entry, children))
+            elif (
+                kind is kinds.VARIABLE
+                and slots[0] >= 0
+                and entries[slots[0]].kind is kinds.LEAF
+                and all(map(statics.is_value, entry.aux.values()))
+            ):
+                variables.append((index, slots[0], entry.cls, entry.aux))
+            else:
+                self._others.append((index, entry))
+                if kind is not kinds.NEW_REF:
+                    self._fillings.append((index, entry, None))
+        self._fillings.reverse()
+        self._variables = list(zip(*variables, strict=True)) or [()] * 4
+        """By column, the usual ones, which hold one array and are complete at once."""
+
+    def construct(self, objects: list[Any]) -> None:
+        """The objects of all other entries must be there."""
+        level, (indices, leaves, classes, metadata) = flax_adapter.TraceState(), self._variables
+        made = flax_adapter.new_variables(classes, metadata, [objects[at] for at in leaves], level)
+        for index, variable in zip(indices, made, strict=True):
+            objects[index] = variable
+        for index, make in self._modules:
+            objects[index] = make(level)
+        for index, entry in self._others:
+            if entry.kind.mutable:
+                objects[index] = entry.kind.create(entry.cls, entry.aux, level)
+            elif entry.kind is kinds.NEW_REF:  # may be referred to from anywhere
+                objects[index] = self._build(entry, objects)
+        for index, entry, attributes in self._fillings:
+            if attributes is not None:
+                fields = objects[index].__dict__
+                for name, slot in attributes:
+                    fields[name] = objects[slot]
+            elif entry.kind.mutable:
+                children = self._children(entry, objects)
+                entry.kind.fill(objects[index], entry.aux, entry.order, children)
+            else:
+                objects[index] = self._build(entry, objects)
+
+    def _children(self, entry: Entry, objects: list[object]) -> list[object]:
+        values = self._statics
+        return [objects[slot] if slot >= 0 else values[~slot] for slot in entry.ordered_slots]
+
+    def _build(self, entry: Entry, objects: list[object]) -> object:
+        return entry.kind.build(entry.cls, entry.aux, entry.order, self._children(entry, objects))
+
+
+def construct(layout: Layout, objects: list[object], indices: Iterable[int]) -> None:
+    """Make the objects of these entries, given in ascending order. All others must be there."""
+    _Blueprint(layout, indices).construct(objects)
 
 
 def rebuild(layout: Layout, leaves: Sequence[object]) -> Flat:
@@ -14,7 +88,7 @@ def rebuild(layout: Layout, leaves: Sequence[object]) -> Flat:
     objects: list[object] = [None] * len(layout.entries)
     for index, leaf in zip(layout.leaves, leaves, strict=True):
         objects[index] = leaf
-    construct(layout, objects, range(len(objects)))
+    layout.derived(_Blueprint, range(len(objects))).construct(objects)
     return Flat(layout, objects, leaves, layout.statics)
 
 
@@ -30,78 +104,14 @@ def rebuild_below(layout: Layout, slots: Sequence[Slot], given: Mapping[int, obj
     objects: list[object] = [None] * len(layout.entries)
     for index, obj in given.items():
         objects[index] = obj
-    construct(
-        layout, objects, sorted(index for index in layout.below(*slots) if index not in given)
-    )
+    below = layout.derived(sorted_below, *slots)
+    missing = tuple(itertools.filterfalse(given.__contains__, below))
+    layout.derived(_Blueprint, missing).construct(objects)
     return [layout.value(slot, objects) for slot in slots]
 
 
-def construct(layout: Layout, objects: list[object], indices: Iterable[int]) -> None:
-    """Make the objects of these entries, given in ascending order. All others must be there."""
-    entries, level = layout.entries, flax_adapter.TraceState()
-    pending = [index for index in indices if entries[index].kind is not kinds.LEAF]
-    _create(layout, objects, pending, level)
-    _complete(layout, objects, reversed(pending))
-
-
-def _create(layout: Layout, objects: list[object], indices: Iterable[int], level: object) -> None:
-    for index in indices:
-        entry = layout.entries[index]
-        if entry.kind.mutable:
-            objects[index] = entry.kind.create(entry.cls, entry.aux, level)
-        elif entry.kind is kinds.NEW_REF:  # may be referred to from anywhere
-            objects[index] = entry.kind.build(entry.cls, None, (), layout.children(index, objects))
-
-
-def _complete(layout: Layout, objects: list[object], indices: Iterable[int]) -> None:
-    for index in indices:
-        entry = layout.entries[index]
-        children = layout.children(index, objects)
-        if entry.kind.mutable:
-            entry.kind.fill(objects[index], entry.aux, entry.order, children)
-        elif entry.kind is not kinds.NEW_REF:
-            objects[index] = entry.kind.build(entry.cls, entry.aux, entry.order, children)
-
-
-class Blueprint:
-    """`construct` for the same entries many times. Modules and dicts start as copies."""
-
-    def __init__(self, layout: Layout, indices: Iterable[int]) -> None:
-        self._layout, self._others = layout, list[int]()
-        self._copies: list[tuple[int, Callable[[object], object]]] = []
-        self._dicts: list[tuple[int, dict[object, object]]] = []
-        self._steps: list[tuple[int, bool, list[tuple[object, Slot]] | None]] = []
-        nothing = [None] * len(layout.entries)
-        for index in indices:
-            entry = layout.entries[index]
-            items = dict(zip(entry.order, layout.children(index, nothing), strict=True))
-            if entry.kind is kinds.MODULE:
-                self._copies.append((index, flax_adapter.module_maker(entry.cls, entry.aux, items)))
-            elif entry.cls is dict:
-                self._dicts.append((index, items))
-            else:
-                if entry.kind is not kinds.LEAF:
-                    self._others.append(index)
-                    self._steps.append((index, False, None))
-                continue
-            slots = zip(entry.order, entry.ordered_slots, strict=True)
-            self._steps.append((index, entry.cls is dict, [(k, s) for k, s in slots if s >= 0]))
-        self._steps.reverse()
-
-    def construct(self, objects: list[Any]) -> None:
-        level = flax_adapter.TraceState()
-        for index, make in self._copies:
-            objects[index] = make(level)
-        for index, items in self._dicts:
-            objects[index] = items.copy()
-        _create(self._layout, objects, self._others, level)
-        for index, is_dict, children in self._steps:
-            if children is None:
-                _complete(self._layout, objects, (index,))
-                continue
-            items = objects[index] if is_dict else objects[index].__dict__
-            for key, slot in children:
-                items[key] = objects[slot]
+def sorted_below(layout: Layout, *slots: Slot) -> list[int]:
+    return sorted(layout.below(*slots))
 
 
 def roots_of(flat: Flat) -> list[Any]:

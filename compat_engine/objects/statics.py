@@ -7,7 +7,7 @@ import functools
 import reprlib
 import types
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -65,8 +65,20 @@ class _ByHash(_ByEquality):
         return isinstance(other, _ByHash) and self.hash == other.hash and super().__eq__(other)
 
 
+# Not `issubclass`, which for an abstract base class runs Python code.
+_is_module_class = type.__subclasscheck__.__get__(flax_adapter.Node)
+_is_variable_class = type.__subclasscheck__.__get__(flax_adapter.Variable)
+
+
 def is_node(value: object) -> bool:
-    return issubclass(type(value), (flax_adapter.Node, flax_adapter.Variable))
+    is_one: bool = _is_variable_class(type(value)) or _is_module_class(type(value))
+    return is_one
+
+
+def is_value(value: Any) -> bool:
+    """Whether nobody would ask if it is the same object, and not just an equal one."""
+    cls = type(value)
+    return all(map(is_value, value)) if cls is tuple else cls in ATOMS or cls is float
 
 
 def is_record(cls: type) -> bool:
@@ -148,6 +160,11 @@ def fingerprint(value: object, _open: tuple[int, ...] = ()) -> Hashable:
             return _ByHash(value)
     # By Python's convention, what has `==` and no hash is a mutable value, such as a config.
     return cls, inner(attributes(value))
+
+
+def fingerprints(values: Iterable[object]) -> list[Hashable]:
+    """It spares a call for each atom, as most are."""
+    return [(type(x), x) if type(x) in ATOMS else fingerprint(x) for x in values]
 
 
 def show(snapshot: object) -> str:

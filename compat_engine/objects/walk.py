@@ -18,6 +18,7 @@ from compat_engine.objects.layout import (
     NUMBERS,
     PLAIN,
     ROOT,
+    VALUE,
     Context,
     Entry,
     Flat,
@@ -40,6 +41,9 @@ _STATIC_TYPES = {
 }
 array_types: set[type] = set()
 """The array classes met so far, since a set is faster to ask than `isinstance`."""
+_VALUE_ENTRY = leaf_entry(VALUE)
+_new = tuple.__new__
+"""The constructor of a named tuple runs Python code."""
 
 
 def classify(value: Any, context: Context) -> kinds.Kind | None:
@@ -47,6 +51,8 @@ def classify(value: Any, context: Context) -> kinds.Kind | None:
     cls = type(value)
     if cls in _STATIC_TYPES[context & (NUMBERS | PLAIN)]:
         return None
+    if kind := kinds.OF_NODE_CLASS.get(cls):
+        return kind
     if cls in array_types or issubclass(cls, jax_adapter.ARRAY_CLASSES):
         array_types.add(cls)
         if cls is np.ndarray and value.dtype.kind in "OSUMm":
@@ -177,24 +183,40 @@ class Walker:
         if kind is None:
             layout.statics.append(value)
             return -len(layout.statics)
-        index = len(layout.entries)
+        index, place = len(layout.entries), _new(Place, (parent, position))
         if kind is kinds.LEAF and not (self.unwrap_refs and jax_adapter.is_ref(value)):
             entry = leaf_entry(context)
             layout.leaves.append(index)
         else:
             kind = kinds.NEW_REF if kind is kinds.LEAF else kind
-            is_unique = kind is kinds.NEW_REF or has_identity(kind, context)
+            is_unique = kind.is_node or kind is kinds.NEW_REF or has_identity(kind, context)
             if is_unique and (first := self.known.setdefault(id(value), index)) != index:
-                layout.repeats.append((first, Place(parent, position)))
+                layout.repeats.append((first, place))
                 return first
+            if kind is kinds.VARIABLE and self._add_usual_variable(value, context, place):
+                return index
             if not is_unique:
                 self._enter(value, parent, position)
             entry, children = describe(value, kind, context)
             stack.append((index, [], zip(children, entry.child_contexts(), strict=True)))
         layout.entries.append(entry)
-        layout.places.append(Place(parent, position))
+        layout.places.append(place)
         self.objects.append(value)
         return index
+
+    def _add_usual_variable(self, variable: object, context: Context, place: Place) -> bool:
+        """One that holds a JAX array is most of a model, and needs no turn on the stack."""
+        aux, keys, (array,) = kinds.VARIABLE.split(variable)
+        if type(array) not in array_types or type(array) is np.ndarray or self.unwrap_refs:
+            return False
+        layout = self.layout
+        slots = [(index := len(layout.entries)) + 1]
+        entry = Entry(kinds.VARIABLE, type(variable), aux, context, keys, slots, keys, slots)
+        layout.entries += entry, _VALUE_ENTRY
+        layout.places += place, _new(Place, (index, 0))
+        layout.leaves += slots
+        self.objects += variable, array
+        return True
 
     def _enter(self, container: object, parent: int, position: int) -> None:
         """Refuse a cycle that no object with an identity interrupts: it would never end."""

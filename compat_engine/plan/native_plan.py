@@ -140,7 +140,7 @@ class _Table:
         """Going through an `OrderedDict` is slow."""
         if len(entry.slots) < 1000 or max(entry.slots) >= 0:
             return False
-        return all(statics.is_frozen(self._statics[~slot]) for slot in entry.slots)
+        return all(statics.is_value(self._statics[~slot]) for slot in entry.slots)
 
     def _add_variable(self, index: int, variable: object, value: Slot) -> None:
         if flax_adapter.METADATA_FIELD:

@@ -5,6 +5,7 @@ extension is in use, their twins in `native_plan.py` take their place.
 """
 
 import threading
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,41 +30,44 @@ class Planner:
         """`walks_first` calls go unplanned, for functions that are mostly called only once."""
         self.names, self.contexts, self._walks_first = names, contexts, walks_first
         self._plans: list[tuple[Any, list[Any]]] = []
+        self._unplanned: deque[Layout] = deque(maxlen=self.SHAPES)
         self._lock = threading.Lock()
 
-    def recognise(self, roots: Sequence[object]) -> Flat | None:
+    def recognise(self, roots: Sequence[object], is_read: bool = True) -> Flat | None:
         """None unless there is a plan for these objects."""
         for shape, all_settings in self._plans:
             if view := shape.gather(roots):
                 for settings in all_settings:
                     if settings.matches(view):
                         objects, leaves, values = shape.parts(view)
-                        if listener := access.thread.listener:
+                        if (listener := access.thread.listener) and is_read:
                             listener.reading(objects)
                         return tuple.__new__(Flat, (settings.layout, objects, leaves, values))
         return None
 
     def flatten(self, roots: Sequence[object]) -> Flat:
-        return self.recognise(roots) or self.walk(roots)
+        flat = self.recognise(roots)
+        return flat or self.learn(roots, walk.walk(roots, self.names, self.contexts))
 
-    def walk(self, roots: Sequence[object]) -> Flat:
-        flat = walk.walk(roots, self.names, self.contexts)
-        if self._walks_first > 0:
-            self._walks_first -= 1
-            return flat
-        return self.learn(roots, flat)
-
-    def learn(self, roots: Sequence[object], flat: Flat) -> Flat:
+    def learn(self, roots: Sequence[object], flat: Flat, is_run: bool = True) -> Flat:
+        """Gives equal layouts as one object. A call that only traces is not worth a plan."""
         with self._lock:
-            return flat._replace(layout=self._learn(roots, flat))
+            layout = self._known(flat.layout)
+            if is_run and self._walks_first <= 0:
+                self._learn(roots, flat, layout)
+            else:
+                self._walks_first -= is_run
+                self._unplanned.appendleft(layout)
+            return flat._replace(layout=layout)
 
-    def _learn(self, roots: Sequence[object], flat: Flat) -> Layout:
-        """Plan for these objects. Returns an equal layout, one from earlier if there is one."""
-        known = (settings.layout for _, all_settings in self._plans for settings in all_settings)
-        layout = next(
-            (old for old in known if hash(old) == hash(flat.layout) and old == flat.layout),
-            flat.layout,
-        )
+    def _known(self, layout: Layout) -> Layout:
+        planned = (each.layout for _, all_settings in self._plans for each in all_settings)
+        for old in (*planned, *self._unplanned):
+            if old is layout or (hash(old) == hash(layout) and old == layout):
+                return old
+        return layout
+
+    def _learn(self, roots: Sequence[object], flat: Flat, layout: Layout) -> None:
         new_shape, new_settings = self.halves
         shape, all_settings, others = new_shape(flat), list[Any](), []
         for old, old_settings in self._plans:
@@ -77,4 +81,3 @@ class Planner:
             if not any(settings.matches(view) for settings in all_settings):
                 all_settings = [new_settings(view, layout), *all_settings][: self.SETTINGS]
             self._plans = [(shape, all_settings), *others][: self.SHAPES]
-        return layout

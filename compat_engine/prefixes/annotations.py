@@ -1,6 +1,6 @@
 """Keeping sharding annotations in step with the axis that a transform removes and adds."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +9,7 @@ import numpy as np
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.errors import PrefixError
 from compat_engine.objects import kinds, statics
-from compat_engine.objects.layout import Flat
+from compat_engine.objects.layout import Flat, Layout
 from compat_engine.prefixes.assignment import Assignment
 
 PARTITION_NAME: str = flax_adapter.nnx.PARTITION_NAME
@@ -33,6 +33,13 @@ def _like(annotation: Any, entries: list[object]) -> object:
     return _Spec(*entries) if isinstance(annotation, _Spec) else type(annotation)(entries)
 
 
+def _variables_with(layout: Layout, keys: frozenset[str] | None, first: int) -> list[int]:
+    """Those with any of these keys in their metadata, or else all."""
+    entries = enumerate(layout.entries[first:], first)
+    variables = ((index, entry.aux) for index, entry in entries if entry.kind in kinds.VARIABLES)
+    return [index for index, items in variables if keys is None or not keys.isdisjoint(items)]
+
+
 class AxisAnnotations:
     """Works on the Variables inside the trace, which do not have the mapped axis."""
 
@@ -43,15 +50,13 @@ class AxisAnnotations:
         self.entries = dict.fromkeys(flax_adapter.SHARDING_KEYS, self.name) | others
         """For each metadata key that has one entry per axis, the entry of this axis."""
 
-    def _mapped(
-        self, flat: Flat, prefixes: Assignment, indices: Iterable[int]
-    ) -> Iterator[tuple[int, Any, int]]:
-        for index in indices:
-            entry, axis = flat.layout.entries[index], prefixes.specs[index]
-            if entry.kind not in kinds.VARIABLES or not is_axis(axis):
-                continue
-            if self.is_named or not self.entries.keys().isdisjoint(entry.aux):
-                yield index, flat.objects[index], axis
+    def _mapped(self, flat: Flat, prefixes: Assignment, first: int) -> list[tuple[int, Any, int]]:
+        """The Variables to annotate, from the entry `first` on, each with its axis."""
+        keys = None if self.is_named else frozenset(self.entries)
+        indices = flat.layout.derived(_variables_with, keys, first)
+        return [
+            (i, flat.objects[i], prefixes.specs[i]) for i in indices if is_axis(prefixes.specs[i])
+        ]
 
     def _annotations(
         self, variable: object, axis: int
@@ -70,7 +75,7 @@ class AxisAnnotations:
 
     def strip(self, inner: Flat, prefixes: Assignment) -> list[_Stripped]:
         stripped = []
-        for index, variable, axis in self._mapped(inner, prefixes, range(len(inner.objects))):
+        for index, variable, axis in self._mapped(inner, prefixes, 0):
             for key, entries, rank, at in self._annotations(variable, axis):
                 expected, counts_axis = self.entries[key], len(entries) > max(rank, at)
                 if expected is not None and counts_axis and entries[at] not in (expected, None):
@@ -99,7 +104,7 @@ class AxisAnnotations:
 
     def add(self, after: Flat, prefixes: Assignment, first_new: int) -> bool:
         """Annotate the new Variables. Returns whether there were any to annotate."""
-        mapped = list(self._mapped(after, prefixes, range(first_new, len(after.objects))))
+        mapped = self._mapped(after, prefixes, first_new)
         for _, variable, axis in mapped:
             self._add(variable, axis)
         return bool(mapped)

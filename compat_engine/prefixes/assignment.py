@@ -1,7 +1,7 @@
 """Spreading prefixes over a layout, so that each Variable and array has one."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from compat_engine.changes.changes import Changes
 from compat_engine.errors import PrefixError
@@ -13,6 +13,15 @@ from compat_engine.prefixes.specs import ANY, Branch, Rule, Spec
 
 def _agree(first: Spec, second: Spec) -> bool:
     return first is second or first is ANY or second is ANY or bool(first == second)
+
+
+def _is_same_spec(first: Spec, second: Spec) -> bool:
+    return first is second or (isinstance(first, Rule) and first == second)
+
+
+def _last_spread(layout: Layout, option: str) -> list[Any]:
+    """A place for the specs that were spread last, with the outcome."""
+    return []
 
 
 class _Visit(NamedTuple):
@@ -52,12 +61,19 @@ class Assignment:
     def of(cls, flat: Flat, specs: Sequence[Spec], option: str, refuse: Refuse) -> "Assignment":
         """Spread one spec for each root."""
         self, layout = cls(flat.layout, option, refuse), flat.layout
+        last = layout.derived(_last_spread, option)
+        for given, *found in last:
+            if all(map(_is_same_spec, given, specs)):
+                self.specs, self.paths, self._visits = found
+                return self
         for root, (slot, spec) in enumerate(zip(layout.roots, specs, strict=True)):
             if layout.repeats or isinstance(spec, (Rule, Branch)):
                 self._spread(_Visit(slot, spec, (), Place(-1, root)), flat.objects)
             elif slot >= 0:  # a tree is a run of entries
                 end = next((s for s in layout.roots[root + 1 :] if s >= 0), len(self.specs))
                 self.specs[slot:end] = [spec] * (end - slot)
+        if self.stable and self._visits:
+            last[:] = [(list(specs), self.specs, self.paths, self._visits)]
         return self
 
     def extend(

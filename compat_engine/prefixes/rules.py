@@ -38,8 +38,15 @@ class FirstMatch(Rule):
 class Differentiated(Rule):
     """The state that a filter matches, and every plain array."""
 
-    def __init__(self, test: Filter, restarts: bool) -> None:
+    def __init__(self, test: Filter, restarts: bool, is_stable: bool = False) -> None:
         self._test, self.restarts = flax_adapter.to_predicate(test), restarts
+        self._stable = is_stable or flax_adapter.is_flax_filter(self._test)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Differentiated and vars(self) == vars(other)
+
+    def is_stable(self, path: Path) -> bool:
+        return self._stable
 
     def choose(self, path: Path, state: object) -> bool:
         return bool(self._test(path, state))

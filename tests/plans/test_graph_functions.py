@@ -10,31 +10,20 @@ from plans.structures import CHANGES, Config, model
 from support import Box, Gain, Meter, Tally, Tied, X, close, contents, data, get, put, refused
 
 import compat
-from compat._graph import flax_graphs, writing
-from compat._graph.plans import planned_flatten, planned_merge, planned_update
-from compat._graph.plans.recent import Recent
+from compat._graph import flax_graphs, planned_flatten
 from compat_engine.adapters.flax import to_variable
+from compat_engine.plan.recent import Recent
 
 OFTEN = range(5)
 
 
-@pytest.fixture(autouse=True)
-def no_plans(monkeypatch):
-    for module in (planned_flatten, planned_merge, planned_update):
-        monkeypatch.setattr(module, "_recent", Recent())
+pytestmark = pytest.mark.usefixtures("no_plans")
 
 
 @pytest.fixture
 def slow_calls(monkeypatch):
-    seen = []
-
-    def note(owner, name):
-        original = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args: seen.append(name) or original(*args))
-
-    note(flax_graphs, "flatten")
-    note(flax_graphs, "merge")
-    note(writing, "Writes")
+    seen, flatten = [], flax_graphs.flatten
+    monkeypatch.setattr(flax_graphs, "flatten", lambda node: seen.append(1) or flatten(node))
     return seen
 
 
@@ -65,7 +54,7 @@ def test_a_change_after_planning_gives_what_it_gives_without_a_plan(name, monkey
     m = model()
     for _ in OFTEN:
         round_trip(m)
-    assert planned_flatten.Flattened(m).planned()
+    assert any(plan.recognise(m) for plan in planned_flatten._recent.plans)
     assert repr(changed(m)) == repr(expected)
 
 

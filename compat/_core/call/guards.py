@@ -45,7 +45,7 @@ def _target_of(error: Exception) -> object:
 @contextlib.contextmanager
 def protecting(watch: Watch, layout: Layout, arguments: Flat | None) -> Iterator[None]:
     """Undo and refuse writes to captured objects, and tracers put into static ones."""
-    opaque, refusal = OpaqueGuard(layout.statics), None
+    opaque, refusal = OpaqueGuard(layout), None
     try:
         yield
     except flax_adapter.TraceContextError as error:

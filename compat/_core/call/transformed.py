@@ -21,6 +21,7 @@ from compat_engine.backend import Placement
 from compat_engine.errors import CompatError, PrefixError
 from compat_engine.objects import statics
 from compat_engine.objects.layout import Flat
+from compat_engine.plan import shared
 from compat_engine.prefixes.assignment import Assignment
 from compat_engine.prefixes.specs import Branch, Prefix, Spec
 from graph_mode.filters import as_rule
@@ -55,7 +56,7 @@ class Transformed(flax_adapter.Method):
 
     _keeps_traces = False
     _walks_first = 1
-    """Functions such as `grad(f)` are mostly made anew for each call, and need no plan."""
+    """Such as `scan(f)` are mostly made anew for each call, and need no plan of their own."""
 
     def __init__(self, function: Function, flags: Flags, max_traces: int | None = None) -> None:
         lifted = lift(function)
@@ -149,12 +150,15 @@ class Transformed(flax_adapter.Method):
             )
             pattern = self._patterns.put(key, pattern)
         roots = (*args, *kwargs.values()) if kwargs else args
-        flat = pattern.planner.recognise(roots) or pattern.planner.walk(roots)
+        planner = pattern.planner
+        if (flat := planner.recognise(roots)) is None:
+            flat = shared.flatten(roots, planner.names, planner.contexts)
+            if self._keeps_traces:
+                flat = planner.learn(roots, flat, is_run=not only_traces)
         if only_traces:
             flat = flat._replace(leaves=list(map(jax_adapter.to_traceable, flat.leaves)))
         if observer.active:
             observer.active.called(self._token, [self._callee.function], flat, mode, self._prefixes)
-        flat = flat if self._keeps_traces else flat.with_own_configs()
         return tuple.__new__(Call, (pattern, mode, flat, None))  # `Call(...)` runs Python code
 
     def _admit(self, call: Call) -> None:

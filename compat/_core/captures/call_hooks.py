@@ -14,7 +14,7 @@ from typing import Any
 from compat._core.captures.origins import ORIGINS, Origin
 
 Handler = Callable[[FrameType, Origin], None]
-_LIBRARY = Origin.LIBRARY
+_LIBRARY, _DEBUGGER = Origin.LIBRARY, Origin.DEBUGGER
 
 
 class _Thread(threading.local):
@@ -40,7 +40,7 @@ ORIGINS[__name__] = Origin.DEBUGGER  # so that `_knock` is not passed over as li
 
 
 def _hear(frame: FrameType, origin: Origin) -> None:
-    if origin is not Origin.DEBUGGER:
+    if origin is not _DEBUGGER:
         if handler := _thread.handler:
             handler(frame, origin)
     elif frame.f_code is _knock.__code__:

@@ -1,6 +1,5 @@
 """Objects and the links between them, as they were when first looked at."""
 
-import contextlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 from compat._core.captures.links import Fetch, Link, Route
 from compat_engine.adapters import flax as flax_adapter
 from compat_engine.objects import statics
+
+_MUTABLE = flax_adapter.Node, list, dict, set, deque
 
 
 class LinkGraph:
@@ -28,16 +29,16 @@ class LinkGraph:
     def _register(self, value: object, route: Route) -> None:
         self.objects[id(value)], self.routes[id(value)] = value, route
         cls = type(value)
-        with contextlib.suppress(Exception):  # a metaclass can raise at any look
+        try:
             if cls in statics.ATOMS:
                 return
             if statics.is_node(value):
                 self.nodes.append(id(value))
                 self.within_nodes.add(id(value))
-            if issubclass(cls, (flax_adapter.Node, list, dict, set, deque)) or statics.is_record(
-                cls
-            ):
+            if issubclass(cls, _MUTABLE) or statics.is_record(cls):
                 self._on_mutable(value)
+        except Exception:  # a metaclass can raise at any look
+            pass
 
     def root(self, value: object, name: str) -> None:
         if id(value) not in self.objects:

@@ -16,7 +16,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from itertools import filterfalse
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -44,6 +44,12 @@ _NAMESPACES = (type, types.ModuleType)
 _BUFFERS = (np.ndarray, bytearray, array.array, memoryview)
 
 
+def leads_on(value: object) -> bool:
+    if issubclass(type(value), type):
+        return origins.is_users_class(cast(type, value))
+    return not (summaries.is_inert(value) or (type(value) is tuple and summaries.is_fixed(value)))
+
+
 class Reach(LinkGraph):
     def __init__(
         self, is_inside: Callable[[Any], bool], on_mutable: Callable[[object], None], is_kept: bool
@@ -68,7 +74,7 @@ class Reach(LinkGraph):
     # Events
 
     def add_root(self, value: object, name: str) -> None:
-        if not (summaries.is_inert(value) or (type(value) is tuple and summaries.is_fixed(value))):
+        if leads_on(value):
             self.root(value, name)
             self._follow(value)
             self._drain()
@@ -182,8 +188,10 @@ class Reach(LinkGraph):
             self._try(self._expand, self._pending.popleft())
 
     def _try(self, look: Callable[..., None], *args: object) -> None:
-        with contextlib.suppress(Exception):  # a proxy or a metaclass can raise at any look
+        try:  # noqa: SIM105  (`suppress` takes longer than most looks)
             look(*args)
+        except Exception:  # a proxy or a metaclass can raise at any look
+            pass
 
     # Objects
 
@@ -228,10 +236,10 @@ class Reach(LinkGraph):
         """A library's wrapper matters for the functions and modules that it has been given."""
         for key in keys:
             value = fetch.one(wrapper, key)
-            items = value if type(value) in (tuple, list) else (value,)
-            instances = (item for item in items if not issubclass(type(item), type))
-            if any(statics.is_node(item) or callable(item) for item in instances):
-                self._follow(self.link(wrapper, fetch, key))
+            for item in value if type(value) in (tuple, list) else (value,):
+                if not issubclass(type(item), type) if callable(item) else statics.is_node(item):
+                    self._follow(self.link(wrapper, fetch, key))
+                    break
 
     def _expand_class(self, cls: type) -> None:
         if origins.is_users_class(cls):

@@ -11,17 +11,18 @@ from compat._core.captures import call_hooks
 from compat._core.captures.names import SHAPE_NAMES, shape_reads
 from compat._core.captures.originals import Originals
 from compat._core.captures.origins import Origin, is_users_code
-from compat._core.captures.reach import Reach
+from compat._core.captures.reach import Reach, leads_on
 from compat._core.function import Function
 from compat_engine.adapters import access, flax as flax_adapter, jax_adapter
 from compat_engine.objects import statics
-from compat_engine.objects.layout import Flat
+from compat_engine.objects.layout import Flat, Layout
 
 T = TypeVar("T")
 
 _NEED_NO_VALUES = SHAPE_NAMES | {"__len__", "get_metadata", "has_metadata", "__hash__"}
 _NEED_NO_VALUES |= {"eval_shape", "graphdef", "prefix", "ones_like", "zeros_like"}
 _IMPORT_SYSTEM = ("importlib._bootstrap", "_frozen_importlib")
+_USER = Origin.USER
 _serial_numbers = itertools.count(1)
 
 
@@ -42,7 +43,7 @@ class Watch:
     """Whatever it hears, the watches of the enclosing transforms hear too."""
 
     def __init__(self, function: Function, inner: Flat, is_kept: bool) -> None:
-        """`inner` is the rebuilt arguments."""
+        """`inner` is the rebuilt arguments. The caller keeps them alive during the run."""
         self.function, self._outer = function, current()
         self._number = next(_serial_numbers)
         self._births: dict[int, int] = self._outer._births if self._outer else {}
@@ -51,12 +52,13 @@ class Watch:
         self.used: dict[int, Use] = {}
         self.is_complete = False
         layout = inner.layout
-        states = (flax_adapter.trace_state_of(inner.objects[index]) for index in layout.nodes)
-        self._births.update(dict.fromkeys(map(id, states), self._number))
+        for index in layout.nodes[:1]:  # they all have the same
+            self._births[id(flax_adapter.trace_state_of(inner.objects[index]))] = self._number
+        self._argument_ids = set(map(id, inner.objects))
         self.originals = Originals()
         self.reach = Reach(self._is_inside_test(), self.originals.save, is_kept)
         self.reach.add_root(function, getattr(function, "__name__", "self"))
-        for name, value in layout.static_objects:
+        for name, value in layout.derived(_static_roots):
             self.reach.add_root(value, name)
 
     def _is_inside_test(self) -> Callable[[object], bool]:
@@ -136,20 +138,22 @@ class Watch:
 
     def _hear(self, frame: FrameType, origin: Origin) -> None:
         code = frame.f_code
-        if origin is Origin.USER:
-            if id(code) not in self.reach.ran and not _is_importing(frame):
-                self.ran(code, frame)
-            if code.co_argcount:
-                subject = frame.f_locals.get(code.co_varnames[0])
-                if issubclass(type(subject), flax_adapter.Node) and id(subject) not in self.used:
-                    self.use(subject, Use.PART)
-        elif code.co_argcount:
-            subject = frame.f_locals.get(code.co_varnames[0])
-            if type(subject) is flax_adapter.TraceState:
-                if code.co_name in ("__init__", "__setstate__"):
-                    self._births[id(subject)] = self._number
-            elif statics.is_node(subject) and self.is_outside(subject):
-                self._hear_flax(frame, subject)
+        is_users = origin is _USER
+        if is_users and id(code) not in self.reach.ran and not _is_importing(frame):
+            self.ran(code, frame)
+        if not code.co_argcount:
+            return
+        subject = frame.f_locals.get(code.co_varnames[0])
+        if id(subject) in self._argument_ids:  # as it mostly is
+            return
+        if is_users:
+            if issubclass(type(subject), flax_adapter.Node) and id(subject) not in self.used:
+                self.use(subject, Use.PART)
+        elif type(subject) is flax_adapter.TraceState:
+            if code.co_name in ("__init__", "__setstate__"):
+                self._births[id(subject)] = self._number
+        elif statics.is_node(subject) and self.is_outside(subject):
+            self._hear_flax(frame, subject)
 
     def _hear_flax(self, frame: FrameType, node: object) -> None:
         code = frame.f_code
@@ -183,6 +187,10 @@ class Watch:
             frame = frame.f_back
         asks_shape = is_direct and frame and frame.f_lasti in shape_reads(frame.f_code)
         return Use.PART if asks_shape else Use.WHOLE
+
+
+def _static_roots(layout: Layout) -> list[tuple[str, object]]:
+    return [(name, value) for name, value in layout.static_objects if leads_on(value)]
 
 
 def _is_importing(frame: FrameType | None) -> bool:

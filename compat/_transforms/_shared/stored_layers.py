@@ -11,7 +11,7 @@ from compat_engine.objects.paths import Path, hidden_variables, path_name, state
 
 def check_trained_is_saved(layout: Layout, roots: Sequence[Slot], trained: Iterable[int]) -> None:
     """Refuse to train a Variable that a module holds only where Flax does not look."""
-    hidden = hidden_variables(layout, roots)
+    hidden = layout.derived(hidden_variables, tuple(roots))
     for index in map(layout.holder, trained) if hidden else ():
         if index in hidden:
             holder = hidden[index]

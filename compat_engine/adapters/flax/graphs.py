@@ -15,12 +15,7 @@ import flax.nnx
 
 from compat_engine.adapters.flax.modules import Node
 from compat_engine.adapters.flax.variables import (
-    STATE_HOLDS_VARIABLES,
-    Variable,
     nnx,
-    raw_value,
-    stands_for,
-    to_variable,
 )
 
 graphlib: Any = importlib.import_module(nnx.graph.register_graph_node_type.__module__)
@@ -41,8 +36,6 @@ FlatState: Any = _statelib.FlatState if "with_paths" in FLATTEN_OPTIONS else Non
 """What `flatten` gives, on the releases whose `unflatten` takes a list."""
 _MERGE_OPTIONS = frozenset(inspect.signature(graphlib.merge).parameters)
 MERGE_KEEPS_ARRAYS = "recreate_variables" in _MERGE_OPTIONS
-MERGE_COPIES = "copy" not in _MERGE_OPTIONS
-"""Whether `merge` makes new Variables. It stopped when that became an option."""
 
 _AS_GRAPH = {"graph": True} if "graph" in FLATTEN_OPTIONS else {}
 flatten: Callable[..., tuple[Any, Any]] = functools.partial(graphlib.flatten, **_AS_GRAPH)
@@ -72,20 +65,6 @@ def leaf_paths(nodedef: Any, path: tuple[object, ...] = ()) -> Iterator[tuple[ob
 def state_items(state: Mapping[object, object]) -> Any:
     """A `State`'s own `items` wraps every level anew, which is slow."""
     return (state.raw_mapping if isinstance(state, State) else state).items()
-
-
-def as_merged(leaf: object) -> object:
-    """What `merge` puts in its result for a leaf of a `State`."""
-    if MERGE_COPIES and STATE_HOLDS_VARIABLES and isinstance(leaf, Variable):
-        return leaf.copy()
-    return to_variable(leaf)
-
-
-def is_merged_from(leaf: object, obj: object) -> bool:
-    """Whether `as_merged` accounts for this Variable or array of a result."""
-    if not (MERGE_COPIES and STATE_HOLDS_VARIABLES and isinstance(obj, Variable)):
-        return stands_for(leaf, obj)
-    return type(leaf) is type(obj) and raw_value(leaf) is raw_value(obj)
 
 
 def unsupported_reason(cls: type) -> str | None:

@@ -15,6 +15,8 @@ from compat_engine.adapters.flax.variables import Variable, nnx
 T = TypeVar("T")
 Class = TypeVar("Class", bound=type)
 
+_new, _set = object.__new__, object.__setattr__
+
 Node: Any = getattr(nnx, "Pytree", None) or nnx.Object
 """The base class of modules, `Rngs` and optimizers."""
 
@@ -100,24 +102,30 @@ def fill_module(module: object, bookkeeping: Bookkeeping, items: Iterable[tuple[
     fields.update(items)
 
 
+ModuleMaker = Callable[[object], object]
+"""Makes a module for a trace level."""
+
+
 def module_maker(
-    cls: type[T], bookkeeping: Bookkeeping, items: Mapping[object, object]
-) -> Callable[[object], T]:
-    """`empty_module` and `fill_module` in one, for a given trace level, and faster."""
-    fill_module(sample := empty_module(cls, None), bookkeeping, items.items())
-    fields, new, assign = vars(sample).copy(), object.__new__, object.__setattr__
+    cls: type, bookkeeping: Bookkeeping, items: Iterable[tuple[object, object]]
+) -> ModuleMaker:
+    """`empty_module` and `fill_module` in one, from a dict that only has to be copied."""
+    fields: dict[object, object] = {STATE_KEY: None}
+    if bookkeeping.record is not None:
+        fields[DATA_KEY] = bookkeeping.record
+    fields.update(items)
     flags = tuple(zip(FLAGS, bookkeeping.flags, strict=True))
 
-    def make(level: object) -> T:
+    def make(level: object) -> object:
         own = fields.copy()
-        own[STATE_KEY] = state = new(ModuleState)
+        own[STATE_KEY] = state = _new(ModuleState)
         state._trace_state = level
         for name, flag in flags:
             setattr(state, name, flag)
         if EDITED_RECORD and DATA_KEY in own:
             own[DATA_KEY] = unshared(own[DATA_KEY])
-        module = new(cls)
-        assign(module, "__dict__", own)
+        module: object = _new(cls)
+        _set(module, "__dict__", own)
         return module
 
     return make

@@ -5,6 +5,7 @@ import functools
 import inspect
 import operator
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from itertools import repeat
 from typing import Any, TypeVar
@@ -98,6 +99,23 @@ def empty_variable(cls: type[T], level: object) -> T:
     return variable
 
 
+def new_variables(
+    classes: Iterable[type],
+    items: Iterable[dict[str, object]],
+    values: Iterable[object],
+    level: object,
+) -> list[object]:
+    """Each gets a shallow copy of its metadata."""
+    variables: list[object] = list(map(object.__new__, classes))
+    for name, contents in (
+        (METADATA_FIELD or "__dict__", map(dict.copy, items)),
+        (TRACE_FIELD, repeat(level)),
+        (VALUE_FIELD, values),
+    ):
+        deque(map(_set, variables, repeat(name), contents), maxlen=0)
+    return variables
+
+
 def _slot_names(cls: type) -> tuple[str, ...]:
     """The attributes that instances keep in slots, other than Flax's own."""
     return tuple(
@@ -139,6 +157,11 @@ def state_leaf(state: object) -> object:
 _STATE_LEAVES = Variable if STATE_HOLDS_VARIABLES else (Variable, nnx.VariableState)
 
 
+def is_variable(value: object) -> bool:
+    """`isinstance` runs Python code for a subclass on the releases whose tracers can pass too."""
+    return issubclass(type(value), Variable) or isinstance(value, Variable)
+
+
 def is_state_leaf_class(cls: type) -> bool:
     return issubclass(cls, _STATE_LEAVES)
 
@@ -176,11 +199,6 @@ def leaf_value(leaf: Any) -> Any:
 def unwrapped(value: object) -> Any:
     """The value of a Variable or of a leaf of a `State`. Anything else is returned as it is."""
     return leaf_value(value) if is_state_leaf(value) else value
-
-
-def leaf_values(leaves: Iterable[object]) -> list[object]:
-    """Outside any trace."""
-    return raw_values(leaves) if STATE_HOLDS_VARIABLES else list(map(leaf_value, leaves))
 
 
 def partition_spec(variable: object) -> object:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from compat._core.call.callee import Callee
-from compat._core.call.outcome import Output
+from compat._core.call.outcome import Outcome
 from compat._core.call.public import user_facing
 from compat._core.call.transformed import Call
 from compat._core.captures.traces import Traces
@@ -13,6 +13,7 @@ from compat_engine.adapters import jax_adapter
 from compat_engine.adapters.jax_adapter import to_abstract
 from compat_engine.errors import ArgumentError, CaptureError, UnsupportedError
 from compat_engine.objects.differences import first_difference
+from compat_engine.objects.layout import Flat
 from compat_engine.objects.rebuild import rebuild, roots_of
 
 
@@ -30,7 +31,6 @@ class Execution:
     ) -> None:
         self._enter, self._callee, self._run, self._variant = enter, callee, run, variant
         self._traces, self.pattern, self.layout = traces, call.pattern, call.flat.layout
-        self.inputs = list(map(to_abstract, call.flat.leaves))
         self.args: tuple[object, ...] = ()
         self.kwargs: dict[str, object] = {}
         roots = roots_of(call.flat)
@@ -81,11 +81,27 @@ class Execution:
         return args, {name: roots[at] for at, name in named if at not in pattern.static}
 
 
+class Result:
+    """What the function returns, in the abstract."""
+
+    def __init__(self, flat: Flat, outcome: Outcome, traced: Any) -> None:
+        self.outcome, self._traced = outcome, traced
+        returned = set(outcome.changes.after.below(outcome.changes.result))
+        leaves = zip(flat.layout.leaves, flat.leaves, strict=True)
+        self._inputs = [to_abstract(leaf) if i in returned else None for i, leaf in leaves]
+
+    def shapes(self) -> Any:
+        values = map(to_abstract, self._traced.out_info[1])
+        # Older releases of JAX do not tell the `out_shardings` here.
+        shapes = map(jax_adapter.abstract_on, values, self.outcome.output_prefixes())
+        return self.outcome.rebuild_result(self._inputs, list(shapes))
+
+
 class _Stage:
     """Whatever is not defined here is the JAX stage's, and speaks of the flat arrays."""
 
-    def __init__(self, stage: Any, execution: Execution, out_info: Output) -> None:
-        self._stage, self._execution, self._out_info = stage, execution, out_info
+    def __init__(self, stage: Any, execution: Execution, result: Result) -> None:
+        self._stage, self._execution, self._result = stage, execution, result
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -104,10 +120,7 @@ class _Stage:
     @property
     def out_info(self) -> Any:
         """The function's result, with a `jax.ShapeDtypeStruct` for each array."""
-        outcome, values = self._out_info
-        # Older releases of JAX do not tell the `out_shardings` here.
-        shapes = map(jax_adapter.abstract_on, map(to_abstract, values), outcome.output_prefixes())
-        return outcome.rebuild_result(self._execution.inputs, list(shapes))
+        return self._result.shapes()
 
 
 class Compiled(_Stage):
@@ -121,8 +134,7 @@ class Compiled(_Stage):
 
     @property
     def output_shardings(self) -> Any:
-        outcome, _ = self._out_info
-        return outcome.rebuild_result(
+        return self._result.outcome.rebuild_result(
             self._stage.input_shardings[0], self._stage.output_shardings[1]
         )
 
@@ -143,7 +155,7 @@ class Lowered(_Stage):
         return self._stage
 
     def compile(self, *args: object, **kwargs: object) -> Compiled:
-        return Compiled(self._stage.compile(*args, **kwargs), self._execution, self._out_info)
+        return Compiled(self._stage.compile(*args, **kwargs), self._execution, self._result)
 
 
 class Traced(_Stage):
@@ -158,4 +170,4 @@ class Traced(_Stage):
                 "`jax.export` takes only a `jax.jit` of plain arrays. Get one with `function, "
                 "state = compat.to_jax(f, model)`, and export `function(state, ...)`."
             )
-        return Lowered(self._stage.lower(**options), self._execution, self._out_info)
+        return Lowered(self._stage.lower(**options), self._execution, self._result)

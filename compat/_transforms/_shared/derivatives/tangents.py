@@ -12,7 +12,7 @@ from compat_engine.errors import ArgumentError
 from compat_engine.objects import kinds
 from compat_engine.objects.layout import ATTRIBUTE, PLAIN, Layout, Slot
 from compat_engine.objects.paths import state_paths
-from compat_engine.objects.rebuild import rebuild_below
+from compat_engine.objects.rebuild import rebuild_below, sorted_below
 from compat_engine.objects.walk import walk
 
 State = flax_adapter.nnx.State
@@ -36,16 +36,15 @@ def as_states(
 ) -> list[object]:
     """Each module becomes a `State`. A shared Variable appears once, under its first path."""
     entries = layout.entries
-    variables = [
-        i for i in layout.below(*slots) if entries[i].kind in kinds.VARIABLES and is_selected(i)
-    ]
+    below = layout.derived(sorted_below, *slots)
+    variables = [i for i in below if entries[i].kind in kinds.VARIABLES and is_selected(i)]
     copies = map(flax_adapter.state_leaf, rebuild_below(layout, variables, leaves))
     unused = dict(zip(variables, copies, strict=True))
     filter_states = filter_states and flax_adapter.STATE_HOLDS_VARIABLES
 
     def state_of(root: int) -> object:
         nested: dict[object, Any] = {}
-        for index, path in state_paths(layout, root).items():
+        for index, path in layout.derived(state_paths, root).items():
             if index in unused or (index in leaves and is_selected(index)):
                 level = nested
                 for key in path[:-1]:

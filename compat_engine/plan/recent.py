@@ -1,7 +1,8 @@
-"""What the graph functions remember of the structures that come again and again."""
+"""What is remembered of the structures that come again and again."""
 
 import contextlib
 import types
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
@@ -9,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import jax
 import numpy as np
 
-from compat_engine.adapters import access, jax_adapter
+from compat_engine.adapters import jax_adapter
 from compat_engine.errors import AliasError, UnsupportedError
 from compat_engine.objects import statics
 from compat_engine.plan.contents import referents
@@ -20,7 +21,7 @@ _MOST_OBJECTS, _MOST_BYTES = 2_000_000, 1 << 20
 
 
 class UnplannableError(Exception):
-    """Flax's own function has to serve these objects."""
+    """These objects have to be taken apart at each call."""
 
 
 _ONLY_FLAX_TAKES = AliasError, UnsupportedError, RecursionError, ReferenceError
@@ -32,19 +33,15 @@ def require(condition: object) -> None:
         raise UnplannableError
 
 
-def is_eager() -> bool:
-    """A trace runs once, and a plan must not keep its tracers."""
-    return not (access.thread.listener or jax_adapter.is_tracing())
-
-
 def held_by(*roots: object) -> set[int]:
-    """The ids of all that these keep alive. No plan may keep a model or much data alive."""
+    """The ids of all that these keep alive. No plan may hold a model or much data."""
     found = {id(root): root for root in roots}
     pending, size = list(roots), 0
     while pending:
         obj: Any = pending.pop()
         cls = type(obj)  # `isinstance` would run the code of a proxy
-        require(not statics.is_node(obj) and len(found) < _MOST_OBJECTS)
+        require(not (statics.is_node(obj) or issubclass(cls, jax_adapter.Tracer)))
+        require(len(found) < _MOST_OBJECTS)
         if issubclass(cls, (jax.Array, np.ndarray)):
             require((size := size + obj.size * obj.dtype.itemsize) <= _MOST_BYTES)
             continue
@@ -59,20 +56,41 @@ def held_by(*roots: object) -> set[int]:
     return set(found)
 
 
+class _Shelf(Generic[Plan]):
+    """A cycle, which the garbage collector frees like any other."""
+
+    def __init__(self) -> None:
+        self.plans: tuple[Plan, ...] = ()
+        self._itself = self
+
+
 class Recent(Generic[Plan]):
-    """The plans that were used last. Threads may at worst lose a plan, which is made again."""
+    """The plans that were used last. Threads may at worst lose a plan, which is made again.
+
+    They are held weakly, so that no static value outlives a full garbage collection on their
+    account. A spare shelf ages meanwhile, or the next minor collection would take the plans.
+    """
 
     PLANS, COUNTS, CALLS_TO_PAY = 16, 4096, 4
 
     def __init__(self) -> None:
-        self.plans: tuple[Plan, ...] = ()
+        self._spare = _Shelf[Plan]()
+        self._shelf: Callable[[], _Shelf[Plan] | None] = lambda: None
         self._misses = Counter[Hashable]()
         self._unpaid: dict[int, tuple[Hashable, int]] = {}
         """For a new plan, by id, the likeness that it was made for and the calls it has served."""
 
+    @property
+    def plans(self) -> tuple[Plan, ...]:
+        return shelf.plans if (shelf := self._shelf()) else ()
+
     def use(self, plan: Plan) -> None:
-        if self.plans[:1] != (plan,):
-            self.plans = (plan, *(other for other in self.plans if other is not plan))[: self.PLANS]
+        if not (shelf := self._shelf()):
+            shelf, self._spare = self._spare, _Shelf[Plan]()
+            self._shelf = weakref.ref(shelf)
+        if shelf.plans[:1] != (plan,):
+            others = (other for other in shelf.plans if other is not plan)
+            shelf.plans = (plan, *others)[: self.PLANS]
 
     def served(self, plan: Plan) -> None:
         """Once a plan has paid for itself, the next structure of its kind need not wait longer."""

@@ -3,30 +3,22 @@
 from typing import NamedTuple
 
 from compat._graph import flax_graphs
-from compat._graph.plans.recent import Recent, UnplannableError, held_by, is_eager, require
-from compat_engine.adapters import flax as flax_adapter, jax_adapter
+from compat_engine.adapters import access, flax as flax_adapter, jax_adapter
 from compat_engine.objects import kinds, statics
 from compat_engine.objects.layout import ROOT, Flat, Layout
 from compat_engine.objects.paths import state_paths
 from compat_engine.objects.walk import walk
 from compat_engine.plan.picking import picker
-from compat_engine.plan.planner import Planner
-
-
-def _is_value(static: object) -> bool:
-    """Whether nobody would ask if it is the same object, and not just an equal one."""
-    return all(map(_is_value, static)) if type(static) is tuple else type(static) in _VALUES
-
-
-_VALUES = statics.ATOMS | {float}
+from compat_engine.plan.recent import Recent, UnplannableError, held_by, require
+from compat_engine.plan.shared import SharedPlan
 
 
 class _Plan:
     def __init__(self, node: object) -> None:
-        self._planner = Planner(["node"], [ROOT])
-        flat = self._planner.walk([node])
+        flat = walk([node], ["node"])
         layout = flat.layout
         require(not any(map(jax_adapter.is_ref, flat.leaves)))
+        self._shared = SharedPlan([node], flat, [ROOT])
         try:
             definition, pairs = flax_graphs.flatten(node)
         except (RuntimeError, TypeError, ValueError) as error:  # `update` takes more than Flax does
@@ -41,9 +33,8 @@ class _Plan:
         # Flax takes a number for state in fewer places than an array.
         self._leaf_types = list(map(type, flat.leaves))
 
-        # A GraphDef refers to static objects, so it serves only nodes that have the very same.
-        held = held_by(definition, layout)
-        self._pick_statics = picker([n for n, x in enumerate(layout.statics) if not _is_value(x)])
+        # A GraphDef may refer to containers, and then serves only nodes that have the very same.
+        held = held_by(definition)
         self._pick_held = picker(
             [
                 index
@@ -51,18 +42,12 @@ class _Plan:
                 if id(obj) in held and not statics.is_frozen(obj)
             ]
         )
-        self._referred = self._referred_to(flat)
+        self._held = self._pick_held(flat.objects)
         is_reusable = not (layout.configured_entries or flax_adapter.EDITED_RECORD)
         self._definition = definition if is_reusable else None
 
-    def _referred_to(self, flat: Flat) -> list[object]:
-        return [*self._pick_statics(flat.statics), *self._pick_held(flat.objects)]
-
     def recognise(self, node: object) -> Flat | None:
-        try:
-            flat = self._planner.recognise([node])
-        except Exception:  # the user's `==`, which Flax would not have called, may raise anything
-            return None
+        flat = self._shared.recognise([node])
         return flat if flat and list(map(type, flat.leaves)) == self._leaf_types else None
 
     def pairs(self, flat: Flat) -> flax_graphs.Pairs:
@@ -72,9 +57,8 @@ class _Plan:
         return list(zip(self._paths, leaves, strict=True))
 
     def definition(self, flat: Flat) -> object:
-        return (
-            self._definition if kinds.identical(self._referred_to(flat), self._referred) else None
-        )
+        is_own = kinds.identical(self._pick_held(flat.objects), self._held)
+        return self._definition if is_own else None
 
 
 class _Match(NamedTuple):
@@ -89,7 +73,8 @@ class Flattened:
     """A node as Flax flattens it. Each part is worked out only when it is asked for."""
 
     def __init__(self, node: object) -> None:
-        self._node, self._may_plan = node, is_eager()
+        self._node = node
+        self._may_plan = not (access.thread.listener or jax_adapter.is_tracing())  # or it runs once
         self._untried = iter(_recent.plans if self._may_plan else ())
         self._match: _Match | None = None
 
@@ -101,22 +86,18 @@ class Flattened:
                 return self._match
         return None
 
-    def missed(self, size: int) -> None:
+    def _missed(self, size: int) -> None:
         """Note a call that no plan served. Any measure of its size tells structures apart."""
         if self._may_plan:
             self._may_plan = False  # a call counts once
             _recent.missed((id(type(self._node)), size), lambda: _Plan(self._node))
 
-    def planned(self) -> Flat | None:
-        if match := self._match or self._next_match():
-            _recent.served(match.plan)
-        return match.flat if match else None
-
     def layout(self) -> Layout:
         if match := self._match or self._next_match():
+            _recent.served(match.plan)
             return match.flat.layout
         layout = walk([self._node], ["node"]).layout
-        self.missed(len(layout.entries))
+        self._missed(len(layout.entries))
         return layout
 
     def pairs(self) -> flax_graphs.Pairs:
@@ -138,5 +119,5 @@ class Flattened:
 
     def _by_flax(self) -> tuple[object, flax_graphs.Pairs]:
         definition, pairs = flax_graphs.flatten(self._node)
-        self.missed(len(pairs))
+        self._missed(len(pairs))
         return definition, pairs
