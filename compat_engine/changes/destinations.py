@@ -34,6 +34,7 @@ class Destinations:
         variables = [layout.places[leaf].parent for _, leaf in direct]
         self.pick_variables = picker(variables)
         self.pick_values = picker([number for number, _ in direct])
+        self.pick_old_values = picker([leaf for _, leaf in direct])
         self.steps, in_place = _steps(layout, renewed, edits, [leaf for _, leaf in self.nested])
         self.replaced = set(self.steps).difference(in_place)
         containers = (index for index in in_place if not layout.entries[index].kind.is_node)

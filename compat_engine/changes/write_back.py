@@ -1,5 +1,6 @@
 """Applying changes to the caller's objects. Every check comes before the first write."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections import deque
@@ -35,9 +36,7 @@ def write_back(flat: Flat, changes: Changes, values: Sequence[object]) -> tuple[
     if destinations.is_simple:
         result = values[-1] if changes.new_leaves else after.value(changes.result, objects)
         if changes.writes:
-            set_fields(
-                destinations.pick_variables(objects), _VALUE, destinations.pick_values(values)
-            )
+            write_variables(flat, destinations, values)
         return result, objects
     objects = [*objects, *[None] * (len(after.entries) - len(objects))]
     for index, value in zip(changes.new_leaves, values[len(changes.writes) :], strict=True):
@@ -45,17 +44,36 @@ def write_back(flat: Flat, changes: Changes, values: Sequence[object]) -> tuple[
     for number, leaf in destinations.nested:
         objects[leaf] = values[number]
     construct(after, objects, destinations.new)
-    in_place = (index for index in destinations.steps if index not in destinations.replaced)
+    in_place = [index for index in destinations.steps if index not in destinations.replaced]
     own = {i: kind.split(objects[i]) for i in in_place if (kind := after.entries[i].kind).mutable}
+
+    undoings = [after.entries[i].kind.undoing(objects[i]) for i in in_place]
 
     def write() -> None:
         _redo(changes, destinations, objects, own)
-        set_fields(
-            destinations.pick_variables(flat.objects), _VALUE, destinations.pick_values(values)
-        )
+        write_variables(flat, destinations, values)
 
-    despite_interrupts(write)
+    def undo() -> None:
+        for undoing in undoings:
+            undoing()
+
+    try:
+        despite_interrupts(write)
+    except Exception:  # as from the user's code that builds a pytree node
+        despite_interrupts(undo)
+        raise
     return after.value(changes.result, objects), objects
+
+
+def write_variables(flat: Flat, destinations: Destinations, values: Sequence[object]) -> None:
+    """Those that only get another array: all or none. `flat` keeps the old arrays meanwhile."""
+    variables = destinations.pick_variables(flat.objects)
+    try:
+        set_fields(variables, _VALUE, destinations.pick_values(values))
+    except BaseException:
+        with contextlib.suppress(Exception):  # it may fail again, but only where it got no further
+            set_fields(variables, _VALUE, destinations.pick_old_values(flat.objects))
+        raise
 
 
 def despite_interrupts(action: Callable[[], object]) -> None:

@@ -4,7 +4,7 @@ import functools
 import operator
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic
 
 import jax
@@ -48,6 +48,17 @@ class Kind(Generic[Obj, Aux]):
         obj = self.create(cls, aux, flax_adapter.TraceState())
         self.fill(obj, aux, keys, values)
         return obj
+
+    def undoing(self, obj: Obj) -> Callable[[], None]:
+        """What makes the object again as it is now, after a `fill`."""
+        cls, parts = type(obj), self.split(obj)
+
+        def undo() -> None:
+            if type(obj) is not cls:
+                object.__setattr__(obj, "__class__", cls)
+            self.fill(obj, *parts)
+
+        return undo
 
     def tag(self, aux: Aux, keys: Items) -> Hashable:
         """What a trace can see of the auxiliary data."""
@@ -273,14 +284,31 @@ class _Pytree(Kind[object, Any]):
         return aux.unflatten(values)
 
     def fill(self, obj: object, aux: Any, keys: Items, values: Items) -> None:
-        fresh = aux.unflatten(values)
-        if isinstance(obj, dict):
-            dict.clear(obj)
-            dict.update(obj, fresh)
-        elif isinstance(obj, list):
-            obj[:] = fresh
-        for name, value in statics.attributes(fresh).items():
-            object.__setattr__(obj, name, value)
+        self._copying(aux.unflatten(values), obj)()
+
+    def undoing(self, obj: object) -> Callable[[], None]:
+        return self._copying(obj, obj)  # `unflatten` may be what has failed
+
+    def _copying(self, source: Any, obj: object) -> Callable[[], None]:
+        items: Any = (
+            dict(source)
+            if isinstance(obj, dict)
+            else list(source)
+            if isinstance(obj, list)
+            else None
+        )
+        attributes = statics.attributes(source)
+
+        def copy() -> None:
+            if isinstance(obj, dict):
+                dict.clear(obj)
+                dict.update(obj, items)
+            elif isinstance(obj, list):
+                obj[:] = items
+            for name, value in attributes.items():
+                object.__setattr__(obj, name, value)
+
+        return copy
 
     def tag(self, aux: Any, keys: Items) -> Hashable:
         return statics.fingerprint(aux.node_data()[1])

@@ -1,8 +1,10 @@
 /* The loops that run on every call. They know no Flax: Python hands them tables.
  *
- * Each has a Python twin, named in `_native.pyi`. User code can run wherever an attribute is read
- * or an object is hashed or freed, and can then change anything. So whatever is used after such a
- * point is held by a reference of our own, and nothing here recurses on the depth of a model.
+ * Each has a Python twin, named in `_native.pyi`. Three rules keep them safe:
+ * - User code can run wherever an attribute is read or an object is hashed or freed, and can then
+ *   change anything. Whatever is used after such a point is held by a reference of our own.
+ * - None runs while a dict or a list is gone through. No `==` of the user's is called here.
+ * - The only error that is cleared is an AttributeError, where it means that a field is missing.
  */
 
 #define Py_LIMITED_API 0x030A0000
@@ -21,57 +23,59 @@ static PyObject *result_of(int status) {
 }
 
 static int missing_is_different(void) {
-    if (!PyErr_ExceptionMatches(PyExc_AttributeError)) return FAILED;
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_AttributeError)) return FAILED;
     PyErr_Clear();
     return DIFFERENT;
 }
 
-/* Whether nothing but `is` can tell two values apart. It runs no user code. In doubt, no. */
-static int interchangeable(PyObject *a, PyObject *b, int depth) {
-    if (a == b) return 1;
-    if (Py_TYPE(a) != Py_TYPE(b)) return 0;
-    if (PyUnicode_CheckExact(a) || PyLong_CheckExact(a)) {
-        int equal = PyObject_RichCompareBool(a, b, Py_EQ);
-        if (equal < 0) PyErr_Clear();
-        return equal > 0;
-    }
+static int equal_values(PyObject *a, PyObject *b, int depth) {
+    if (a == b) return SAME;
+    if (Py_TYPE(a) != Py_TYPE(b)) return DIFFERENT;
+    if (PyUnicode_CheckExact(a) || PyLong_CheckExact(a) || PyBytes_CheckExact(a))
+        return PyObject_RichCompareBool(a, b, Py_EQ);
     if (PyFloat_CheckExact(a)) {
         double x = PyFloat_AsDouble(a), y = PyFloat_AsDouble(b);
         return memcmp(&x, &y, sizeof x) == 0; /* tells -0.0 from 0.0 */
     }
-    if (!PyTuple_CheckExact(a) || depth == 16 || Py_SIZE(a) != Py_SIZE(b)) return 0;
-    for (Py_ssize_t i = 0; i < Py_SIZE(a); i++)
-        if (!interchangeable(PyTuple_GetItem(a, i), PyTuple_GetItem(b, i), depth + 1)) return 0;
-    return 1;
+    if (!PyTuple_CheckExact(a) || depth == 16 || Py_SIZE(a) != Py_SIZE(b)) return DIFFERENT;
+    int status = SAME;
+    for (Py_ssize_t i = 0; i < Py_SIZE(a) && status == SAME; i++)
+        status = equal_values(PyTuple_GetItem(a, i), PyTuple_GetItem(b, i), depth + 1);
+    return status;
+}
+
+/* Whether nothing but `is` can tell two values apart. It runs no user code. In doubt, no. */
+static inline int interchangeable(PyObject *a, PyObject *b) {
+    return a == b ? SAME : equal_values(a, b, 0);
 }
 
 /* Gatherer: the check of a shape */
 
-enum { LEAF, FIELDS, VARS, DICT, SEQUENCE, CALL, OPERATIONS };
-
-/* Kept small, since a large model and its plan compete for the processor's cache. */
-typedef struct {
-    PyObject *key;  /* NULL where children have no keys */
-    int32_t target; /* a register, or if negative the static value `~target` */
-    int32_t offset; /* of a field that is a slot, and else 0 */
-} Child;
+enum { LEAF, VARIABLE, FIELDS, VARS, DICT, SEQUENCE, CALL, OPERATIONS };
+enum { LARGEST = INT32_MAX };
 
 typedef struct {
+    PyObject *key;
+    PyObject *constant; /* what the child must be. If NULL, it goes to the step's next target */
+    Py_ssize_t offset;  /* of a field that is a slot, and else 0 */
+} Part;
+
+/* What like objects have in common. A large model and its plan compete for the processor's cache. */
+typedef struct Form {
     PyObject *cls, *argument;
-    int32_t source;
-    uint32_t size : 28, operation : 4;
-} Step;
-
-enum { LARGEST = (1 << 28) - 1 };
+    Part *parts;                     /* NULL where children have no keys */
+    const struct Form *leaf, *notes; /* of a VARIABLE, which is three steps in one */
+    Py_ssize_t operation, size, n_targets;
+} Form;
 
 typedef struct {
     PyObject_HEAD
-    PyObject *table; /* the constructor's arguments, which own all that steps and children name */
-    PyObject *same;
-    Step *steps;
-    Child *children;
-    Py_ssize_t *leaves, *unique;
-    Py_ssize_t n_steps, n_roots, n_leaves, n_unique, n_objects, n_registers, n_values;
+    PyObject *table; /* the constructor's arguments, which own all that the forms name */
+    Form *forms;
+    /* Each is a form, a register, and targets: registers, or if negative the static value `~target`. */
+    int32_t *steps;
+    int32_t *roots, *leaves, *unique;
+    Py_ssize_t n_forms, n_steps, n_roots, n_leaves, n_unique, n_objects, n_registers, n_values;
 } Gatherer;
 
 typedef struct {
@@ -81,14 +85,14 @@ typedef struct {
     PyObject *last;
 } Run;
 
-/* A register that is filled twice stands for a shared object. */
-static inline int place(Run *run, Py_ssize_t target, PyObject *value) {
+/* A register that is filled twice stands for a shared object. It runs no user code. */
+static inline int place(Run *run, int32_t target, PyObject *value) {
     PyObject **slot;
     if (target >= 0) {
         slot = &run->registers[target];
     } else {
-        PyObject *last = PyTuple_GetItem(run->last, ~target);
-        if (value == last || interchangeable(value, last, 0)) return SAME;
+        int status = interchangeable(value, PyTuple_GetItem(run->last, ~target));
+        if (status != DIFFERENT) return status;
         if (!run->news && !(run->news = PyMem_Calloc(run->plan->n_values, sizeof value)))
             return PyErr_NoMemory(), FAILED;
         slot = &run->news[~target];
@@ -99,85 +103,94 @@ static inline int place(Run *run, Py_ssize_t target, PyObject *value) {
     return SAME;
 }
 
-static int place_items(Run *run, PyObject *dict, const Child *children, Py_ssize_t size) {
+static inline int place_part(Run *run, const Part *part, const int32_t **targets, PyObject *value) {
+    return part->constant ? interchangeable(value, part->constant) : place(run, *(*targets)++, value);
+}
+
+static inline int place_items(Run *run, PyObject *dict, const Form *form, const int32_t *targets) {
     PyObject *key, *value;
     Py_ssize_t position = 0;
-    if (!PyDict_Check(dict) || PyDict_Size(dict) != size) return DIFFERENT;
-    for (const Child *child = children; child < children + size; child++) {
+    int status = (PyDict_CheckExact(dict) || PyDict_Check(dict)) && PyDict_Size(dict) == form->size;
+    for (const Part *part = form->parts; part < form->parts + form->size && status == SAME; part++) {
         if (!PyDict_Next(dict, &position, &key, &value)) return DIFFERENT;
-        int status = place(run, child->target, value);
-        if (status != SAME) return status;
-        if (key != child->key && !interchangeable(key, child->key, 0)) {
-            if (PyUnicode_CheckExact(key)) return DIFFERENT;
-            Py_INCREF(key);
-            PyObject *same = PyObject_CallFunctionObjArgs(run->plan->same, key, child->key, NULL);
-            Py_DECREF(key);
-            if (!same) return FAILED;
-            Py_DECREF(same);
-            if (same != Py_True) return DIFFERENT;
-        }
+        status = interchangeable(key, part->key);
+        if (status == SAME) status = place_part(run, part, &targets, value);
     }
-    return SAME;
+    return status;
 }
 
-static int place_sequence(Run *run, PyObject *items, const Child *children, Py_ssize_t size) {
+static int place_sequence(Run *run, PyObject *items, Py_ssize_t size, const int32_t *targets) {
     int is_list = PyList_Check(items);
-    if (!(is_list || PyTuple_Check(items)) || Py_SIZE(items) != size) return DIFFERENT;
-    for (Py_ssize_t i = 0; i < size; i++) {
-        PyObject *item = is_list ? PyList_GetItem(items, i) : PyTuple_GetItem(items, i);
-        int status = place(run, children[i].target, item);
-        if (status != SAME) return status;
-    }
-    return SAME;
+    int status = (is_list || PyTuple_Check(items)) && Py_SIZE(items) == size;
+    for (Py_ssize_t i = 0; i < size && status == SAME; i++)
+        status = place(run, targets[i], (is_list ? PyList_GetItem : PyTuple_GetItem)(items, i));
+    return status;
 }
 
-static int run_step(Run *run, const Step *step, const Child *children) {
-    PyObject *obj = run->registers[step->source], *found;
+/* A new reference. Without the field it is NULL, perhaps with an error. */
+static inline PyObject *field(PyObject *obj, const Form *form, const Part *part) {
+    if ((PyObject *)Py_TYPE(obj) != form->cls) return NULL; /* a property changed it */
+    if (!part->offset) return PyObject_GenericGetAttr(obj, part->key);
+    PyObject *value = *(PyObject **)((char *)obj + part->offset);
+    Py_XINCREF(value);
+    return value;
+}
+
+static inline int is_leaf(PyObject *obj, const Form *form) {
+    if ((PyObject *)Py_TYPE(obj) == form->cls) return SAME;
+    PyObject *cls = Py_NewRef((PyObject *)Py_TYPE(obj));
+    int status = PySet_Contains(form->argument, cls);
+    Py_DECREF(cls);
+    return status;
+}
+
+static inline int place_variable(Run *run, PyObject *obj, const Form *form, int32_t target) {
+    PyObject *found = field(obj, form, &form->parts[0]);
+    if (!found) return missing_is_different();
+    int status = is_leaf(found, form->leaf);
+    if (status == SAME) status = place(run, target, found);
+    Py_DECREF(found);
+    if (status != SAME) return status;
+    if (!(found = field(obj, form, &form->parts[1]))) return missing_is_different();
+    status = (PyObject *)Py_TYPE(found) == form->notes->cls;
+    if (status == SAME) status = place_items(run, found, form->notes, NULL);
+    Py_DECREF(found);
+    return status;
+}
+
+static inline int run_step(Run *run, PyObject *obj, const Form *form, const int32_t *targets) {
+    PyObject *found;
     int status = SAME;
     if (!obj) return DIFFERENT;
-    if ((PyObject *)Py_TYPE(obj) != step->cls) {
-        if (step->operation != LEAF) return DIFFERENT;
-        found = Py_NewRef((PyObject *)Py_TYPE(obj));
-        status = PySet_Contains(step->argument, found);
-        Py_DECREF(found);
-        return status;
-    }
-    switch (step->operation) {
+    if (form->operation == LEAF) return is_leaf(obj, form);
+    if (form->operation == VARIABLE) return place_variable(run, obj, form, *targets);
+    if ((PyObject *)Py_TYPE(obj) != form->cls) return DIFFERENT;
+    switch (form->operation) {
     case FIELDS:
-        for (Py_ssize_t i = 0; i < step->size && status == SAME; i++) {
-            if ((PyObject *)Py_TYPE(obj) != step->cls) return DIFFERENT; /* a property changed it */
-            if (children[i].offset) {
-                PyObject *value = *(PyObject **)((char *)obj + children[i].offset);
-                status = value ? place(run, children[i].target, value) : DIFFERENT;
-                continue;
-            }
-            if (!(found = PyObject_GenericGetAttr(obj, children[i].key)))
-                return missing_is_different();
-            status = place(run, children[i].target, found);
+        for (Py_ssize_t i = 0; i < form->size && status == SAME; i++) {
+            if (!(found = field(obj, form, &form->parts[i]))) return missing_is_different();
+            status = place_part(run, &form->parts[i], &targets, found);
             Py_DECREF(found);
         }
         return status;
+    case DICT:
+        return place_items(run, obj, form, targets);
+    case SEQUENCE:
+        return place_sequence(run, obj, form->size, targets);
     case VARS:
         if (!(found = PyObject_GenericGetDict(obj, NULL))) return missing_is_different();
-        status = place_items(run, found, children, step->size);
-        break;
-    case DICT:
-        return place_items(run, obj, children, step->size);
-    case SEQUENCE:
-        return place_sequence(run, obj, children, step->size);
-    case CALL:
-        if (!(found = PyObject_CallFunctionObjArgs(step->argument, obj, NULL))) return FAILED;
-        status = place_sequence(run, found, children, step->size);
+        status = place_items(run, found, form, targets);
         break;
     default:
-        return SAME;
+        if (!(found = PyObject_CallFunctionObjArgs(form->argument, obj, NULL))) return FAILED;
+        status = place_sequence(run, found, form->size, targets);
     }
     Py_DECREF(found);
     return status;
 }
 
 /* Whether no object comes twice, among those at these positions or else the first `count`. */
-static int are_distinct(PyObject **objects, const Py_ssize_t *positions, Py_ssize_t count) {
+static int are_distinct(PyObject **objects, const int32_t *positions, Py_ssize_t count) {
     int bits = 3, status = SAME;
     while (((size_t)1 << bits) < 3 * (size_t)count) bits++;
     size_t mask = ((size_t)1 << bits) - 1;
@@ -208,11 +221,11 @@ static PyObject *distinct(PyObject *module, PyObject *sequence) {
 
 static int run_steps(Run *run, PyObject *roots) {
     const Gatherer *plan = run->plan;
-    const Child *children = plan->children + plan->n_roots;
-    int status = place_sequence(run, roots, plan->children, plan->n_roots);
-    for (Py_ssize_t i = 0; i < plan->n_steps && status == SAME; i++) {
-        status = run_step(run, &plan->steps[i], children);
-        children += plan->steps[i].size;
+    int status = place_sequence(run, roots, plan->n_roots, plan->roots);
+    for (const int32_t *step = plan->steps; step < plan->steps + plan->n_steps && status == SAME;) {
+        const Form *form = &plan->forms[step[0]];
+        status = run_step(run, run->registers[step[1]], form, step + 2);
+        step += 2 + form->n_targets;
     }
     for (Py_ssize_t i = 0; i < plan->n_objects && status == SAME; i++)
         if (!run->registers[i]) status = DIFFERENT;
@@ -275,23 +288,26 @@ static int read_index(PyObject *number, Py_ssize_t low, Py_ssize_t high, Py_ssiz
     return 0;
 }
 
-static Py_ssize_t *read_indices(PyObject *numbers, Py_ssize_t high) {
-    Py_ssize_t *indices = PyMem_Calloc(Py_SIZE(numbers) + 1, sizeof *indices);
+static int32_t *read_indices(PyObject *numbers, Py_ssize_t low, Py_ssize_t high) {
+    int32_t *indices = PyMem_Calloc(Py_SIZE(numbers) + 1, sizeof *indices);
     if (!indices) PyErr_NoMemory();
-    for (Py_ssize_t i = 0; indices && i < Py_SIZE(numbers); i++) {
-        if (!read_index(PyTuple_GetItem(numbers, i), 0, high, &indices[i])) {
+    for (Py_ssize_t i = 0, index; indices && i < Py_SIZE(numbers); i++) {
+        if (!read_index(PyTuple_GetItem(numbers, i), low, high, &index)) {
             PyMem_Free(indices);
             return NULL;
         }
+        indices[i] = (int32_t)index;
     }
     return indices;
 }
 
-/* Where instances of exactly this class keep the attribute, if it is one of their `__slots__`. */
+/* Where instances of exactly this class keep the attribute, if it is one of their `__slots__`.
+ * Otherwise 0, and -1 with an error. */
 static Py_ssize_t slot_offset(PyObject *cls, PyObject *name) {
     Py_ssize_t offset = 0;
-    PyObject *slot = PyType_Check(cls) ? PyObject_GetAttr(cls, name) : NULL;
-    int is_slot = slot && Py_TYPE(slot) == &PyMemberDescr_Type;
+    PyObject *slot = PyObject_GetAttr(cls, name);
+    if (!slot) return missing_is_different();
+    int is_slot = Py_TYPE(slot) == &PyMemberDescr_Type;
     PyObject *owner = is_slot ? PyObject_GetAttrString(slot, "__objclass__") : NULL;
     PyObject *own_name = owner ? PyObject_GetAttrString(slot, "__name__") : NULL;
     if (own_name && PyType_IsSubtype((PyTypeObject *)cls, (PyTypeObject *)owner)) {
@@ -301,80 +317,98 @@ static Py_ssize_t slot_offset(PyObject *cls, PyObject *name) {
                 && !PyUnicode_CompareWithASCIIString(own_name, member->name))
                 offset = member->offset;
     }
-    if (PyErr_Occurred()) PyErr_Clear(); /* the attribute is then read by its name */
-    Py_XDECREF(slot);
+    Py_DECREF(slot);
     Py_XDECREF(owner);
     Py_XDECREF(own_name);
-    return offset;
+    return PyErr_Occurred() ? -1 : offset;
 }
 
-/* Appends to the plan's children, of which there are `*count` so far. */
-static int read_children(Gatherer *plan, PyObject *keys, PyObject *targets, Py_ssize_t *count) {
-    Py_ssize_t size = Py_SIZE(targets), target;
-    for (Py_ssize_t i = 0; i < size; i++) {
-        Child *child = &plan->children[(*count)++];
-        if (!read_index(PyTuple_GetItem(targets, i), -plan->n_values, plan->n_registers, &target))
+static int read_parts(Form *form, PyObject *constants) {
+    if (!(form->parts = PyMem_Calloc(form->size + 1, sizeof(Part)))) return PyErr_NoMemory(), 0;
+    for (Py_ssize_t i = 0; i < form->size; i++) {
+        Part *part = &form->parts[i];
+        if (!(part->key = PyTuple_GetItem(form->argument, i))
+            || (constants && !(part->constant = PyTuple_GetItem(constants, i)))
+            || (form->operation <= FIELDS && (part->offset = slot_offset(form->cls, part->key)) < 0))
             return 0;
-        child->target = (int32_t)target;
-        if (keys && !(child->key = PyTuple_GetItem(keys, i))) return 0;
     }
     return 1;
 }
 
-static int read_steps(Gatherer *plan, PyObject *roots, PyObject *steps) {
-    Py_ssize_t total = plan->n_roots, count = 0, operation, at;
-    if (!(plan->steps = PyMem_Calloc(plan->n_steps + 1, sizeof(Step)))) return PyErr_NoMemory(), 0;
-    for (Py_ssize_t i = 0; i < plan->n_steps; i++) {
-        Step *step = &plan->steps[i];
-        PyObject *code, *source, *targets, *row = PyTuple_GetItem(steps, i);
-        if (!PyTuple_Check(row)) return PyErr_SetString(PyExc_TypeError, "a step is a tuple"), 0;
-        if (!PyArg_ParseTuple(row, "OOOOO!", &code, &source, &step->cls, &step->argument,
-                              &PyTuple_Type, &targets)
-            || !read_index(code, 0, OPERATIONS, &operation)
-            || !read_index(source, 0, plan->n_registers, &at))
-            return 0;
-        if (Py_SIZE(targets) > LARGEST) return PyErr_NoMemory(), 0;
-        step->source = (int32_t)at;
-        step->operation = (uint32_t)operation;
-        total += step->size = (uint32_t)Py_SIZE(targets);
-    }
-    if (!(plan->children = PyMem_Calloc(total + 1, sizeof(Child)))) return PyErr_NoMemory(), 0;
-    if (!read_children(plan, NULL, roots, &count)) return 0;
-    for (Py_ssize_t i = 0; i < plan->n_steps; i++) {
-        Step *step = &plan->steps[i];
-        int has_keys = step->operation >= FIELDS && step->operation <= DICT;
-        PyObject *targets = PyTuple_GetItem(PyTuple_GetItem(steps, i), 4);
-        if (!read_children(plan, has_keys ? step->argument : NULL, targets, &count)) return 0;
-        for (at = count - step->size; step->operation == FIELDS && at < count; at++)
-            plan->children[at].offset = (int32_t)slot_offset(step->cls, plan->children[at].key);
+/* It may name the forms that came before it. */
+static int read_form(Form *forms, Py_ssize_t number, PyObject *row) {
+    Form *form = &forms[number];
+    PyObject *operation, *size, *fixed, *leaf, *notes;
+    if (!PyTuple_Check(row)) return PyErr_SetString(PyExc_TypeError, "a form is a tuple"), 0;
+    if (!PyArg_ParseTuple(row, "OO!OOO", &operation, &PyType_Type, &form->cls, &form->argument,
+                          &size, &fixed)
+        || !read_index(operation, 0, OPERATIONS, &form->operation)
+        || !read_index(size, 0, LARGEST, &form->size))
+        return 0;
+    form->n_targets = form->size;
+    if (form->operation == LEAF || form->operation > DICT) return 1;
+    if (fixed == Py_None && form->operation != VARIABLE) return read_parts(form, NULL);
+    form->n_targets = form->operation == VARIABLE;
+    if (form->operation != VARIABLE) return read_parts(form, fixed);
+    Py_ssize_t first, second;
+    if (!(leaf = PyTuple_GetItem(fixed, 0)) || !(notes = PyTuple_GetItem(fixed, 1))
+        || !read_index(leaf, 0, number, &first) || !read_index(notes, 0, number, &second))
+        return 0;
+    form->leaf = &forms[first];
+    form->notes = &forms[second];
+    if (form->size != 2 || form->notes->operation != DICT || form->notes->n_targets)
+        return PyErr_SetString(PyExc_ValueError, "a Variable has a leaf and fixed notes"), 0;
+    return read_parts(form, NULL);
+}
+
+static int read_steps(Gatherer *plan, PyObject *steps) {
+    if (!(plan->steps = read_indices(steps, -LARGEST, LARGEST))) return 0;
+    for (Py_ssize_t at = 0, index; at < plan->n_steps;) {
+        if (!read_index(PyTuple_GetItem(steps, at++), 0, plan->n_forms, &index)) return 0;
+        Py_ssize_t n_targets = plan->forms[index].n_targets;
+        if (n_targets >= plan->n_steps - at)
+            return PyErr_SetString(PyExc_ValueError, "the last step is cut short"), 0;
+        for (Py_ssize_t i = 0; i <= n_targets; i++) {
+            Py_ssize_t lowest = i ? -plan->n_values : 0; /* first comes the step's own register */
+            if (!read_index(PyTuple_GetItem(steps, at++), lowest, plan->n_registers, &index))
+                return 0;
+        }
     }
     return 1;
 }
 
-static PyObject *gatherer_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    PyObject *roots, *steps, *leaves, *unique;
-    Gatherer *plan = (Gatherer *)PyType_GenericAlloc(type, 0);
-    if (!plan) return NULL;
-    plan->table = Py_NewRef(args);
-    if (!PyArg_ParseTuple(args, "O!O!O!O!nnnO", &PyTuple_Type, &roots, &PyTuple_Type, &steps,
-                          &PyTuple_Type, &leaves, &PyTuple_Type, &unique, &plan->n_objects,
-                          &plan->n_registers, &plan->n_values, &plan->same))
-        goto failed;
+static int read_table(Gatherer *plan) {
+    PyObject *roots, *forms, *steps, *leaves, *unique;
+    if (!PyArg_ParseTuple(plan->table, "O!O!O!O!O!nnn", &PyTuple_Type, &roots, &PyTuple_Type, &forms,
+                          &PyTuple_Type, &steps, &PyTuple_Type, &leaves, &PyTuple_Type, &unique,
+                          &plan->n_objects, &plan->n_registers, &plan->n_values))
+        return 0;
     if (plan->n_objects < 0 || plan->n_registers < plan->n_objects || plan->n_values < 0
-        || plan->n_registers > LARGEST || plan->n_values > LARGEST) {
-        PyErr_SetString(PyExc_ValueError, "the counts do not fit together");
-        goto failed;
-    }
+        || plan->n_registers >= LARGEST || plan->n_values >= LARGEST)
+        return PyErr_SetString(PyExc_ValueError, "the counts do not fit together"), 0;
+    if (!(plan->forms = PyMem_Calloc(Py_SIZE(forms) + 1, sizeof(Form)))) return PyErr_NoMemory(), 0;
     plan->n_roots = Py_SIZE(roots);
+    plan->n_forms = Py_SIZE(forms);
     plan->n_steps = Py_SIZE(steps);
     plan->n_leaves = Py_SIZE(leaves);
     plan->n_unique = Py_SIZE(unique);
-    if (read_steps(plan, roots, steps) && (plan->leaves = read_indices(leaves, plan->n_objects))
-        && (plan->unique = read_indices(unique, plan->n_objects)))
-        return (PyObject *)plan;
-failed:
-    Py_DECREF((PyObject *)plan);
-    return NULL;
+    for (Py_ssize_t i = 0; i < plan->n_forms; i++)
+        if (!read_form(plan->forms, i, PyTuple_GetItem(forms, i))) return 0;
+    return read_steps(plan, steps)
+           && (plan->roots = read_indices(roots, -plan->n_values, plan->n_registers))
+           && (plan->leaves = read_indices(leaves, 0, plan->n_objects))
+           && (plan->unique = read_indices(unique, 0, plan->n_objects));
+}
+
+static PyObject *gatherer_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    Gatherer *plan = (Gatherer *)PyType_GenericAlloc(type, 0);
+    if (!plan) return NULL;
+    plan->table = Py_NewRef(args);
+    PyObject_GC_UnTrack(plan); /* or user code could find it, through `gc`, before it is complete */
+    int is_read = read_table(plan);
+    PyObject_GC_Track(plan);
+    if (!is_read) Py_CLEAR(plan);
+    return (PyObject *)plan;
 }
 
 /* Like a tuple it cannot change, so a cycle through it is broken at one of the other objects. */
@@ -388,8 +422,10 @@ static void gatherer_dealloc(PyObject *self) {
     Gatherer *plan = (Gatherer *)self;
     PyObject *type = (PyObject *)Py_TYPE(self);
     PyObject_GC_UnTrack(self);
+    for (Py_ssize_t i = 0; i < plan->n_forms; i++) PyMem_Free(plan->forms[i].parts);
+    PyMem_Free(plan->forms);
     PyMem_Free(plan->steps);
-    PyMem_Free(plan->children);
+    PyMem_Free(plan->roots);
     PyMem_Free(plan->leaves);
     PyMem_Free(plan->unique);
     Py_XDECREF(plan->table);
@@ -405,8 +441,9 @@ static PyObject *differences(PyObject *module, PyObject *args) {
     if (Py_SIZE(first) != Py_SIZE(second)) return PyErr_Format(PyExc_ValueError, "sizes differ");
     PyObject *found = PyList_New(0);
     for (Py_ssize_t i = 0; found && i < Py_SIZE(first); i++) {
-        if (interchangeable(PyTuple_GetItem(first, i), PyTuple_GetItem(second, i), 0)) continue;
-        PyObject *at = PyLong_FromSsize_t(i);
+        int status = interchangeable(PyTuple_GetItem(first, i), PyTuple_GetItem(second, i));
+        if (status == SAME) continue;
+        PyObject *at = status == FAILED ? NULL : PyLong_FromSsize_t(i);
         if (!at || PyList_Append(found, at) < 0) Py_CLEAR(found);
         Py_XDECREF(at);
     }
@@ -442,6 +479,14 @@ static PyObject *has_parts(PyObject *module, PyObject *args) {
 
 /* What a trace rests on */
 
+/* A new reference to what the key leads to. NULL, with no error, if the holder is of another kind. */
+static PyObject *fetch(PyObject *holder, PyObject *key, int is_item, PyObject *missing) {
+    if (!is_item) return key == Py_None ? Py_NewRef(holder) : PyObject_GenericGetAttr(holder, key);
+    if (!PyDict_Check(holder)) return NULL;
+    PyObject *found = PyDict_GetItemWithError(holder, key);
+    return found ? Py_NewRef(found) : PyErr_Occurred() ? NULL : Py_NewRef(missing);
+}
+
 static PyObject *follow(PyObject *module, PyObject *args) {
     PyObject *pool, *through, *positions, *keys, *expected, *missing, *holder = NULL;
     int is_item, by_id, status = SAME;
@@ -449,10 +494,10 @@ static PyObject *follow(PyObject *module, PyObject *args) {
                           &PyTuple_Type, &positions, &PyTuple_Type, &keys, &PyTuple_Type, &expected,
                           &by_id, &missing))
         return NULL;
-    Py_ssize_t start = Py_SIZE(pool), at, last = -1;
-    for (Py_ssize_t i = 0; i < Py_SIZE(positions) && status == SAME; i++) {
+    PyObject *all = PyList_New(0);
+    if (!all) return NULL;
+    for (Py_ssize_t i = 0, at, last = -1; i < Py_SIZE(positions) && status == SAME; i++) {
         PyObject *key = PyTuple_GetItem(keys, i), *was = key ? PyTuple_GetItem(expected, i) : NULL;
-        PyObject *found = NULL;
         if (!was || !read_index(PyTuple_GetItem(positions, i), 0, Py_SIZE(pool), &at)) {
             status = FAILED;
             break;
@@ -460,52 +505,39 @@ static PyObject *follow(PyObject *module, PyObject *args) {
         if (at != last) { /* the links of one owner come in a row */
             PyObject *owner = Py_NewRef(PyList_GetItem(pool, last = at));
             Py_XDECREF(holder);
-            holder = owner;
-            if (through != Py_None) {
-                holder = PyObject_GenericGetAttr(owner, through);
-                Py_DECREF(owner);
-            }
+            holder = fetch(owner, through, 0, NULL);
+            Py_DECREF(owner);
         }
-        if (holder && !is_item)
-            found = key == Py_None ? Py_NewRef(holder) : PyObject_GenericGetAttr(holder, key);
-        else if (holder && PyDict_Check(holder)) {
-            found = Py_XNewRef(PyDict_GetItemWithError(holder, key));
-            if (!found && !PyErr_Occurred()) found = Py_NewRef(missing);
-        }
-        if (!found) {
-            int is_fatal = PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception);
-            if (!is_fatal) PyErr_Clear(); /* the twin meets it again, and knows what it means */
-            status = is_fatal ? FAILED : DIFFERENT;
-        } else if (by_id ? PyLong_AsVoidPtr(was) != found : was != (PyObject *)Py_TYPE(found))
+        PyObject *found = holder ? fetch(holder, key, is_item, missing) : NULL;
+        if (!found)
+            status = missing_is_different();
+        else if (by_id ? PyLong_AsVoidPtr(was) != found : was != (PyObject *)Py_TYPE(found))
             status = PyErr_Occurred() ? FAILED : DIFFERENT;
-        else if (PyList_Append(pool, found) < 0)
+        else if (PyList_Append(all, found) < 0)
             status = FAILED;
         Py_XDECREF(found);
     }
     Py_XDECREF(holder);
-    if (status == DIFFERENT && PyList_SetSlice(pool, start, Py_SIZE(pool), NULL) < 0) return NULL;
-    return result_of(status);
+    if (status == SAME) return all;
+    Py_DECREF(all);
+    return status == FAILED ? NULL : Py_NewRef(Py_None);
 }
 
-/* Writing back. No signal handler runs between two writes, so Ctrl-C cannot split them. */
+/* Writing back. No signal handler runs between two writes, so Ctrl-C cannot split them.
+ * It stops at a write that fails, and `write_variables` then takes back those before it. */
 
 static PyObject *set_fields(PyObject *module, PyObject *args) {
-    PyObject *objects, *name, *values, *result = NULL;
+    PyObject *objects, *name, *values;
     if (!PyArg_ParseTuple(args, "OUO", &objects, &name, &values)) return NULL;
     if (!(objects = PySequence_Tuple(objects))) return NULL;
-    if ((values = PySequence_Tuple(values))) {
-        Py_ssize_t i = 0, size = Py_SIZE(objects);
-        if (Py_SIZE(values) != size) PyErr_SetString(PyExc_ValueError, "sizes differ");
-        else {
-            while (i < size && !PyObject_GenericSetAttr(PyTuple_GetItem(objects, i), name,
-                                                        PyTuple_GetItem(values, i)))
-                i++;
-            if (i == size) result = Py_NewRef(Py_None);
-        }
-        Py_DECREF(values);
-    }
+    int failed = !(values = PySequence_Tuple(values));
+    if (!failed && (failed = Py_SIZE(values) != Py_SIZE(objects)))
+        PyErr_SetString(PyExc_ValueError, "sizes differ");
+    for (Py_ssize_t i = 0; !failed && i < Py_SIZE(objects); i++)
+        failed = PyObject_GenericSetAttr(PyTuple_GetItem(objects, i), name, PyTuple_GetItem(values, i));
     Py_DECREF(objects);
-    return result;
+    Py_XDECREF(values);
+    return failed ? NULL : Py_NewRef(Py_None);
 }
 
 /* Every call asks for the mode. `os.environ` raises twice inside for a name that is not set. */

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, final
 
 @final
@@ -8,13 +8,13 @@ class Gatherer:
     def __new__(
         cls,
         roots: tuple[int, ...],
-        steps: tuple[tuple[int, int, type, Any, tuple[int, ...]], ...],
+        forms: tuple[tuple[int, type, Any, int, tuple[object, ...] | None], ...],
+        steps: tuple[int, ...],
         leaves: tuple[int, ...],
         unique: tuple[int, ...],
         objects: int,
         registers: int,
         values: int,
-        same: Callable[[object, object], bool],
         /,
     ) -> Gatherer: ...
     def gather(
@@ -41,8 +41,8 @@ def follow(
     by_id: bool,
     missing: object,
     /,
-) -> bool:
-    """The twin of one level of `Checks.failure`. Extends the pool, unless the answer is no."""
+) -> list[Any] | None:
+    """The twin of one level of `Checks.failure`: what the links lead to, if all is as it was."""
 
 def set_fields(objects: Sequence[object], name: str, values: Sequence[object], /) -> None:
     """The twin of `write_back._set_fields`."""

@@ -6,9 +6,10 @@ the class of one register's object, and hands its children on to their registers
 
 import enum
 import functools
+import statistics
 import types
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from compat_engine.adapters import flax as flax_adapter
@@ -29,28 +30,24 @@ class _Read(enum.IntEnum):
     """How a step gets an object's children. `_native.c` has the same numbers."""
 
     LEAF = 0
-    FIELDS = 1
-    VARS = 2
-    DICT = 3
-    SEQUENCE = 4
-    CALL = 5
+    VARIABLE = 1
+    FIELDS = 2
+    VARS = 3
+    DICT = 4
+    SEQUENCE = 5
+    CALL = 6
 
 
-class _Step(NamedTuple):
+class _Form(NamedTuple):
+    """What the steps for like objects have in common."""
+
     how: _Read
-    source: Slot
     cls: type
     argument: Any
     """The keys of the children, the function that gives them, or the classes that a leaf may be."""
-    targets: tuple[Slot, ...]
-
-    def comparable(self) -> object:
-        if self.how is _Read.LEAF:
-            return self.source
-        has_keys = self.how in (_Read.VARS, _Read.DICT)
-        if has_keys and not {str}.issuperset(map(type, self.argument)):
-            return self._replace(argument=statics.fingerprint(self.argument))
-        return self
+    size: int
+    fixed: tuple[object, ...] | None = None
+    """Children that are part of the shape. For a Variable, the forms of its leaf and metadata."""
 
 
 @functools.cache
@@ -71,23 +68,34 @@ def _items(mapping: Mapping[object, object]) -> list[object]:
 
 
 def _is_plain(items: Any) -> bool:
-    """Whether it is a dict that only its own order and unchanging keys describe."""
+    """Whether it is a dict that only its own order and plain keys describe."""
     if type(items) not in (dict, defaultdict):
         return False
-    return statics.ATOMS.issuperset(map(type, items)) or all(map(statics.is_frozen, items))
+    return _are_values(items)
+
+
+def _are_values(values: Collection[object]) -> bool:
+    """Whether the extension can compare them by itself."""
+    return statics.ATOMS.issuperset(map(type, values)) or all(map(statics.is_value, values))
 
 
 class _Table:
     def __init__(self, flat: Flat) -> None:
         layout = flat.layout
         self.registers, self.values = len(layout.entries), len(layout.statics)
-        self.steps: list[_Step] = []
+        self.forms: list[_Form] = []
+        self.form_numbers: dict[Hashable, int] = {}
+        self.steps: list[int] = []
+        """Each is the number of a form, a register, and the targets of the children."""
         self.unvisited: list[object] = []
         """The fingerprints of containers whose static values no step puts in their places."""
         self._statics = layout.statics
         self.allowed = leaf_types(flat)
+        self._usual_leaf = statistics.mode(map(type, flat.leaves or [None]))
+        self._flat, self._checked_leaves = flat, set[int]()
         for index, (entry, obj) in enumerate(zip(layout.entries, flat.objects, strict=True)):
-            self._add_entry(index, entry, obj)
+            if index not in self._checked_leaves:
+                self._add_entry(index, entry, obj)
 
     def _register(self) -> Slot:
         self.registers += 1
@@ -97,20 +105,43 @@ class _Table:
         self.values += 1
         return -self.values
 
+    def _number(self, form: _Form, likeness: Hashable = None) -> int:
+        number = self.form_numbers.setdefault(likeness or form, len(self.forms))
+        if number == len(self.forms):
+            self.forms.append(form)
+        return number
+
     def _add(
-        self, how: _Read, source: Slot, obj: object, argument: object, to: Iterable[Slot]
+        self, how: _Read, source: Slot, obj: object, argument: Any, to: Sequence[Slot]
     ) -> None:
-        self.steps.append(_Step(how, source, type(obj), argument, tuple(to)))
+        form = _Form(how, type(obj), argument, len(to))
+        is_vague = how in (_Read.VARS, _Read.DICT) and not {str}.issuperset(map(type, argument))
+        likeness = form._replace(argument=statics.fingerprint(argument)) if is_vague else form
+        self.steps += self._number(form, likeness), source, *to
 
     def _add_items(self, how: _Read, source: Slot, obj: Any, known: dict[Any, Slot]) -> None:
         """A dict or an object's attributes. What is not `known` is static."""
         keys = tuple(obj if how is _Read.DICT else vars(obj))
         self._add(how, source, obj, keys, [known[k] if k in known else self._value() for k in keys])
 
+    def _notes_form(self, notes: dict[Any, object]) -> int | None:
+        """Metadata is mostly the same for many Variables, and seldom changes."""
+        keys, values = tuple(notes), tuple(notes.values())
+        if not _are_values(keys + values):
+            return None
+        form = _Form(_Read.DICT, type(notes), keys, len(keys), values)
+        return self._number(form, (type(notes), *statics.fingerprints(keys + values)))
+
+    def _leaf_form(self, index: int) -> int:
+        context = self._flat.layout.entries[index].context & walk.LEAF_FLAGS
+        allowed = self.allowed[context]
+        cls = self._usual_leaf if self._usual_leaf in allowed else type(self._flat.objects[index])
+        return self._number(_Form(_Read.LEAF, cls, allowed, 0), (_Read.LEAF, context))
+
     def _add_entry(self, index: int, entry: Entry, obj: Any) -> None:
         kind, cls = entry.kind, entry.cls
         if kind is kinds.LEAF:
-            self._add(_Read.LEAF, index, obj, self.allowed[entry.context & walk.LEAF_FLAGS], ())
+            self.steps += self._leaf_form(index), index
         elif kind is kinds.VARIABLE:
             self._add_variable(index, obj, entry.slots[0])
         elif kind is kinds.MODULE:
@@ -143,16 +174,18 @@ class _Table:
         return all(statics.is_value(self._statics[~slot]) for slot in entry.slots)
 
     def _add_variable(self, index: int, variable: object, value: Slot) -> None:
-        if flax_adapter.METADATA_FIELD:
-            fields, items = (
-                (flax_adapter.VALUE_FIELD, flax_adapter.METADATA_FIELD),
-                self._register(),
-            )
-            self._add(_Read.FIELDS, index, variable, fields, [value, items])
-            self._add_items(_Read.DICT, items, flax_adapter.metadata(variable), {})
-        else:
+        if not flax_adapter.METADATA_FIELD:
             known = {flax_adapter.VALUE_FIELD: value, flax_adapter.TRACE_FIELD: self._register()}
-            self._add_items(_Read.VARS, index, variable, known)
+            return self._add_items(_Read.VARS, index, variable, known)
+        fields = flax_adapter.VALUE_FIELD, flax_adapter.METADATA_FIELD
+        metadata = flax_adapter.metadata(variable)
+        has_leaf = value >= 0 and self._flat.layout.entries[value].kind is kinds.LEAF
+        if has_leaf and (notes := self._notes_form(metadata)) is not None:
+            form = _Form(_Read.VARIABLE, type(variable), fields, 2, (self._leaf_form(value), notes))
+            self.steps += self._number(form), index, value
+            return self._checked_leaves.add(value)
+        self._add(_Read.FIELDS, index, variable, fields, [value, items := self._register()])
+        return self._add_items(_Read.DICT, items, metadata, {})
 
     def _add_module(self, index: int, module: object, known: dict[object, Slot]) -> None:
         state, record = map(vars(module).get, (flax_adapter.STATE_KEY, flax_adapter.DATA_KEY))
@@ -162,8 +195,9 @@ class _Table:
             known[flax_adapter.DATA_KEY] = self._register()
         self._add_items(_Read.VARS, index, module, known)
         if state is not None:
-            flags = [self._value() for _ in flax_adapter.FLAGS]
-            self._add(_Read.FIELDS, known[flax_adapter.STATE_KEY], state, flax_adapter.FLAGS, flags)
+            flags = tuple(flax_adapter.module_flags([state]))
+            form = _Form(_Read.FIELDS, type(state), flax_adapter.FLAGS, len(flags), flags)
+            self.steps += self._number(form), known[flax_adapter.STATE_KEY]
         if type(record) is dict:
             self._add_items(_Read.DICT, known[flax_adapter.DATA_KEY], record, {})
         elif type(record) is flax_adapter.EDITED_RECORD:
@@ -194,7 +228,7 @@ class NativeShape:
         roots, leaves, unique = tuple(layout.roots), tuple(layout.leaves), tuple(layout.identities)
         counts = len(layout.entries), table.registers, table.values
         self._gather = native.extension.Gatherer(
-            roots, tuple(table.steps), leaves, unique, *counts, statics.same
+            roots, tuple(table.forms), tuple(table.steps), leaves, unique, *counts
         ).gather
         self._last: tuple[object, ...] = (
             *layout.statics,
@@ -202,7 +236,7 @@ class NativeShape:
         )
         self.leaf_types = table.allowed
         contexts = [layout.entries[index].context for index in layout.leaves]
-        steps = list(map(_Step.comparable, table.steps))
+        steps = table.form_numbers, table.steps
         self.signature = roots, leaves, unique, contexts, steps, table.unvisited
 
     def gather(self, roots: Sequence[object]) -> View | None:

@@ -123,16 +123,19 @@ class Checks:
         if self._nodes:
             pool += (find() for find in self._nodes)
         for level in self._levels:
-            if level.table and native.extension.follow(pool, *level.table):
-                continue
-            fetch, is_exact, pick_owners, keys, expected, *_ = level
-            owners = pick_owners(pool)
+            fetch, is_exact, pick_owners, keys, expected, _, _, table = level
             try:
-                found = list(fetch.many(owners, keys))
+                if table and (found := native.extension.follow(pool, *table)):
+                    pool += found
+                    continue
+                found = list(fetch.many(pick_owners(pool), keys))
                 seen = found if fetch.is_summary else list(map(id if is_exact else type, found))
                 is_same = expected == seen  # in this order, for a snapshot's `==`
+            except MemoryError:
+                raise
             except Exception:  # an owner is now of another kind, which may be any
-                found, is_same = list(map(fetch.if_any, owners, keys)), False
+                found, is_same = list(map(fetch.if_any, pick_owners(pool), keys)), False
+            owners = () if is_same else pick_owners(pool)
             for at in () if is_same else range(len(found)):
                 if not self._still_fits(level, at, owners[at], found[at]):
                     return level.routes[at]

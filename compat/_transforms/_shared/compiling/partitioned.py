@@ -14,7 +14,7 @@ from compat._transforms._shared.retry import Retry, settle
 from compat_engine.adapters import jax_adapter
 from compat_engine.backend import Placement
 from compat_engine.changes.targets import Targets
-from compat_engine.changes.write_back import despite_interrupts
+from compat_engine.changes.write_back import despite_interrupts, write_variables
 from compat_engine.objects.layout import PLAIN, Flat
 
 T = TypeVar("T")
@@ -61,6 +61,11 @@ class Variant:
         except (KeyboardInterrupt, SystemExit):
             if outputs and donation:  # then the outputs are all that is left of the state
                 despite_interrupts(lambda: finish(flat, *outputs[0], placement))
+            raise
+        except Exception:  # as from the user's code that builds the result
+            if outputs and donation and not jax_adapter.is_tracing():
+                outcome, values = outputs[0]
+                write_variables(flat, outcome.changes.destinations, values)
             raise
 
 
