@@ -27,6 +27,12 @@ def _first(*names: str) -> Any:
     return None
 
 
+def _reader(setting: str, owner: object, name: str) -> Callable[[], Any]:
+    """Gives `owner.name`, with no Python frame if this JAX has the setting that lies behind it."""
+    found = _first(setting)
+    return functools.partial(getattr, *((owner, name) if found is None else (found, "value")))
+
+
 Tracer = jax.core.Tracer
 typeof: Callable[[Any], Any] = _first("jax.typeof", "jax.core.get_aval")
 new_ref: Any = _first("jax.new_ref", "jax.experimental.mutable_array")
@@ -183,11 +189,12 @@ _is_clean = None if _eager_level() == _EAGER else _first("jax.core.trace_state_c
 
 
 _trace_context = _first("jax._src.core.trace_ctx")
+_current_trace = _reader("jax._src.core.trace_state_strong_ref", _trace_context, "trace")
 _eager_trace = _first("jax._src.core.eval_trace")
 
 
 def is_tracing() -> bool:
-    if _trace_context and _trace_context.trace is _eager_trace:  # spares a call five frames
+    if _trace_context and _current_trace() is _eager_trace:  # spares a call six frames
         return False
     return not (_is_clean() if _is_clean else trace_level() == _EAGER)
 
@@ -366,8 +373,7 @@ def is_for_export(lowering_options: Mapping[str, object]) -> bool:
     return bool(getattr(lowering_options.get("_private_parameters"), "for_export", False))
 
 
-def jit_is_disabled() -> bool:
-    return bool(jax.config.jax_disable_jit)
+jit_is_disabled = _reader("jax._src.config.disable_jit", jax.config, "jax_disable_jit")
 
 
 def checks_leaks() -> bool:

@@ -181,18 +181,15 @@ class Layout:
         return Skeleton(tuple(self.roots), entries, tuple(statics.fingerprints(self.statics)))
 
     @functools.cached_property
-    def _key(self) -> Hashable:
-        return self.skeleton, tuple(entry.visible_order() for entry in self.entries)
-
-    @functools.cached_property
-    def _hash(self) -> int:
-        return hash(self._key)
+    def key(self) -> Hashable:
+        """What equal layouts share. A frozenset keeps its hash, and gives it with no frame."""
+        return frozenset([(self.skeleton, tuple(entry.visible_order() for entry in self.entries))])
 
     def __hash__(self) -> int:
-        return self._hash
+        return hash(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Layout) and self._key == other._key)
+        return self is other or (isinstance(other, Layout) and self.key == other.key)
 
     @functools.cached_property
     def leaf_numbers(self) -> dict[int, int]:

@@ -1,23 +1,22 @@
 /* The loops that run on every call. They know no Flax: Python hands them tables.
  *
- * Each has a Python twin, named in `_native.pyi`. Three rules keep them safe:
+ * It is built for each Python, since the stable ABI would cost a call for each item of a tuple.
+ * Each loop has a Python twin, named in `_native.pyi`. Three rules keep them safe:
  * - User code can run wherever an attribute is read or an object is hashed or freed, and can then
  *   change anything. Whatever is used after such a point is held by a reference of our own.
  * - None runs while a dict or a list is gone through. No `==` of the user's is called here.
  * - The only error that is cleared is an AttributeError, where it means that a field is missing.
  */
 
-#define Py_LIMITED_API 0x030A0000
 #include <Python.h>
+#include <stddef.h>
 #include <stdint.h>
-#include <stdlib.h>
 #include <string.h>
 #include <structmember.h>
 
 /* Results of a check. */
 enum { FAILED = -1, DIFFERENT = 0, SAME = 1 };
 
-/* `Py_RETURN_NONE` from newer headers takes no reference, which Python 3.10 and 3.11 need. */
 static PyObject *result_of(int status) {
     return status == FAILED ? NULL : PyBool_FromLong(status);
 }
@@ -34,19 +33,33 @@ static int equal_values(PyObject *a, PyObject *b, int depth) {
     if (PyUnicode_CheckExact(a) || PyLong_CheckExact(a) || PyBytes_CheckExact(a))
         return PyObject_RichCompareBool(a, b, Py_EQ);
     if (PyFloat_CheckExact(a)) {
-        double x = PyFloat_AsDouble(a), y = PyFloat_AsDouble(b);
+        double x = PyFloat_AS_DOUBLE(a), y = PyFloat_AS_DOUBLE(b);
         return memcmp(&x, &y, sizeof x) == 0; /* tells -0.0 from 0.0 */
     }
     if (!PyTuple_CheckExact(a) || depth == 16 || Py_SIZE(a) != Py_SIZE(b)) return DIFFERENT;
     int status = SAME;
     for (Py_ssize_t i = 0; i < Py_SIZE(a) && status == SAME; i++)
-        status = equal_values(PyTuple_GetItem(a, i), PyTuple_GetItem(b, i), depth + 1);
+        status = equal_values(PyTuple_GET_ITEM(a, i), PyTuple_GET_ITEM(b, i), depth + 1);
     return status;
 }
 
 /* Whether nothing but `is` can tell two values apart. It runs no user code. In doubt, no. */
 static inline int interchangeable(PyObject *a, PyObject *b) {
     return a == b ? SAME : equal_values(a, b, 0);
+}
+
+/* Where instances of exactly this class keep the attribute, if it is one of their `__slots__`, and
+ * otherwise 0. This is the lookup of `object.__getattribute__`, which asks no metaclass. */
+static Py_ssize_t slot_offset(PyTypeObject *cls, PyObject *name) {
+    PyObject *slot = PyUnicode_CheckExact(name) ? _PyType_Lookup(cls, name) : NULL;
+    if (!slot || !Py_IS_TYPE(slot, &PyMemberDescr_Type)) return 0;
+    const PyMemberDef *member = ((PyMemberDescrObject *)slot)->d_member;
+    int is_plain = member->type == T_OBJECT_EX && !member->flags;
+    return is_plain && PyType_IsSubtype(cls, PyDescr_TYPE(slot)) ? member->offset : 0;
+}
+
+static inline PyObject **slot_at(PyObject *obj, Py_ssize_t offset) {
+    return (PyObject **)((char *)obj + offset);
 }
 
 /* Gatherer: the check of a shape */
@@ -60,7 +73,7 @@ typedef struct {
     Py_ssize_t offset;  /* of a field that is a slot, and else 0 */
 } Part;
 
-/* What like objects have in common. A large model and its plan compete for the processor's cache. */
+/* What like objects have in common. A model and its plan compete for the processor's cache. */
 typedef struct Form {
     PyObject *cls, *argument;
     Part *parts;                     /* NULL where children have no keys */
@@ -71,8 +84,9 @@ typedef struct Form {
 typedef struct {
     PyObject_HEAD
     PyObject *table; /* the constructor's arguments, which own all that the forms name */
+    PyObject *last;  /* the static values that are likely to come again. Python sets them */
     Form *forms;
-    /* Each is a form, a register, and targets: registers, or if negative the static value `~target`. */
+    /* A step is a form, a register and targets. A negative target is the static value `~target`. */
     int32_t *steps;
     int32_t *roots, *leaves, *unique;
     Py_ssize_t n_forms, n_steps, n_roots, n_leaves, n_unique, n_objects, n_registers, n_values;
@@ -91,7 +105,7 @@ static inline int place(Run *run, int32_t target, PyObject *value) {
     if (target >= 0) {
         slot = &run->registers[target];
     } else {
-        int status = interchangeable(value, PyTuple_GetItem(run->last, ~target));
+        int status = interchangeable(value, PyTuple_GET_ITEM(run->last, ~target));
         if (status != DIFFERENT) return status;
         if (!run->news && !(run->news = PyMem_Calloc(run->plan->n_values, sizeof value)))
             return PyErr_NoMemory(), FAILED;
@@ -103,27 +117,26 @@ static inline int place(Run *run, int32_t target, PyObject *value) {
     return SAME;
 }
 
-static inline int place_part(Run *run, const Part *part, const int32_t **targets, PyObject *value) {
-    return part->constant ? interchangeable(value, part->constant) : place(run, *(*targets)++, value);
+static inline int place_part(Run *run, const Part *part, const int32_t **to, PyObject *value) {
+    return part->constant ? interchangeable(value, part->constant) : place(run, *(*to)++, value);
 }
 
 static inline int place_items(Run *run, PyObject *dict, const Form *form, const int32_t *targets) {
     PyObject *key, *value;
     Py_ssize_t position = 0;
-    int status = (PyDict_CheckExact(dict) || PyDict_Check(dict)) && PyDict_Size(dict) == form->size;
-    for (const Part *part = form->parts; part < form->parts + form->size && status == SAME; part++) {
+    int status = PyDict_Check(dict) && PyDict_GET_SIZE(dict) == form->size;
+    for (Py_ssize_t i = 0; i < form->size && status == SAME; i++) {
         if (!PyDict_Next(dict, &position, &key, &value)) return DIFFERENT;
-        status = interchangeable(key, part->key);
-        if (status == SAME) status = place_part(run, part, &targets, value);
+        status = interchangeable(key, form->parts[i].key);
+        if (status == SAME) status = place_part(run, &form->parts[i], &targets, value);
     }
     return status;
 }
 
 static int place_sequence(Run *run, PyObject *items, Py_ssize_t size, const int32_t *targets) {
-    int is_list = PyList_Check(items);
-    int status = (is_list || PyTuple_Check(items)) && Py_SIZE(items) == size;
+    int status = (PyList_Check(items) || PyTuple_Check(items)) && Py_SIZE(items) == size;
     for (Py_ssize_t i = 0; i < size && status == SAME; i++)
-        status = place(run, targets[i], (is_list ? PyList_GetItem : PyTuple_GetItem)(items, i));
+        status = place(run, targets[i], PySequence_Fast_GET_ITEM(items, i));
     return status;
 }
 
@@ -131,9 +144,7 @@ static int place_sequence(Run *run, PyObject *items, Py_ssize_t size, const int3
 static inline PyObject *field(PyObject *obj, const Form *form, const Part *part) {
     if ((PyObject *)Py_TYPE(obj) != form->cls) return NULL; /* a property changed it */
     if (!part->offset) return PyObject_GenericGetAttr(obj, part->key);
-    PyObject *value = *(PyObject **)((char *)obj + part->offset);
-    Py_XINCREF(value);
-    return value;
+    return Py_XNewRef(*slot_at(obj, part->offset));
 }
 
 static inline int is_leaf(PyObject *obj, const Form *form) {
@@ -182,7 +193,7 @@ static inline int run_step(Run *run, PyObject *obj, const Form *form, const int3
         status = place_items(run, found, form, targets);
         break;
     default:
-        if (!(found = PyObject_CallFunctionObjArgs(form->argument, obj, NULL))) return FAILED;
+        if (!(found = PyObject_CallOneArg(form->argument, obj))) return FAILED;
         status = place_sequence(run, found, form->size, targets);
     }
     Py_DECREF(found);
@@ -208,13 +219,9 @@ static int are_distinct(PyObject **objects, const int32_t *positions, Py_ssize_t
 }
 
 static PyObject *distinct(PyObject *module, PyObject *sequence) {
-    PyObject *items = PySequence_Tuple(sequence);
+    PyObject *items = PySequence_Fast(sequence, "expected a sequence");
     if (!items) return NULL;
-    PyObject **objects = PyMem_Calloc(Py_SIZE(items) + 1, sizeof *objects);
-    for (Py_ssize_t i = 0; objects && i < Py_SIZE(items); i++)
-        objects[i] = PyTuple_GetItem(items, i);
-    int status = objects ? are_distinct(objects, NULL, Py_SIZE(items)) : (PyErr_NoMemory(), FAILED);
-    PyMem_Free(objects);
+    int status = are_distinct(PySequence_Fast_ITEMS(items), NULL, Py_SIZE(items));
     Py_DECREF(items);
     return result_of(status);
 }
@@ -240,14 +247,14 @@ static PyObject *collect(Run *run) {
     if (leaves) values = run->news ? PyTuple_New(plan->n_values) : Py_NewRef(run->last);
     if (values) {
         for (Py_ssize_t i = 0; i < plan->n_leaves; i++)
-            PyTuple_SetItem(leaves, i, Py_NewRef(run->registers[plan->leaves[i]]));
+            PyTuple_SET_ITEM(leaves, i, Py_NewRef(run->registers[plan->leaves[i]]));
         for (Py_ssize_t i = 0; i < plan->n_objects; i++) {
-            PyTuple_SetItem(objects, i, run->registers[i]);
+            PyTuple_SET_ITEM(objects, i, run->registers[i]);
             run->registers[i] = NULL;
         }
         for (Py_ssize_t i = 0; run->news && i < plan->n_values; i++) {
-            PyObject *value = run->news[i] ? run->news[i] : PyTuple_GetItem(run->last, i);
-            PyTuple_SetItem(values, i, Py_NewRef(value));
+            PyObject *value = run->news[i] ? run->news[i] : PyTuple_GET_ITEM(run->last, i);
+            PyTuple_SET_ITEM(values, i, Py_NewRef(value));
         }
         result = PyTuple_Pack(3, objects, leaves, values);
     }
@@ -262,19 +269,18 @@ static void release(PyObject **objects, Py_ssize_t count) {
     PyMem_Free(objects);
 }
 
-static PyObject *gather(PyObject *self, PyObject *args) {
+static PyObject *gather(PyObject *self, PyObject *roots) {
     Gatherer *plan = (Gatherer *)self;
-    Run run = {.plan = plan};
-    PyObject *roots;
-    if (!PyArg_UnpackTuple(args, "gather", 2, 2, &roots, &run.last)) return NULL;
-    if (!PyTuple_CheckExact(run.last) || Py_SIZE(run.last) != plan->n_values)
-        return PyErr_Format(PyExc_ValueError, "expected a tuple of %zd values", plan->n_values);
-    run.registers = PyMem_Calloc(plan->n_registers + 1, sizeof(PyObject *));
-    if (!run.registers) return PyErr_NoMemory();
+    if (!plan->last || !PyTuple_CheckExact(plan->last) || Py_SIZE(plan->last) != plan->n_values)
+        return PyErr_Format(PyExc_ValueError, "`last` is no tuple of %zd values", plan->n_values);
+    PyObject **registers = PyMem_Calloc(plan->n_registers + 1, sizeof *registers);
+    if (!registers) return PyErr_NoMemory();
+    Run run = {.plan = plan, .registers = registers, .last = Py_NewRef(plan->last)};
     int status = run_steps(&run, roots);
     PyObject *result = status == SAME ? collect(&run) : status ? NULL : Py_NewRef(Py_None);
     release(run.registers, plan->n_registers);
     release(run.news, plan->n_values);
+    Py_DECREF(run.last);
     return result;
 }
 
@@ -301,36 +307,15 @@ static int32_t *read_indices(PyObject *numbers, Py_ssize_t low, Py_ssize_t high)
     return indices;
 }
 
-/* Where instances of exactly this class keep the attribute, if it is one of their `__slots__`.
- * Otherwise 0, and -1 with an error. */
-static Py_ssize_t slot_offset(PyObject *cls, PyObject *name) {
-    Py_ssize_t offset = 0;
-    PyObject *slot = PyObject_GetAttr(cls, name);
-    if (!slot) return missing_is_different();
-    int is_slot = Py_TYPE(slot) == &PyMemberDescr_Type;
-    PyObject *owner = is_slot ? PyObject_GetAttrString(slot, "__objclass__") : NULL;
-    PyObject *own_name = owner ? PyObject_GetAttrString(slot, "__name__") : NULL;
-    if (own_name && PyType_IsSubtype((PyTypeObject *)cls, (PyTypeObject *)owner)) {
-        PyMemberDef *member = PyType_GetSlot((PyTypeObject *)owner, Py_tp_members);
-        for (; member && member->name; member++)
-            if (member->type == T_OBJECT_EX
-                && !PyUnicode_CompareWithASCIIString(own_name, member->name))
-                offset = member->offset;
-    }
-    Py_DECREF(slot);
-    Py_XDECREF(owner);
-    Py_XDECREF(own_name);
-    return PyErr_Occurred() ? -1 : offset;
-}
-
 static int read_parts(Form *form, PyObject *constants) {
     if (!(form->parts = PyMem_Calloc(form->size + 1, sizeof(Part)))) return PyErr_NoMemory(), 0;
     for (Py_ssize_t i = 0; i < form->size; i++) {
         Part *part = &form->parts[i];
         if (!(part->key = PyTuple_GetItem(form->argument, i))
-            || (constants && !(part->constant = PyTuple_GetItem(constants, i)))
-            || (form->operation <= FIELDS && (part->offset = slot_offset(form->cls, part->key)) < 0))
+            || (constants && !(part->constant = PyTuple_GetItem(constants, i))))
             return 0;
+        if (form->operation <= FIELDS)
+            part->offset = slot_offset((PyTypeObject *)form->cls, part->key);
     }
     return 1;
 }
@@ -379,9 +364,10 @@ static int read_steps(Gatherer *plan, PyObject *steps) {
 
 static int read_table(Gatherer *plan) {
     PyObject *roots, *forms, *steps, *leaves, *unique;
-    if (!PyArg_ParseTuple(plan->table, "O!O!O!O!O!nnn", &PyTuple_Type, &roots, &PyTuple_Type, &forms,
-                          &PyTuple_Type, &steps, &PyTuple_Type, &leaves, &PyTuple_Type, &unique,
-                          &plan->n_objects, &plan->n_registers, &plan->n_values))
+    PyTypeObject *tuple = &PyTuple_Type;
+    if (!PyArg_ParseTuple(plan->table, "O!O!O!O!O!nnn", tuple, &roots, tuple, &forms, tuple, &steps,
+                          tuple, &leaves, tuple, &unique, &plan->n_objects, &plan->n_registers,
+                          &plan->n_values))
         return 0;
     if (plan->n_objects < 0 || plan->n_registers < plan->n_objects || plan->n_values < 0
         || plan->n_registers >= LARGEST || plan->n_values >= LARGEST)
@@ -404,17 +390,23 @@ static PyObject *gatherer_new(PyTypeObject *type, PyObject *args, PyObject *keyw
     Gatherer *plan = (Gatherer *)PyType_GenericAlloc(type, 0);
     if (!plan) return NULL;
     plan->table = Py_NewRef(args);
-    PyObject_GC_UnTrack(plan); /* or user code could find it, through `gc`, before it is complete */
+    PyObject_GC_UnTrack(plan); /* or `gc` could hand it to user code before it is complete */
     int is_read = read_table(plan);
     PyObject_GC_Track(plan);
     if (!is_read) Py_CLEAR(plan);
     return (PyObject *)plan;
 }
 
-/* Like a tuple it cannot change, so a cycle through it is broken at one of the other objects. */
 static int gatherer_traverse(PyObject *self, visitproc visit, void *arg) {
     Py_VISIT(((Gatherer *)self)->table);
+    Py_VISIT(((Gatherer *)self)->last);
     Py_VISIT((PyObject *)Py_TYPE(self));
+    return 0;
+}
+
+/* The table cannot change, so as with a tuple, a cycle through it is broken at another object. */
+static int gatherer_clear(PyObject *self) {
+    Py_CLEAR(((Gatherer *)self)->last);
     return 0;
 }
 
@@ -429,6 +421,7 @@ static void gatherer_dealloc(PyObject *self) {
     PyMem_Free(plan->leaves);
     PyMem_Free(plan->unique);
     Py_XDECREF(plan->table);
+    Py_XDECREF(plan->last);
     PyObject_GC_Del(self);
     Py_DECREF(type);
 }
@@ -467,7 +460,7 @@ static PyObject *has_parts(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "OS", &obj, &addresses)) return NULL;
     Cursor cursor = {PyBytes_AsString(addresses)};
     cursor.end = cursor.at + PyBytes_Size(addresses);
-    traverseproc traverse = (traverseproc)PyType_GetSlot(Py_TYPE(obj), Py_tp_traverse);
+    traverseproc traverse = Py_TYPE(obj)->tp_traverse;
     if (!traverse || PyType_Check(obj)) return result_of(DIFFERENT);
     if (!PyDict_CheckExact(obj) && traverse(obj, is_other_part, &cursor))
         return result_of(DIFFERENT);
@@ -479,7 +472,7 @@ static PyObject *has_parts(PyObject *module, PyObject *args) {
 
 /* What a trace rests on */
 
-/* A new reference to what the key leads to. NULL, with no error, if the holder is of another kind. */
+/* A new reference to what the key leads to. NULL with no error for a holder of another kind. */
 static PyObject *fetch(PyObject *holder, PyObject *key, int is_item, PyObject *missing) {
     if (!is_item) return key == Py_None ? Py_NewRef(holder) : PyObject_GenericGetAttr(holder, key);
     if (!PyDict_Check(holder)) return NULL;
@@ -526,38 +519,51 @@ static PyObject *follow(PyObject *module, PyObject *args) {
 /* Writing back. No signal handler runs between two writes, so Ctrl-C cannot split them.
  * It stops at a write that fails, and `write_variables` then takes back those before it. */
 
+static int set_each(PyObject *objects, PyObject *name, PyObject *values) {
+    PyObject *cls = NULL;
+    int failed = 0;
+    Py_ssize_t offset = 0;
+    for (Py_ssize_t i = 0; !failed && i < Py_MIN(Py_SIZE(objects), Py_SIZE(values)); i++) {
+        PyObject *obj = Py_NewRef(PySequence_Fast_GET_ITEM(objects, i));
+        PyObject *value = Py_NewRef(PySequence_Fast_GET_ITEM(values, i));
+        while ((PyObject *)Py_TYPE(obj) != cls) { /* freeing the last class can change it again */
+            Py_XSETREF(cls, Py_NewRef(Py_TYPE(obj)));
+            offset = slot_offset((PyTypeObject *)cls, name);
+        }
+        if (offset)
+            Py_XSETREF(*slot_at(obj, offset), Py_NewRef(value));
+        else
+            failed = PyObject_GenericSetAttr(obj, name, value);
+        Py_DECREF(value);
+        Py_DECREF(obj);
+    }
+    Py_XDECREF(cls);
+    return failed;
+}
+
 static PyObject *set_fields(PyObject *module, PyObject *args) {
     PyObject *objects, *name, *values;
     if (!PyArg_ParseTuple(args, "OUO", &objects, &name, &values)) return NULL;
-    if (!(objects = PySequence_Tuple(objects))) return NULL;
-    int failed = !(values = PySequence_Tuple(values));
-    if (!failed && (failed = Py_SIZE(values) != Py_SIZE(objects)))
-        PyErr_SetString(PyExc_ValueError, "sizes differ");
-    for (Py_ssize_t i = 0; !failed && i < Py_SIZE(objects); i++)
-        failed = PyObject_GenericSetAttr(PyTuple_GetItem(objects, i), name, PyTuple_GetItem(values, i));
+    if (!(objects = PySequence_Fast(objects, "expected a sequence"))) return NULL;
+    values = PySequence_Fast(values, "expected a sequence");
+    int failed = !values || set_each(objects, name, values);
     Py_DECREF(objects);
     Py_XDECREF(values);
     return failed ? NULL : Py_NewRef(Py_None);
 }
 
-/* Every call asks for the mode. `os.environ` raises twice inside for a name that is not set. */
-
-static PyObject *environment_value(PyObject *module, PyObject *name) {
-    const char *key = PyUnicode_AsUTF8AndSize(name, NULL);
-    if (!key) return NULL;
-    const char *value = getenv(key);
-    return value ? PyUnicode_DecodeFSDefault(value) : Py_NewRef(Py_None);
-}
-
 /* The module */
 
-static PyMethodDef gatherer_methods[] = {{"gather", gather, METH_VARARGS}, {NULL}};
+static PyMethodDef gatherer_methods[] = {{"gather", gather, METH_O}, {NULL}};
+static PyMemberDef gatherer_members[] = {{"last", T_OBJECT_EX, offsetof(Gatherer, last)}, {NULL}};
 
 static PyType_Slot gatherer_slots[] = {
     {Py_tp_new, gatherer_new},
     {Py_tp_dealloc, gatherer_dealloc},
     {Py_tp_traverse, gatherer_traverse},
+    {Py_tp_clear, gatherer_clear},
     {Py_tp_methods, gatherer_methods},
+    {Py_tp_members, gatherer_members},
     {0},
 };
 
@@ -574,7 +580,6 @@ static PyMethodDef functions[] = {
     {"has_parts", has_parts, METH_VARARGS},
     {"follow", follow, METH_VARARGS},
     {"set_fields", set_fields, METH_VARARGS},
-    {"getenv", environment_value, METH_O},
     {NULL},
 };
 

@@ -5,6 +5,8 @@ from typing import Any, final
 class Gatherer:
     """The twin of `shape.Shape`. `native_plan.py` writes its table."""
 
+    last: tuple[Any, ...]
+
     def __new__(
         cls,
         roots: tuple[int, ...],
@@ -18,7 +20,7 @@ class Gatherer:
         /,
     ) -> Gatherer: ...
     def gather(
-        self, roots: Sequence[object], last: tuple[Any, ...], /
+        self, roots: Sequence[object], /
     ) -> tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]] | None:
         """Objects, leaves and static values. Those are `last` itself if it can stand for them."""
 
@@ -46,6 +48,3 @@ def follow(
 
 def set_fields(objects: Sequence[object], name: str, values: Sequence[object], /) -> None:
     """The twin of `write_back._set_fields`."""
-
-def getenv(name: str, /) -> str | None:
-    """The twin of `os.getenv`. `os.environ` passes each of its changes on to the C library."""

@@ -227,25 +227,19 @@ class NativeShape:
         table, layout = _Table(flat), flat.layout
         roots, leaves, unique = tuple(layout.roots), tuple(layout.leaves), tuple(layout.identities)
         counts = len(layout.entries), table.registers, table.values
-        self._gather = native.extension.Gatherer(
+        self._gatherer = native.extension.Gatherer(
             roots, tuple(table.forms), tuple(table.steps), leaves, unique, *counts
-        ).gather
-        self._last: tuple[object, ...] = (
-            *layout.statics,
-            *[_UNSEEN] * (table.values - len(layout.statics)),
         )
+        self._gatherer.last = *layout.statics, *[_UNSEEN] * (table.values - len(layout.statics))
+        self.gather = self._gatherer.gather
         self.leaf_types = table.allowed
         contexts = [layout.entries[index].context for index in layout.leaves]
         steps = table.form_numbers, table.steps
         self.signature = roots, leaves, unique, contexts, steps, table.unvisited
 
-    def gather(self, roots: Sequence[object]) -> View | None:
-        """None unless the objects have this shape."""
-        return self._gather(roots, self._last)
-
     def parts(self, view: View) -> View:
         """For a view that some settings have accepted."""
-        _, _, self._last = view
+        _, _, self._gatherer.last = view
         return view
 
 
@@ -261,6 +255,8 @@ class NativeSettings:
     def matches(self, view: View) -> bool:
         _, _, values = view
         known = self._values
+        if values is known and not self._changeable:
+            return True
         try:
             if values is not known:
                 for at in native.extension.differences(values, known):

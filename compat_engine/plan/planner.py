@@ -63,7 +63,7 @@ class Planner:
     def _known(self, layout: Layout) -> Layout:
         planned = (each.layout for _, all_settings in self._plans for each in all_settings)
         for old in (*planned, *self._unplanned):
-            if old is layout or (hash(old) == hash(layout) and old == layout):
+            if old == layout:
                 return old
         return layout
 

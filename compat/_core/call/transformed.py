@@ -142,7 +142,7 @@ class Transformed(flax_adapter.Method):
         mode = self._flags.mode()
         if self._positions_needed:
             args, kwargs = self._parameters.to_positions(args, kwargs, self._positions_needed)
-        key = len(args), *kwargs
+        key = (len(args), *kwargs) if kwargs else len(args)
         pattern: CallPattern | None = self._patterns.get(key)
         if pattern is None:
             pattern = CallPattern(
@@ -216,7 +216,7 @@ class Cached(Transformed, Generic[Program]):
         raise NotImplementedError
 
     def _program(self, call: Call) -> tuple[Program, Traces]:
-        key = call.pattern, call.flat.layout, call.mode
+        key = call.pattern, call.flat.layout.key, call.mode
         kept = self._callee.keep(key, call.flat, self._first_build, call)
         if kept[0] is _UNSTABLE and (prefixes := self._assign(call)):
             kept = self._callee.keep(

@@ -7,10 +7,7 @@ from typing import ClassVar, cast
 from compat._core.function import F
 from compat._core.modes.scoped import setting
 from compat_engine.errors import ArgumentError
-from compat_engine.plan import native
 
-_ENVIRON = os.environ
-_getenv = native.extension.getenv if native.IS_IN_USE else os.getenv
 _WORDS = dict.fromkeys(("1", "true", "yes", "on", ""), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
@@ -37,8 +34,7 @@ class _Switch:
     def _read(cls) -> bool | str | None:
         """The context's value, or else the environment's word."""
         value = cls._variable.get()
-        getenv = _getenv if os.environ is _ENVIRON else os.getenv  # A test may have replaced it.
-        return getenv(cls._environment_name) if value is None else value
+        return os.environ.get(cls._environment_name) if value is None else value
 
     @classmethod
     def current_value(cls) -> bool:
@@ -131,9 +127,14 @@ class set_graph_updates(_Switch):
 
 _graph, _GRAPH_NAME = set_graph_mode._variable.get, set_graph_mode._environment_name
 _updates, _UPDATES_NAME = set_graph_updates._variable.get, set_graph_updates._environment_name
+_GRAPH_KEY, _UPDATES_KEY = (
+    name.encode() if os.supports_bytes_environ else name for name in (_GRAPH_NAME, _UPDATES_NAME)
+)
 
 
 def readings() -> tuple[object, ...]:
     """All that the two `current_value`s depend on. Written out, since every call comes here."""
-    getenv = _getenv if os.environ is _ENVIRON else os.getenv
-    return _graph(), _updates(), getenv(_GRAPH_NAME), getenv(_UPDATES_NAME)
+    # `os.environ.get` raises twice inside for a name that is not set.
+    if (stored := getattr(os.environ, "_data", None)) is None:  # a test has replaced it
+        return _graph(), _updates(), os.environ.get(_GRAPH_NAME), os.environ.get(_UPDATES_NAME)
+    return _graph(), _updates(), stored.get(_GRAPH_KEY), stored.get(_UPDATES_KEY)

@@ -1,7 +1,6 @@
 /* The twin of `reduction._sums` for an array in the host's memory. It has no program to compile or
  * to dispatch, which for a small array is nearly all of the cost. */
 
-#define Py_LIMITED_API 0x030A0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <float.h>

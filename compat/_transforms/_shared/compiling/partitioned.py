@@ -47,23 +47,24 @@ class Variant:
         function: Function | None = None,
     ) -> object:
         """Run it, or a compiled `function` of it, and write back."""
-        leaves, donation = flat.leaves, self._donation
+        function, donation = function or self.function, self._donation
+        if donation is None:
+            outcome, values = function(*flat.leaves)
+            return finish(flat, outcome, values, placement)[0]
+        leaves = donation.safe(flat, captured)
         outputs: list[Output] = []
-        if donation:
-            leaves = donation.safe(flat, captured)
         try:
             # A signal that came during the call is raised only after `extend` has kept the output.
-            outputs.extend(itertools.starmap(function or self.function, (leaves,)))
+            outputs.extend(itertools.starmap(function, (leaves,)))
             outcome, values = outputs[0]
-            if donation:
-                donation.note_written(values)
+            donation.note_written(values)
             return finish(flat, outcome, values, placement)[0]
         except (KeyboardInterrupt, SystemExit):
-            if outputs and donation:  # then the outputs are all that is left of the state
+            if outputs:  # then they are all that is left of the state
                 despite_interrupts(lambda: finish(flat, *outputs[0], placement))
             raise
         except Exception:  # as from the user's code that builds the result
-            if outputs and donation and not jax_adapter.is_tracing():
+            if outputs and not jax_adapter.is_tracing():
                 outcome, values = outputs[0]
                 write_variables(flat, outcome.changes.destinations, values)
             raise
