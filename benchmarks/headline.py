@@ -2,48 +2,69 @@
 
 import argparse
 import multiprocessing
+import statistics
 from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
 
 import workloads
 from measuring import Timer
 from overhead import describe_machine
-from peers import FLOOR, MODES
+from peers import FLOOR, MODES, PLAIN
 
-FLAX, LEGACY = "nnx {mode}", "nnx legacy"
-ROWS = [
-    ("empty", 50, [FLOOR]),
-    ("empty", 1400, [FLOOR]),
-    ("empty", 1400, [LEGACY, "nnx tree", "nnx.jit_partial", "equinox.filter_jit"]),
-    ("empty", 14000, [FLOOR]),
-    ("train", 140, [FLOOR]),
-    ("train-donated", 140, [FLOOR]),
-    *((name, 1400, [FLAX]) for name in ("split", "state", "merge", "update")),
-    *((name, 50, [FLAX]) for name in ("set", "dict-subclass", "tuple-keys")),
-    *((name, 50, ["without {mode}"]) for name in ("captured-tables", "fixed-tables")),
-    *((name, 50, [FLAX]) for name in ("inline-cond", "inline-scan", "scan")),
-]
+FLAX, LEGACY, TREE, FASTER = "nnx {mode}", "nnx legacy", "nnx tree", "nnx, faster mode"
 KINDS = "mlp", "transformer"
 
 
-def cell(seconds, peer):
-    pairs = [(seconds[f"compat {m}"], seconds.get(peer.format(mode=m))) for m in MODES]
-    pairs = [(ours, theirs) for ours, theirs in pairs if theirs]
-    if not pairs:
-        return ""
-    if peer == FLOOR:
-        figures, form = [ours / theirs for ours, theirs in pairs], "{:.2f}-{:.2f} times as long"
+class Row(NamedTuple):
+    work: str
+    arrays: int
+    peers: list[str]
+    rounds: int = 15
+    processes: int = 1
+    """A close comparison needs several, since each process has its own luck with memory."""
+    kinds: tuple[str, ...] = KINDS
+
+
+ROWS = [
+    *(Row(n, 336, [FASTER, PLAIN], 15, 3, KINDS[:1]) for n in ("vmap", "grad", "default-grad")),
+    *(Row(n, 336, [FASTER, PLAIN], 5, 3, KINDS[:1]) for n in ("trace", "trace-new-model")),
+    Row("empty", 50, [FLOOR], 60),
+    Row("empty", 1400, [FLOOR], 60, 5),
+    Row("empty", 1400, [PLAIN, LEGACY, TREE, "nnx.jit_partial", "equinox.filter_jit"]),
+    Row("empty", 14000, [FLOOR], 60),
+    Row("train", 140, [FLOOR], 60, 5),
+    Row("train", 140, [PLAIN, LEGACY, TREE]),
+    Row("train-donated", 140, [FLOOR], 60, 3),
+    *(Row(name, 1400, [FLAX], 5) for name in ("split", "state", "merge", "update")),
+    *(Row(name, 50, [FLAX], 5) for name in ("set", "dict-subclass", "tuple-keys")),
+    *(Row(name, 50, ["without {mode}"]) for name in ("captured-tables", "fixed-tables")),
+    *(Row(name, 50, [FLAX], 5) for name in ("inline-cond", "inline-scan", "scan")),
+]
+
+
+def cell(runs, peer):
+    """`runs` has the seconds that each process measured."""
+    if peer in (FLOOR, PLAIN):
+        compare, form = lambda ours, theirs: ours / theirs, "{:.2f}-{:.2f} times as long"
     elif peer.startswith("without"):
-        figures, form = [(ours - theirs) * 1e3 for ours, theirs in pairs], "{:.2f}-{:.2f} ms more"
+        compare, form = lambda ours, theirs: (ours - theirs) * 1e3, "{:.2f}-{:.2f} ms more"
     else:
-        figures, form = [theirs / ours for ours, theirs in pairs], "{:.1f}-{:.1f} times as fast"
-    return form.format(min(figures), max(figures))
+        compare, form = lambda ours, theirs: theirs / ours, "{:.3g}-{:.3g} times as fast"
+    figures = [
+        statistics.median(compare(run[f"compat {m}"], run[peer.format(mode=m)]) for run in runs)
+        for m in MODES
+        if runs and peer.format(mode=m) in runs[0]
+    ]
+    return form.format(min(figures), max(figures)) if figures else ""
 
 
-def measure(name, kind, arrays, peers, rounds):
-    wanted = {peer.format(mode=m) for peer in [*peers, "compat {mode}"] for m in MODES}
-    # A long comparison has few rounds; a close one needs many.
-    timer = Timer(rounds * (8 if peers == [FLOOR] else 1), wanted.__contains__)
-    return workloads.TIMES[name](kind, arrays, timer)
+def measure(row, kind):
+    peers = [*row.peers, "compat {mode}", *([LEGACY, TREE] if FASTER in row.peers else [])]
+    wanted = {peer.format(mode=m) for peer in peers for m in MODES}
+    seconds = workloads.TIMES[row.work](kind, row.arrays, Timer(row.rounds, wanted.__contains__))
+    if FASTER in row.peers:
+        seconds[FASTER] = min(seconds[peer] for peer in (LEGACY, TREE) if peer in seconds)
+    return seconds
 
 
 def alone(*args):
@@ -56,19 +77,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help="only these rows")
     parser.add_argument("--sizes", nargs="+", type=int, help="only the rows with these arrays")
-    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     print(describe_machine(), "\n\n| Work | Arrays | Against | MLP | Transformer |")
     print("|---|--:|---|---|---|")
-    for name, arrays, peers in ROWS:
+    for row in ROWS:
+        name, arrays = row.work, row.arrays
         if name in (options.workloads or [name]) and arrays in (options.sizes or [arrays]):
-            results = [alone(name, kind, arrays, peers, options.rounds) for kind in KINDS]
-            for peer in peers:
-                cells = " | ".join(cell(seconds, peer) for seconds in results)
-                print(
-                    f"| {name} | {arrays:,} | {peer.removesuffix(' {mode}')} | {cells} |",
-                    flush=True,
-                )
+            runs = {kind: [alone(row, kind) for _ in range(row.processes)] for kind in row.kinds}
+            for peer in row.peers:
+                cells = " | ".join(cell(runs.get(kind, []), peer) for kind in KINDS)
+                against = peer.removesuffix(" {mode}")
+                print(f"| {name} | {arrays:,} | {against} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from flax import nnx
 
 import compat
 
-FLOOR = "jax.jit, flat"
+FLOOR, PLAIN = "jax.jit, flat", "jax, dicts"
 MODES = {
     "legacy": {"graph": True, "graph_updates": True},
     "shared": {"graph": True, "graph_updates": False},
@@ -57,6 +57,25 @@ def _floor(step, objects, x, writes, donate):
     return call
 
 
+def _on_dicts(step, objects, x, writes, donate):
+    """JAX as most people write it: the state goes in and out as nested dicts."""
+    graphdef, state = compat.split(objects)
+    dicts, structure = state.to_pure_dict(), jax.tree.structure(state)
+
+    @functools.partial(jax.jit, donate_argnums=(0,) if donate else ())
+    def function(dicts, x):
+        inner = compat.merge(graphdef, structure.unflatten(jax.tree.leaves(dicts)))
+        return step(*inner, x), compat.state(inner).to_pure_dict() if writes else None
+
+    def call():
+        nonlocal dicts
+        result, updated = function(dicts, x)
+        dicts = updated or dicts
+        return result
+
+    return call
+
+
 def _equinox(step, kind, arrays, x, donate):
     import equinox
     import equinox_models
@@ -85,6 +104,7 @@ def calls(step, objects, x, *, writes=False, donate=False, tied=False, like=None
 
     options = {"donate_argnums": (0, 1)} if donate else {}
     found = {FLOOR: _floor(step, own(), x, writes, donate)}
+    found[PLAIN] = _on_dicts(step, own(), x, writes, donate)
     for name, jit in jits(tied).items():
         found[name] = functools.partial(jit(step, **options), *own(), x)
     if hasattr(nnx, "cached_partial"):

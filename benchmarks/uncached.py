@@ -17,8 +17,6 @@ from flax import nnx
 
 import compat
 
-PLAIN = "jax, dicts"
-
 
 def _model(kind, arrays):
     model = models.make_model(kind, arrays)
@@ -53,23 +51,56 @@ def _plain_first_layer(layers, x):
     return (x @ linear["kernel"] + linear["bias"]).sum()
 
 
-def eager(name, options, kind, arrays, timer):
+def _eager_calls(kind, arrays, transform, plain_filter=...):
     """The function reads one block, so that the transform's own cost shows."""
     model, x = _model(kind, arrays), models.make_input()
     model.eval()
-
-    def call(library, function, argument, flags):
-        return getattr(library, name)(function, **options, **flags)(argument, x)
-
     calls = {}
     if kind == "mlp":
-        layers = _as_dicts(compat.state(model))
+        layers = _as_dicts(compat.state(model, plain_filter))
         np.testing.assert_allclose(_plain_first_layer(layers, x), _first_layer(model, x), 1e-5)
-        calls[PLAIN] = functools.partial(call, jax, _plain_first_layer, layers, {})
+        calls[peers.PLAIN] = functools.partial(transform, jax, {}, _plain_first_layer, layers, x)
     for library, label, modes in peers.LIBRARIES:
         for mode, flags in modes.items():
-            calls[f"{label} {mode}"] = functools.partial(call, library, _first_layer, model, flags)
-    return timer(calls)
+            call = functools.partial(transform, library, flags, _first_layer, model, x)
+            calls[f"{label} {mode}"] = call
+    return calls
+
+
+def _vmap(library, flags, function, *args):
+    return library.vmap(function, in_axes=(None, 0), **flags)(*args)
+
+
+def _default_grad(library, flags, function, *args):
+    return library.grad(function, **flags)(*args)
+
+
+def _of_params(name, library, flags, function, model, *args):
+    """A gradient of the Params alone, as each library spells it in this mode."""
+    if library is compat:
+        return getattr(compat, name)(function, wrt=nnx.Param, **flags)(model, *args)
+    if flags.get("graph_updates", True):
+        return getattr(library, name)(function, **flags)(model, *args)
+    graph = flags["graph"]
+    graphdef, params, rest = nnx.split(model, nnx.Param, ..., graph=graph)
+
+    def merged(params, rest, *args):
+        return function(nnx.merge(graphdef, params, rest), *args)
+
+    return getattr(nnx, name)(merged, **flags)(params, rest, *args)
+
+
+def vmap(kind, arrays, timer):
+    return timer(_eager_calls(kind, arrays, _vmap))
+
+
+def grad(kind, arrays, timer):
+    return timer(_eager_calls(kind, arrays, functools.partial(_of_params, "grad"), nnx.Param))
+
+
+def default_grad(kind, arrays, timer):
+    """Outside legacy mode, both libraries then differentiate the batch statistics too."""
+    return timer(_eager_calls(kind, arrays, _default_grad))
 
 
 def _plain_train_step(params, stats, opt_state, x):
@@ -85,17 +116,21 @@ def _plain_train_step(params, stats, opt_state, x):
 
 
 def _train_step(library, flags, model, optimizer, x):
-    loss, gradients = library.value_and_grad(lambda m: (m(x) ** 2).mean(), **flags)(model)
+    def loss_of(model):
+        return (model(x) ** 2).mean()
+
+    loss, gradients = _of_params("value_and_grad", library, flags, loss_of, model)
     optimizer.update(model, gradients)
     return loss
 
 
-def first_trace(kind, arrays, timer):
-    """Without compiling. The model has a new static value each time, so that no plan serves it."""
+def trace(kind, arrays, timer, *, is_new_model=False):
+    """A new function each time, without compiling. No plan serves a model with a new setting."""
     x, serial_numbers, calls = models.make_input(), itertools.count(), {}
 
-    def trace(library, flags, model, optimizer):
-        model.serial_number = 0 * next(serial_numbers)
+    def trace_with(library, flags, model, optimizer):
+        if is_new_model:
+            model.serial_number = next(serial_numbers)
         step = library.jit(lambda *args: _train_step(library, flags, *args), **flags)
         step.trace(model, optimizer, x)
 
@@ -105,7 +140,7 @@ def first_trace(kind, arrays, timer):
     if kind == "mlp":
         states = compat.state(models.make_model(kind, arrays), nnx.Param, nnx.BatchStat)
         params, stats = map(_as_dicts, states)
-        calls[PLAIN] = functools.partial(trace_plain, params, stats, models.ADAM.init(params))
+        calls[peers.PLAIN] = functools.partial(trace_plain, params, stats, models.ADAM.init(params))
     for library, label, modes in peers.LIBRARIES:
         for mode, flags in modes.items():
             model = _model(kind, arrays)
@@ -115,5 +150,6 @@ def first_trace(kind, arrays, timer):
             optimizer = (library if is_alike else compat).Optimizer(
                 model, models.ADAM, wrt=nnx.Param, **options
             )
-            calls[f"{label} {mode}"] = functools.partial(trace, library, flags, model, optimizer)
+            call = functools.partial(trace_with, library, flags, model, optimizer)
+            calls[f"{label} {mode}"] = call
     return timer(calls)

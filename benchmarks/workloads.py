@@ -195,7 +195,8 @@ TIMES = {
     "train": functools.partial(_step, models.train_step, writes=True),
     "train-donated": functools.partial(_step, models.train_step, writes=True, donate=True),
     "first-call": first_call,
-    "first-trace": uncached.first_trace,
+    "trace": uncached.trace,
+    "trace-new-model": functools.partial(uncached.trace, is_new_model=True),
     "captured": captured,
     "captured-tables": functools.partial(captured_tables, False),
     "fixed-tables": functools.partial(captured_tables, True),
@@ -205,8 +206,9 @@ TIMES = {
     **{n: functools.partial(_graph_function, n) for n in ("split", "state", "merge", "update")},
     "inline-cond": functools.partial(_inline, _inline_cond),
     "inline-scan": functools.partial(_inline, _inline_scan),
-    "vmap": functools.partial(uncached.eager, "vmap", _MAPPED),
-    "grad": functools.partial(uncached.eager, "grad", {}),
+    "vmap": uncached.vmap,
+    "grad": uncached.grad,
+    "default-grad": uncached.default_grad,
     "scan": kept_scan,
 }
 BYTES = {
