@@ -1,8 +1,11 @@
 """A model with every kind of part, and every way to change it."""
 
 import collections
+import contextlib
 import dataclasses
 import enum
+import itertools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +34,33 @@ class Scaled:
 
 class Word(str, enum.Enum):
     RELU = "relu"
+
+
+class Meddler:
+    """Equal to any other, and runs an action when it is compared."""
+
+    on_comparison = staticmethod(lambda: None)
+
+    def __eq__(self, other):
+        Meddler.on_comparison()
+        return type(other) is Meddler
+
+    def __hash__(self):
+        return 0
+
+    @staticmethod
+    @contextlib.contextmanager
+    def armed(action, after=0):
+        """The action runs once, `after` so many comparisons. The list tells whether it has."""
+        countdown, calls = itertools.count(after, -1), []
+
+        def on_comparison():
+            if next(countdown) == 0:
+                calls.append(action)
+                action()
+
+        with mock.patch.object(Meddler, "on_comparison", on_comparison):
+            yield calls
 
 
 def model():

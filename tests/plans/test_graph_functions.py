@@ -1,4 +1,4 @@
-"""`split`, `state`, `merge` and `update` give what Flax gives, also once they have a plan."""
+"""`split`, `state`, `merge` and `update` give what Flax gives, also for a planned structure."""
 
 import gc
 import weakref

@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
-from plans.structures import model
+from plans.structures import Meddler, model
 from support import Box, Gain, Meter, X, close, contents, data, get, put, refused
 
 import compat
+from compat_engine.adapters.flax import VALUE_FIELD
 from compat_engine.objects.layout import ARGUMENT
 from compat_engine.plan.planner import Planner
 
@@ -22,21 +23,6 @@ pytestmark = [
     pytest.mark.usefixtures("halves"),
     pytest.mark.filterwarnings("ignore::compat.RetraceWarning"),
 ]
-
-
-class Meddler:
-    """Equal to any other, and runs `action` when it is compared."""
-
-    action = None
-
-    def __eq__(self, other):
-        if action := Meddler.action:
-            Meddler.action = None
-            action()
-        return type(other) is Meddler
-
-    def __hash__(self):
-        return 0
 
 
 PLACES = {
@@ -52,7 +38,7 @@ def meddled(place):
 
 
 @pytest.mark.parametrize("place", PLACES)
-def test_eq_that_raises_leaves_the_model_alone(place, monkeypatch):
+def test_eq_that_raises_leaves_the_model_alone(place):
     def fail():
         raise KeyError("mine")
 
@@ -60,15 +46,14 @@ def test_eq_that_raises_leaves_the_model_alone(place, monkeypatch):
     for _ in range(3):
         f(meddled(place))
     m = meddled(place)
-    with refused(m.before, error=KeyError, match="mine"):
-        monkeypatch.setattr(Meddler, "action", fail)
+    with refused(m.before, error=KeyError, match="mine"), Meddler.armed(fail):
         f(m)
     close(f(m), 2 * X)
     assert get(m.before.calls) == 1
 
 
 @pytest.mark.parametrize("place", PLACES)
-def test_eq_that_empties_the_model_during_the_check(place, monkeypatch):
+def test_eq_that_empties_the_model_during_the_check(place):
     def empty():
         for part in (m.layers, m.value, vars(m.before), vars(m)):
             getattr(part, "clear", tuple)()
@@ -77,8 +62,8 @@ def test_eq_that_empties_the_model_during_the_check(place, monkeypatch):
     planner = Planner(["m"], [ARGUMENT])
     layout = planner.flatten([meddled(place)]).layout
     m = meddled(place)
-    monkeypatch.setattr(Meddler, "action", empty)
-    flat = planner.recognise([m])
+    with Meddler.armed(empty):
+        flat = planner.recognise([m])
     assert not vars(m)
     assert flat is None or list(map(float, flat.leaves)) == [0.0, 2.0, 2.0, 2.0]
     assert planner.recognise([m]) is None
@@ -203,6 +188,70 @@ def test_ctrl_c_leaves_the_model_as_before_or_as_after(name, make):
         if not was_interrupted:
             break
     assert count > 10
+
+
+@jax.tree_util.register_pytree_node_class
+class Brittle:
+    """A pytree that cannot be built around real arrays, once it is told so."""
+
+    is_broken = False
+
+    def __init__(self, array):
+        self.array = array
+
+    def tree_flatten(self):
+        return (self.array,), None
+
+    @classmethod
+    def tree_unflatten(cls, _, children):
+        if cls.is_broken and not isinstance(children[0], jax.core.Tracer):
+            raise KeyError("mine")
+        return cls(*children)
+
+
+def test_a_write_back_that_fails_at_a_pytree_is_taken_back(mode, monkeypatch):
+    def step(m):
+        advance(m.first)
+        m.middle = data(Brittle(m.middle.array + 1))
+        advance(m.second)
+
+    m = Box(first=stateful(), middle=data(Brittle(jnp.zeros(2))), second=stateful())
+    step = compat.jit(step)
+    step(m)
+    monkeypatch.setattr(Brittle, "is_broken", True)
+    with refused(m, error=KeyError, match="mine"):
+        step(m)
+    close(m.middle.array, jnp.ones(2))
+
+
+@pytest.mark.parametrize("error", [KeyError, MemoryError])
+def test_a_write_back_that_fails_at_a_variable_is_taken_back(mode, error, monkeypatch):
+    class Fussy(nnx.Variable):
+        pass
+
+    def fail(self, value):
+        raise error
+
+    def step(m):
+        for variable in (m.a, m.b, m.c):
+            put(variable, get(variable) + 1)
+
+    m, step = Box(a=nnx.Param(X), b=Fussy(X), c=nnx.Param(X)), compat.jit(step)
+    step(m)
+    step(m)
+    value = get(m.b)
+    monkeypatch.setattr(Fussy, VALUE_FIELD, property(lambda _: value, fail), raising=False)
+    with refused(m, error=error):
+        step(m)
+
+
+def test_donated_state_survives_a_result_that_cannot_be_built(mode, monkeypatch):
+    step = compat.jit(lambda m: Brittle(m(X)), donate_argnums=0)
+    step(m := Meter())
+    monkeypatch.setattr(Brittle, "is_broken", True)
+    with pytest.raises(KeyError, match="mine"):
+        step(m)
+    assert get(m.calls) == 2
 
 
 def test_an_interrupted_pop_takes_all_or_nothing():
