@@ -1,5 +1,6 @@
 """Timing peers side by side."""
 
+import contextlib
 import dataclasses
 import gc
 import math
@@ -18,6 +19,20 @@ def _seconds(call, repeats):
     return (time.perf_counter() - start) / repeats
 
 
+@contextlib.contextmanager
+def _only_young_collections():
+    """A full collection would make whichever peer it hits pay for the objects of all."""
+    thresholds = gc.get_threshold()
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(*thresholds[:2], 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()
+
+
 def interleaved(calls, rounds, burst=0.01):
     """Seconds per call. In each round every peer runs for about `burst` seconds.
 
@@ -34,14 +49,12 @@ def interleaved(calls, rounds, burst=0.01):
         return _seconds(calls[name], repeats[name])
 
     first, *others = calls
-    gc.collect()
-    gc.freeze()  # or each peer would pay for scanning the models of the others
-    firsts, ratios = [sample(first)], {name: [] for name in others}
-    for name in others * rounds:
-        seconds = sample(name)
-        firsts.append(sample(first))
-        ratios[name].append(seconds / statistics.mean(firsts[-2:]))
-    gc.unfreeze()
+    with _only_young_collections():
+        firsts, ratios = [sample(first)], {name: [] for name in others}
+        for name in others * rounds:
+            seconds = sample(name)
+            firsts.append(sample(first))
+            ratios[name].append(seconds / statistics.mean(firsts[-2:]))
     base = statistics.median(firsts)
     return {first: base} | {name: base * statistics.median(each) for name, each in ratios.items()}
 

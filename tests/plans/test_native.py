@@ -43,9 +43,9 @@ def failing(error):
     return type("Failing", (), {"value": property(fail)})()
 
 
-def reader_of_value(obj):
+def reader_of_value(obj, how=native_plan._Read.FIELDS, argument=("value",)):
     """A plan that gives `obj.value` as its static value."""
-    form = native_plan._Form(native_plan._Read.FIELDS, type(obj), ("value",), 1)
+    form = native_plan._Form(how, type(obj), argument, 1)
     gatherer = native.extension.Gatherer((0,), (form,), (0, 0, -1), (), (), 1, 1, 1)
     gatherer.last = (None,)
     return gatherer
@@ -60,6 +60,8 @@ def test_no_error_of_a_property_is_cleared(error):
     obj = failing(error)
     with pytest.raises(error):
         reader_of_value(obj).gather([obj])
+    with pytest.raises(error):
+        reader_of_value(obj, native_plan._Read.CALL, lambda obj: [obj.value]).gather([obj])
     with pytest.raises(error):
         follow_value(obj)
 

@@ -82,6 +82,18 @@ def build(recipe, made):
     return obj
 
 
+LOOKALIKES = {"0": 0.0, "1": True, "True": 1, "0.0": -0.0, "'relu'": Word.RELU}
+"""Equal values that a trace can tell apart."""
+
+
+def _put_lookalike(obj):
+    items = vars(obj) if isinstance(obj, Box) else obj
+    if isinstance(items, (list, dict)):
+        for key in range(len(items)) if isinstance(items, list) else list(items):
+            if type(value := items[key]) in (int, bool, float, str):
+                items[key] = LOOKALIKES.get(repr(value), value)
+
+
 @dataclasses.dataclass
 class Edit:
     where: int
@@ -90,7 +102,9 @@ class Edit:
 
     def __call__(self, made):
         obj, new = made[self.where % len(made)], build(self.recipe, list(made))
-        if isinstance(obj, nnx.Variable):
+        if self.how == "lookalike":
+            _put_lookalike(obj)
+        elif isinstance(obj, nnx.Variable):
             if self.how == "replace":
                 hold(obj, new)
             elif isinstance(self.recipe, str):
@@ -112,5 +126,5 @@ class Edit:
                     del items[key]
 
 
-ways = st.sampled_from(["replace", "replace", "add", "rotate", "empty"])
+ways = st.sampled_from(["replace", "lookalike", "add", "rotate", "empty"])
 edits = st.builds(Edit, st.integers(0, 20), ways, recipes)
