@@ -50,5 +50,5 @@ def _is_param_or_bare(path: Path, state: object) -> bool:
     return not path or isinstance(state, nnx.Param)
 
 
-PARAMS = Differentiated(_is_param_or_bare, restarts=True, is_stable=True)
+PARAMS = Differentiated(_is_param_or_bare, restarts=True, is_by_class=True)
 """In legacy mode the gradient of a module is a `State` of its parameters."""

@@ -24,7 +24,7 @@ class Snapshot:
         }
         self._planner = shared.planner_for_copies(flat.layout)
         if self._planner and not self._replanned():
-            self._planner.learn(roots_of(flat), flat)
+            self._planner.try_to_learn(roots_of(flat), flat)
 
     def _replanned(self) -> Flat | None:
         planner = self._planner

@@ -26,7 +26,9 @@ def _with_callers_configs(changes: Changes, flat: Flat) -> Changes:
     return dataclasses.replace(changes, after=dataclasses.replace(changes.after, statics=values))
 
 
-def write_back(flat: Flat, changes: Changes, values: Sequence[object]) -> tuple[Any, Sequence[Any]]:
+def write_back(
+    flat: Flat, changes: Changes, values: Sequence[object], with_result: bool = True
+) -> tuple[Any, Sequence[Any]]:
     """Returns the function's result, and the object of each entry afterwards."""
     destinations = changes.destinations
     destinations.targets.check(flat)
@@ -36,14 +38,17 @@ def write_back(flat: Flat, changes: Changes, values: Sequence[object]) -> tuple[
     if destinations.is_simple:
         result = values[-1] if changes.new_leaves else after.value(changes.result, objects)
         if changes.writes:
-            write_variables(flat, destinations, values)
+            _write_variables(flat, destinations, values)
         return result, objects
     objects = [*objects, *[None] * (len(after.entries) - len(objects))]
     for index, value in zip(changes.new_leaves, values[len(changes.writes) :], strict=True):
         objects[index] = value
     for number, leaf in destinations.nested:
         objects[leaf] = values[number]
-    construct(after, objects, destinations.new)
+    new = destinations.new
+    if not with_result:
+        new = sorted(set(after.below(*changes.before.roots)).intersection(new))
+    construct(after, objects, new)
     in_place = [index for index in destinations.steps if index not in destinations.replaced]
     own = {i: kind.split(objects[i]) for i in in_place if (kind := after.entries[i].kind).mutable}
 
@@ -51,7 +56,7 @@ def write_back(flat: Flat, changes: Changes, values: Sequence[object]) -> tuple[
 
     def write() -> None:
         _redo(changes, destinations, objects, own)
-        write_variables(flat, destinations, values)
+        _write_variables(flat, destinations, values)
 
     def undo() -> None:
         for undoing in undoings:
@@ -65,7 +70,15 @@ def write_back(flat: Flat, changes: Changes, values: Sequence[object]) -> tuple[
     return after.value(changes.result, objects), objects
 
 
-def write_variables(flat: Flat, destinations: Destinations, values: Sequence[object]) -> None:
+def salvage(flat: Flat, changes: Changes, values: Sequence[object]) -> None:
+    """After a write-back has failed. The old state was donated, so only the new one is left."""
+    try:
+        write_back(flat, changes, values, with_result=False)
+    except Exception:  # a part of the model itself cannot be built
+        _write_variables(flat, changes.destinations, values)
+
+
+def _write_variables(flat: Flat, destinations: Destinations, values: Sequence[object]) -> None:
     """Those that only get another array: all or none. `flat` keeps the old arrays meanwhile."""
     variables = destinations.pick_variables(flat.objects)
     try:

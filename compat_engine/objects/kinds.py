@@ -134,6 +134,15 @@ class _Variable(Kind[object, Metadata]):
         if self.extended:
             _set_attributes(obj, flax_adapter.own_attributes(obj), keys[1:], values[1:])
 
+    def undoing(self, obj: object) -> Callable[[], None]:
+        undo_with_copies, own = super().undoing(obj), dict(flax_adapter.metadata(obj))
+
+        def undo() -> None:
+            undo_with_copies()
+            flax_adapter.set_metadata(obj, own)
+
+        return undo
+
     def tag(self, aux: Metadata, keys: Items) -> Hashable:
         return frozenset(zip(aux, statics.fingerprints(aux.values()), strict=True))
 

@@ -80,6 +80,11 @@ def classify(value: Any, context: Context) -> kinds.Kind | None:
     return kind
 
 
+def leaves_by_class() -> set[type]:
+    """The classes of which `classify` takes every instance alike."""
+    return (array_types | NUMBER_TYPES) - {np.ndarray}
+
+
 def _sort_key(key: object) -> tuple[int, int | str]:
     if isinstance(key, int):
         return 0, key

@@ -4,7 +4,7 @@
  * Each loop has a Python twin, named in `_native.pyi`. Three rules keep them safe:
  * - User code can run wherever an attribute is read or an object is hashed or freed, and can then
  *   change anything. Whatever is used after such a point is held by a reference of our own.
- * - None runs while a dict or a list is gone through. No `==` of the user's is called here.
+ * - None runs while a dict is gone through: only values of Python's own types are compared.
  * - The only error that is cleared is an AttributeError, where it means that a field is missing.
  */
 
@@ -64,6 +64,7 @@ static inline PyObject **slot_at(PyObject *obj, Py_ssize_t offset) {
 
 /* Gatherer: the check of a shape */
 
+/* Those from VARIABLE to DICT have parts. The first two of them find their parts by name. */
 enum { LEAF, VARIABLE, FIELDS, VARS, DICT, SEQUENCE, CALL, OPERATIONS };
 enum { LARGEST = INT32_MAX };
 
@@ -503,7 +504,7 @@ static PyObject *follow(PyObject *module, PyObject *args) {
         }
         PyObject *found = holder ? fetch(holder, key, is_item, missing) : NULL;
         if (!found)
-            status = missing_is_different();
+            status = holder && is_item && PyErr_Occurred() ? FAILED : missing_is_different();
         else if (by_id ? PyLong_AsVoidPtr(was) != found : was != (PyObject *)Py_TYPE(found))
             status = PyErr_Occurred() ? FAILED : DIFFERENT;
         else if (PyList_Append(all, found) < 0)
@@ -517,7 +518,7 @@ static PyObject *follow(PyObject *module, PyObject *args) {
 }
 
 /* Writing back. No signal handler runs between two writes, so Ctrl-C cannot split them.
- * It stops at a write that fails, and `write_variables` then takes back those before it. */
+ * It stops at a write that fails, and `_write_variables` then takes back those before it. */
 
 static int set_each(PyObject *objects, PyObject *name, PyObject *values) {
     PyObject *cls = NULL;

@@ -24,7 +24,7 @@ class UnplannableError(Exception):
     """These objects have to be taken apart at each call."""
 
 
-_ONLY_FLAX_TAKES = AliasError, UnsupportedError, RecursionError, ReferenceError
+_FROM_ODD_OBJECTS = AliasError, UnsupportedError, RecursionError, ReferenceError
 """From a list that holds itself, a custom graph node, a very deep value, and a dead weak proxy."""
 
 
@@ -109,6 +109,6 @@ class Recent(Generic[Plan]):
             self._unpaid.clear()
         self._misses[likeness] = count = self._misses[likeness] + 1
         if count > 1 and count & (count - 1) == 0:
-            with contextlib.suppress(UnplannableError, *_ONLY_FLAX_TAKES):
+            with contextlib.suppress(UnplannableError, *_FROM_ODD_OBJECTS):
                 self.use(plan := make_plan())
                 self._unpaid[id(plan)] = likeness, 0

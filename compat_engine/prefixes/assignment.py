@@ -1,6 +1,6 @@
 """Spreading prefixes over a layout, so that each Variable and array has one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from compat_engine.changes.changes import Changes
@@ -15,13 +15,16 @@ def _agree(first: Spec, second: Spec) -> bool:
     return first is second or first is ANY or second is ANY or bool(first == second)
 
 
-def _is_same_spec(first: Spec, second: Spec) -> bool:
-    return first is second or (isinstance(first, Rule) and first == second)
+def _key(spec: Spec) -> Hashable:
+    """None for a spec whose outcome cannot be kept."""
+    if isinstance(spec, Rule):
+        return spec.key
+    return repr(spec) if spec is None or type(spec) in (bool, int) else None  # tells 1 from True
 
 
-def _last_spread(layout: Layout, option: str) -> list[Any]:
-    """A place for the specs that were spread last, with the outcome."""
-    return []
+def _spreads(layout: Layout) -> dict[Hashable, Any]:
+    """What specs have given for this layout, by their keys. `Assignment.of` fills it."""
+    return {}
 
 
 class _Visit(NamedTuple):
@@ -61,19 +64,18 @@ class Assignment:
     def of(cls, flat: Flat, specs: Sequence[Spec], option: str, refuse: Refuse) -> "Assignment":
         """Spread one spec for each root."""
         self, layout = cls(flat.layout, option, refuse), flat.layout
-        last = layout.derived(_last_spread, option)
-        for given, *found in last:
-            if all(map(_is_same_spec, given, specs)):
-                self.specs, self.paths, self._visits = found
-                return self
+        known, keys = layout.derived(_spreads), tuple(map(_key, specs))
+        if keys in known:
+            self.specs, self.paths, self._visits = known[keys]
+            return self
         for root, (slot, spec) in enumerate(zip(layout.roots, specs, strict=True)):
             if layout.repeats or isinstance(spec, (Rule, Branch)):
                 self._spread(_Visit(slot, spec, (), Place(-1, root)), flat.objects)
             elif slot >= 0:  # a tree is a run of entries
                 end = next((s for s in layout.roots[root + 1 :] if s >= 0), len(self.specs))
                 self.specs[slot:end] = [spec] * (end - slot)
-        if self.stable and self._visits:
-            last[:] = [(list(specs), self.specs, self.paths, self._visits)]
+        if self._visits and None not in keys:
+            known[keys] = self.specs, self.paths, self._visits
         return self
 
     def extend(

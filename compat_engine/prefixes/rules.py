@@ -38,12 +38,12 @@ class FirstMatch(Rule):
 class Differentiated(Rule):
     """The state that a filter matches, and every plain array."""
 
-    def __init__(self, test: Filter, restarts: bool, is_stable: bool = False) -> None:
+    def __init__(self, test: Filter, restarts: bool, is_by_class: bool = False) -> None:
+        """`is_by_class` vouches that a function looks only at the path and the class."""
         self._test, self.restarts = flax_adapter.to_predicate(test), restarts
-        self._stable = is_stable or flax_adapter.is_flax_filter(self._test)
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is Differentiated and vars(self) == vars(other)
+        self._stable = is_by_class or flax_adapter.is_flax_filter(self._test)
+        if is_by_class or isinstance(test, type):  # any other filter can be changed
+            self.key = test, restarts
 
     def is_stable(self, path: Path) -> bool:
         return self._stable

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from compat_engine.adapters import flax as flax_adapter
@@ -30,6 +30,8 @@ class Rule:
     """Whether paths start anew at each outermost module, as those of Flax's filters do."""
     legacy_name: str | None = None
     """The name of its class, if it needs graph updates."""
+    key: Hashable = None
+    """If it is not None, any rule with an equal key chooses alike for one layout, for ever."""
 
     def choose(self, path: Path, state: object) -> Spec:
         raise NotImplementedError

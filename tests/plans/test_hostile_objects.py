@@ -245,13 +245,31 @@ def test_a_write_back_that_fails_at_a_variable_is_taken_back(mode, error, monkey
         step(m)
 
 
-def test_donated_state_survives_a_result_that_cannot_be_built(mode, monkeypatch):
-    step = compat.jit(lambda m: Brittle(m(X)), donate_argnums=0)
-    step(m := Meter())
+@pytest.mark.parametrize("donated, steps", [((), 1), (1, 1), (0, 2)])
+def test_a_result_that_cannot_be_built_leaves_the_model_whole(mode, donated, steps, monkeypatch):
+    """It is as before, unless that state was donated."""
+    m, expected = stateful(), stateful()
+    step = compat.jit(lambda m, x: advance(m) or Brittle(x + 1), donate_argnums=donated)
+    step(m, jnp.ones(2))
     monkeypatch.setattr(Brittle, "is_broken", True)
     with pytest.raises(KeyError, match="mine"):
-        step(m)
-    assert get(m.calls) == 2
+        step(m, jnp.ones(2))
+    for _ in range(steps):
+        advance(expected)
+    assert contents(m) == contents(expected)
+
+
+def test_a_write_back_that_is_taken_back_keeps_the_metadata_itself(monkeypatch):
+    def step(m):
+        m.z.notes.append(2)
+        m.a.array += 1
+
+    m = Box(a=data(Brittle(jnp.zeros(2))), z=nnx.Param(X, notes=[1]))
+    notes = m.z.notes
+    monkeypatch.setattr(Brittle, "is_broken", True)
+    with pytest.raises(KeyError, match="mine"):
+        compat.jit(step, graph=True, graph_updates=True)(m)
+    assert m.z.notes is notes and notes == [1]
 
 
 def test_an_interrupted_pop_takes_all_or_nothing():

@@ -73,7 +73,7 @@ def test_a_missing_field_is_a_miss(make):
     assert follow_value(obj) is None
 
 
-@pytest.mark.parametrize("error", ERRORS)
+@pytest.mark.parametrize("error", [*ERRORS, AttributeError])
 def test_no_error_of_a_key_is_cleared(error):
     def fail():
         raise error

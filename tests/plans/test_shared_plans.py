@@ -1,13 +1,15 @@
 """Transforms that are made anew at each call share plans, and see all that a walk would."""
 
+import functools
 import gc
 import weakref
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
-from plans.structures import CHANGES, Frozen, Meddler, model
+from plans.structures import CHANGES, Config, Frozen, Meddler, model
 from support import Box, Gain, Meter, X, close, contents, get, using
 
 import compat
@@ -108,6 +110,79 @@ def test_a_plan_keeps_nothing_past_a_collection(run):
     del m
     gc.collect()
     assert [reference() for reference in references] == [None] * 3
+
+
+@eagerly
+@pytest.mark.parametrize(
+    "wrap, call",
+    [
+        (Config, lambda config: config.sizes(1.0)),
+        (functools.partial, lambda partial: partial(1.0)),
+        (lambda f: getattr(f, "__call__", f), lambda method: method(1.0)),  # noqa: B004
+    ],
+    ids=["dataclass", "partial", "method"],
+)
+def test_what_was_a_leaf_is_entered_once_it_holds_a_module(mode, run, wrap, call):
+    class Plain:
+        def __call__(self, x):
+            return x
+
+    for _ in OFTEN:
+        run(call, wrap(Plain()))
+    run(call, wrap(m := Meter()))
+    assert get(m.calls) == 1
+
+
+def test_a_clone_copies_a_module_in_what_was_a_leaf():
+    for _ in OFTEN:
+        compat.clone([Config(1)])
+    assert compat.clone([Config(m := Gain())])[0].sizes is not m
+
+
+@eagerly
+def test_what_was_static_is_entered_once_it_holds_a_module(mode, run):
+    m = Box(act=functools.partial(lambda x, meter=float: meter(x)))
+    for _ in OFTEN:
+        run(lambda m: m.act(1.0), m)
+    meter = m.act.keywords["meter"] = Meter()
+    run(lambda m: m.act(1.0), m)
+    assert get(meter.calls) == 1
+
+
+def test_an_array_of_text_is_static_where_numbers_were_traced(mode):
+    for names in [np.arange(2)] * 5 + [np.array(["a", "b", "c"])]:
+        close(compat.jit(lambda m: len(m.names))(Box(names=names)), len(names))
+
+
+@eagerly
+def test_a_value_that_cannot_be_planned_is_walked(mode, run):
+    class Unlisted(list):
+        def __iter__(self):
+            raise RuntimeError("mine")
+
+    vars(m := Meter())["value"] = Unlisted()
+    for _ in range(9):
+        run(lambda m: m(1.0), m)
+    assert get(m.calls) == 9
+
+
+def test_a_filter_is_asked_again_unless_it_is_a_class(mode):
+    class Tagged(nnx.Param):
+        tag = "train"
+
+    m = Box(a=Tagged(X), b=nnx.Param(X, tag="train"))
+    for tag in ["train"] * 5 + ["frozen"]:
+        Tagged.tag = tag
+        gradients = compat.grad(lambda m: (get(m.a) * get(m.b)).sum(), wrt="train")(m)
+        assert list(gradients) == (["a", "b"] if tag == "train" else ["b"])
+
+
+def test_a_compiled_stage_keeps_no_argument():
+    m = Gain(jnp.ones(3))
+    compiled, reference = compat.jit(Gain.__call__).lower(m, X).compile(), weakref.ref(get(m.w))
+    del m
+    gc.collect()
+    assert reference() is None and compiled.out_info.shape == (3,)
 
 
 def test_a_plan_keeps_no_tracer(mode):

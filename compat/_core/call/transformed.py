@@ -56,7 +56,7 @@ class Transformed(flax_adapter.Method):
 
     _keeps_traces = False
     _walks_first = 1
-    """Such as `scan(f)` are mostly made anew for each call, and need no plan of their own."""
+    """A wrapper such as `scan(f)` is mostly made for one call, and needs no plan of its own."""
 
     def __init__(self, function: Function, flags: Flags, max_traces: int | None = None) -> None:
         lifted = lift(function)

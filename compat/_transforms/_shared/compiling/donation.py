@@ -68,6 +68,7 @@ class Donation:
         output_of = {at: number for number, at in enumerate(written)}
         self._pick_outputs = picker([output_of[at] for at in watched])
         self._plain = tuple(sorted(set(donated).difference(written)))
+        self.takes_state = len(self._plain) < len(donated)
         self._read: tuple[_Remembered, frozenset[int]] | None = None
         self._outputs: _Remembered = []
 

@@ -14,7 +14,7 @@ from compat._transforms._shared.retry import Retry, settle
 from compat_engine.adapters import jax_adapter
 from compat_engine.backend import Placement
 from compat_engine.changes.targets import Targets
-from compat_engine.changes.write_back import despite_interrupts, write_variables
+from compat_engine.changes.write_back import despite_interrupts, salvage
 from compat_engine.objects.layout import PLAIN, Flat
 
 T = TypeVar("T")
@@ -64,9 +64,9 @@ class Variant:
                 despite_interrupts(lambda: finish(flat, *outputs[0], placement))
             raise
         except Exception:  # as from the user's code that builds the result
-            if outputs and not jax_adapter.is_tracing():
+            if outputs and donation.takes_state and not jax_adapter.is_tracing():
                 outcome, values = outputs[0]
-                write_variables(flat, outcome.changes.destinations, values)
+                salvage(flat, outcome.changes, values)
             raise
 
 

@@ -90,10 +90,15 @@ class Result:
         leaves = zip(flat.layout.leaves, flat.leaves, strict=True)
         self._inputs = [to_abstract(leaf) if i in returned else None for i, leaf in leaves]
 
+    def outputs(self) -> list[object]:
+        """It then lets go of the traced stage, which on older JAX holds the arguments."""
+        if traced := self._traced:
+            self._outputs, self._traced = list(map(to_abstract, traced.out_info[1])), None
+        return self._outputs
+
     def shapes(self) -> Any:
-        values = map(to_abstract, self._traced.out_info[1])
         # Older releases of JAX do not tell the `out_shardings` here.
-        shapes = map(jax_adapter.abstract_on, values, self.outcome.output_prefixes())
+        shapes = map(jax_adapter.abstract_on, self.outputs(), self.outcome.output_prefixes())
         return self.outcome.rebuild_result(self._inputs, list(shapes))
 
 
@@ -170,4 +175,5 @@ class Traced(_Stage):
                 "`jax.export` takes only a `jax.jit` of plain arrays. Get one with `function, "
                 "state = compat.to_jax(f, model)`, and export `function(state, ...)`."
             )
+        self._result.outputs()
         return Lowered(self._stage.lower(**options), self._execution, self._result)
