@@ -27,7 +27,7 @@ class Row(NamedTuple):
 
 ROWS = [
     *(Row(n, 336, [FASTER, PLAIN], 15, 3, KINDS[:1]) for n in ("vmap", "grad", "default-grad")),
-    *(Row(n, 336, [FASTER, PLAIN], 5, 3, KINDS[:1]) for n in ("trace", "trace-new-model")),
+    *(Row(n, 336, [FASTER, PLAIN], 7, 3, KINDS[:1]) for n in ("trace", "trace-new-model")),
     Row("empty", 50, [FLOOR], 60),
     Row("empty", 1400, [FLOOR], 60, 5),
     Row("empty", 1400, [PLAIN, LEGACY, TREE, "nnx.jit_partial", "equinox.filter_jit"]),
