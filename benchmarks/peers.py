@@ -57,23 +57,29 @@ def _floor(step, objects, x, writes, donate):
     return call
 
 
+def _stepping(function, x, state):
+    """Each call gets the state that the last one returned, if it returned any."""
+
+    def call():
+        nonlocal state
+        result, updated = function(x, state)
+        state = updated or state
+        return result
+
+    return call
+
+
 def _on_dicts(step, objects, x, writes, donate):
     """JAX as most people write it: the state goes in and out as nested dicts."""
     graphdef, state = compat.split(objects)
     dicts, structure = state.to_pure_dict(), jax.tree.structure(state)
 
-    @functools.partial(jax.jit, donate_argnums=(0,) if donate else ())
-    def function(dicts, x):
+    @functools.partial(jax.jit, donate_argnums=(1,) if donate else ())
+    def function(x, dicts):
         inner = compat.merge(graphdef, structure.unflatten(jax.tree.leaves(dicts)))
         return step(*inner, x), compat.state(inner).to_pure_dict() if writes else None
 
-    def call():
-        nonlocal dicts
-        result, updated = function(dicts, x)
-        dicts = updated or dicts
-        return result
-
-    return call
+    return _stepping(function, x, dicts)
 
 
 def _equinox(step, kind, arrays, x, donate):
@@ -83,14 +89,7 @@ def _equinox(step, kind, arrays, x, donate):
     state = equinox_models.make_state(kind, arrays)
     step = getattr(equinox_models, step.__name__)
     function = equinox.filter_jit(step, donate="all-except-first" if donate else "none")
-
-    def call():
-        nonlocal state
-        result, updated = function(x, state)
-        state = updated or state
-        return result
-
-    return call
+    return _stepping(function, x, state)
 
 
 def calls(step, objects, x, *, writes=False, donate=False, tied=False, like=None):
